@@ -1,0 +1,1 @@
+"""The `selfright` command, which wires the other parts together."""

@@ -1,0 +1,1 @@
+"""What the parts agree on: settings, limits, jobs, messages and error codes."""

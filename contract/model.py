@@ -1,0 +1,65 @@
+"""Facts about the served model that hold for the server's life."""
+
+from typing import Literal
+
+import msgspec
+
+
+class Vocabulary(msgspec.Struct, frozen=True):
+    """Three sizes stay distinct. Llama 3.2 Vision has 128,257 tokens, 128,264 embeddings and 128,256 logits.
+
+    A prompt may hold any id below `num_embeddings`. A mask, bias or penalty is `num_logits` wide.
+    Only ids below `num_sampleable` are ever sampled.
+    """
+
+    token_bytes: list[bytes]  # what each of the tokenizer's entries spells
+    special_ids: frozenset[int]  # markers, the image token among them: never ordinary text
+    end_ids: tuple[int, ...]  # the tokens with which the model ends a reply
+    num_embeddings: int
+    num_logits: int
+
+    @property
+    def num_sampleable(self) -> int:
+        return min(len(self.token_bytes), self.num_logits)
+
+    def spell(self, token_id: int) -> bytes:
+        return self.token_bytes[token_id] if token_id < len(self.token_bytes) else b""
+
+
+class Limits(msgspec.Struct, frozen=True):
+    """The settings whose defaults depend on the model and the device, resolved."""
+
+    device: Literal["cpu", "cuda"]
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+class Capacity(msgspec.Struct, frozen=True):
+    """The cache's size. The first engine measures it and all later ones reuse it, so admitted jobs fit."""
+
+    page_size: int
+    num_pages: int
+    num_cross_pages: int = 0  # the pool for cross-attention keys and values
+    cross_slots_per_image: int = 0
+
+    @property
+    def num_tokens(self) -> int:
+        return self.num_pages * self.page_size
+
+    def pages_for(self, num_slots: int) -> int:
+        return -(-num_slots // self.page_size)
+
+    def cross_pages_for(self, num_images: int) -> int:
+        return self.pages_for(num_images * self.cross_slots_per_image)
+
+
+class ModelCard(msgspec.Struct, frozen=True):
+    """What the launcher tells the gateway, which cannot read the model's files without importing torch."""
+
+    vocabulary: Vocabulary
+    limits: Limits
+    accepts_images: bool
+    start_allowance_s: float  # how long an engine may take to start, beyond the hang timeout
+    commit: str | None  # pins a hub model, so that a later launcher loads the same weights
+    warnings: tuple[str, ...]

@@ -1,0 +1,139 @@
+"""Every setting of a server, once. Flags, environment variables and config files are derived from this."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+NGRAM = "[ngram]"
+
+Count = Annotated[int, Meta(ge=1, le=2**31)]
+Seconds = Annotated[float, Meta(gt=0, le=1e7)]
+
+
+def _about(group: str, description: str) -> Meta:
+    return Meta(description=description, extra={"group": group})
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    model: Annotated[str, _about("model", "A hub name or a folder.")] = DEFAULT_MODEL
+    served_model_name: Annotated[
+        tuple[str, ...], _about("model", "Names that requests may use. Replies carry the first.")
+    ] = ()
+    revision: Annotated[str | None, _about("model", "A branch, tag or commit on the hub.")] = None
+    download_dir: Annotated[str | None, _about("model", "Where downloads are kept.")] = None
+    trust_remote_code: Annotated[
+        bool, _about("model", "Run configuration and tokenizer code that comes with the model.")
+    ] = False
+    dtype: Annotated[
+        Literal["auto", "float32", "float", "float16", "half", "bfloat16"],
+        _about("model", "Precision. auto is the fastest faithful path; float32 is exact."),
+    ] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], _about("model", "auto is CUDA if there is a GPU.")] = (
+        "auto"
+    )
+    seed: Annotated[
+        int | None, _about("model", "Makes the seeds chosen for unseeded requests repeatable.")
+    ] = None
+    chat_template: Annotated[str | None, _about("model", "A Jinja template, or a file with one.")] = None
+    generation_config: Annotated[
+        Literal["auto", "vllm"],
+        _about("model", "auto takes sampling defaults from generation_config.json; vllm uses neutral ones."),
+    ] = "auto"
+
+    host: Annotated[str, _about("network", "The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), _about("network", "The port; 0 picks a free one.")] = 8000
+    api_key: Annotated[tuple[str, ...], _about("network", "Require one of these bearer keys.")] = ()
+    ssl_certfile: Annotated[str | None, _about("network", "Serve TLS with this certificate.")] = None
+    ssl_keyfile: Annotated[str | None, _about("network", "The certificate's private key.")] = None
+    allowed_origins: Annotated[
+        tuple[str, ...], _about("network", "Origins whose pages may call the API (CORS); * is any.")
+    ] = ()
+    disable_log_requests: Annotated[bool, _about("network", "Do not log a line for each request.")] = False
+
+    max_model_len: Annotated[
+        Count | None, _about("capacity", "Tokens in a prompt and its reply. Default: the model's own.")
+    ] = None
+    max_num_seqs: Annotated[
+        Count | None, _about("capacity", "Choices that run at once. Default: 64 on CPU, 256 on CUDA.")
+    ] = None
+    max_num_batched_tokens: Annotated[
+        Count | None, _about("capacity", "Tokens in one step. Default: 512 on CPU, 8192 on CUDA.")
+    ] = None
+    enable_chunked_prefill: Annotated[bool, _about("capacity", "Let a prompt span steps.")] = True
+    enable_prefix_caching: Annotated[bool, _about("capacity", "Reuse the pages of known prefixes.")] = True
+    gpu_memory_utilization: Annotated[
+        float, Meta(gt=0, le=1), _about("capacity", "The share of each card's memory to use.")
+    ] = 0.9
+    kv_cache_memory_bytes: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        _about("capacity", "The size of each rank's cache, such as 4GiB. Default: from the memory there is."),
+    ] = None
+    enforce_eager: Annotated[bool, _about("capacity", "Do not use CUDA graphs.")] = False
+    max_queued_requests: Annotated[
+        int, Meta(ge=0), _about("capacity", "Requests that may wait beyond those that run; more get 429.")
+    ] = 1024
+    queue_timeout: Annotated[Seconds, _about("capacity", "Seconds that a request may wait to start.")] = 300
+    request_timeout: Annotated[
+        Seconds | None, _about("capacity", "Seconds that a whole request may take. Default: no limit.")
+    ] = None
+
+    limit_mm_per_prompt: Annotated[
+        dict[str, Annotated[int, Meta(ge=0)]],
+        _about("images", "Images in one request, as image=1 or JSON. Default: 16."),
+    ] = {}
+    mm_processor_kwargs: Annotated[
+        dict[str, Any], _about("images", "JSON settings for the model's image processor.")
+    ] = {}
+    allowed_media_domains: Annotated[
+        tuple[str, ...], _about("images", "Fetch image URLs only from these hosts, which may be private.")
+    ] = ()
+
+    enable_auto_tool_choice: Annotated[
+        bool, _about("tools", "Accepted for vLLM's sake: tool_choice auto is always on.")
+    ] = False
+    tool_call_parser: Annotated[
+        Literal["hermes", "llama3_json", "mistral"] | None,
+        _about("tools", "How the model writes tool calls. Default: read from its chat template."),
+    ] = None
+
+    speculative_model: Annotated[
+        str | None, _about("speculation", f"A draft model, or {NGRAM} to look guesses up in the prompt.")
+    ] = None
+    num_speculative_tokens: Annotated[
+        int, Meta(ge=1, le=32), _about("speculation", "Tokens guessed in each step.")
+    ] = 5
+    ngram_prompt_lookup_max: Annotated[Count, _about("speculation", "The longest n-gram to look up.")] = 4
+    ngram_prompt_lookup_min: Annotated[Count, _about("speculation", "The shortest n-gram to look up.")] = 2
+
+    tensor_parallel_size: Annotated[Count, _about("scale", "Devices that share one copy of the model.")] = 1
+    data_parallel_size: Annotated[Count, _about("scale", "Copies of the model behind the gateway.")] = 1
+    distributed_executor_backend: Annotated[
+        Literal["mp", "ray"], _about("scale", "mp runs engines here; ray places them on a Ray cluster.")
+    ] = "mp"
+
+    hang_timeout: Annotated[
+        Seconds, _about("recovery", "The fewest seconds without progress that count as a hang.")
+    ] = 10
+    shutdown_timeout: Annotated[
+        float, Meta(ge=0, le=1e7), _about("recovery", "Seconds that SIGTERM gives live requests to finish.")
+    ] = 30
+    incident_dir: Annotated[
+        str | None, _about("recovery", "Write each fault's suspect jobs here, for selfright replay.")
+    ] = None
+    enable_fault_injection: Annotated[
+        bool, _about("recovery", "Add /admin/faults, which breaks the engine on demand.")
+    ] = False
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        return self.served_model_name or (self.model,)
+
+    @property
+    def max_images(self) -> int:
+        return self.limit_mm_per_prompt.get("image", 16)
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.speculative_model == NGRAM else self.speculative_model

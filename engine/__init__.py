@@ -1,0 +1,1 @@
+"""The disposable process that turns jobs into tokens: schedule, run, sample, report."""

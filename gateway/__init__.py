@@ -1,0 +1,1 @@
+"""HTTP and the OpenAI wire format."""

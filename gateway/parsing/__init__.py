@@ -1,0 +1,1 @@
+"""Splits a reply's text into thinking, answer and tool calls."""

@@ -1,0 +1,1 @@
+"""An API request goes in; checked jobs or a refusal come out."""

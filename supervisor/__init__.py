@@ -1,0 +1,1 @@
+"""Keeps engines alive and jobs moving: watches, blames, restarts, replays."""
