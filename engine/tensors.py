@@ -1,0 +1,19 @@
+"""Between tensors and the plain arrays that cross process boundaries."""
+
+import torch
+from torch import Tensor
+
+from ..contract.arrays import Array
+
+
+def to_array(tensor: Tensor) -> Array:
+    data = tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+    return Array(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), data)
+
+
+def to_tensor(array: Array, rows: slice = slice(None)) -> Tensor:
+    """A copy of the array, or of some of its rows."""
+    start, stop, _ = rows.indices(array.shape[0])
+    row_bytes = len(array.data) // array.shape[0]
+    data = bytearray(memoryview(array.data)[start * row_bytes : stop * row_bytes])
+    return torch.frombuffer(data, dtype=getattr(torch, array.dtype)).view(-1, *array.shape[1:])
