@@ -1,0 +1,39 @@
+"""Small random-weight checkpoints of the real transformers classes, built on first use and kept on disk."""
+
+import fcntl
+import functools
+import hashlib
+import os
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+TEXT_MODELS = ("llama", "mistral", "qwen2", "qwen3")
+VISION_MODELS = ("idefics3", "llava", "llava_next", "mllama", "qwen2_5_vl", "qwen3_vl")
+
+
+def checkpoint(name: str) -> Path:
+    """The folder of a model in the two lists above, "llama-draft", "mllama-draft" or "gemma". Read only."""
+    folder = _cache() / name
+    if folder.exists():
+        return folder
+    with open(_cache() / f"{name}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            from support.builders.models import build  # imports torch, which a cache hit is spared
+
+            unfinished = Path(tempfile.mkdtemp(dir=_cache()))
+            build(name, unfinished)
+            unfinished.rename(folder)
+    return folder
+
+
+@functools.cache
+def _cache() -> Path:
+    builders = Path(__file__).with_name("builders")
+    digest = hashlib.sha256(version("transformers").encode())
+    for source in sorted([*builders.glob("*.py"), *builders.glob("templates/*")]):
+        digest.update(source.read_bytes())
+    cache = Path(tempfile.gettempdir(), f"selfright-checkpoints-{os.getuid()}", digest.hexdigest()[:12])
+    cache.mkdir(parents=True, exist_ok=True)
+    return cache
