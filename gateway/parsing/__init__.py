@@ -1,1 +1,6 @@
-"""Splits a reply's text into thinking, answer and tool calls."""
+"""Splits a reply into thinking, answer and tool calls while it is being written."""
+
+from .pieces import CallArguments, CallStart, Content, Piece, Reasoning
+from .reply import ReplyParser
+
+__all__ = ["CallArguments", "CallStart", "Content", "Piece", "Reasoning", "ReplyParser"]

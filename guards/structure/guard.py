@@ -1,0 +1,234 @@
+"""Plans a reply's structure before it is generated, and checks the reply afterwards."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from tokenizers import Tokenizer
+
+from ...contract.errors import Code, Refusal
+from ...contract.grammar_backends import Backends, CompileCache
+from ...contract.model import Vocabulary
+from ...contract.structure import CallFormat, Expectation, Grammar, ReplyFormat, Thinking, ToolCall
+from . import call_styles, history, lark, outlines
+from .answer import Answer, Preferences, as_lark, read_answer, read_preferences
+from .call_styles import CallStyle
+from .enforcement import Demands, Enforced, enforce
+from .fields import GuidedFields, ToolFields
+from .reply_grammar import Calls, reply_grammar
+from .schema import Schema, schema_text
+from .thinking import expected_thinking
+from .tools import (
+    MAX_CALLS,
+    Offer,
+    arguments_schema,
+    parameters_field,
+    read_offer,
+    without_invented_arguments,
+)
+
+MAX_CACHE_BYTES = 32 << 20
+
+Result = TypeVar("Result")
+
+
+class Structure(NamedTuple):
+    grammar: Grammar | None
+    reply_format: ReplyFormat
+    expectation: Expectation | None
+
+
+class StructureGuard:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        tokenizer: Tokenizer,
+        chat_template: str | None,
+        tool_call_parser: str | None,
+    ) -> None:
+        self._backends = Backends(vocabulary, tokenizer)
+        self._template = chat_template or ""
+        self._style = call_styles.model_style(self._template, tool_call_parser)
+        self._shows_tools = bool(self._style) and call_styles.template_reads(self._template, "tools")
+        self._shows_calls = bool(self._style) and call_styles.template_reads(self._template, "tool_calls")
+        self._special_ids = {
+            vocabulary.spell(token_id).decode(errors="replace"): token_id
+            for token_id in vocabulary.special_ids.difference(vocabulary.end_ids)
+            if token_id < vocabulary.num_sampleable
+        }
+        added = (token.content for token in tokenizer.get_added_tokens_decoder().values())
+        self._turn_markers = [text for text in added if len(text.strip()) > 2]
+        self._cache: CompileCache[Any] = CompileCache(MAX_CACHE_BYTES)
+
+    def for_template(
+        self, request: ToolFields, messages: list[dict[str, Any]]
+    ) -> tuple[list[dict[str, Any]], list[dict[str, Any]] | None]:
+        """The messages and tools to render. The model is shown only the tools that it may call."""
+        offer = read_offer(request)
+        style = self._style_for(offer)
+        if self._shows_calls:
+            messages = history.with_native_calls(
+                messages,
+                has_short_ids=style.opener == call_styles.MISTRAL.opener,
+                has_single_calls=style is call_styles.LLAMA,
+            )
+        else:
+            messages = history.with_plain_calls(messages, style)
+        if offer is None:
+            return messages, None
+        if self._shows_tools:
+            return messages, [history.tool_entry(function) for function in offer.functions.values()]
+        return history.with_tools_described(messages, offer, style), None
+
+    def plan(self, request: GuidedFields, prompt_text: str | None) -> Structure:
+        """`prompt_text` is the rendered chat prompt, or None for a plain completion."""
+        preferences, answer, offer = read_preferences(request), read_answer(request), read_offer(request)
+        thinking = expected_thinking(self._template, prompt_text or "", self._turn_markers)
+        thinking = None if prompt_text is None else thinking
+        if offer is None:
+            reply_format = self._reply_format(thinking, None)
+            if answer is None:
+                return Structure(None, reply_format, None)
+            grammar = self._answer_grammar(answer, thinking, preferences)
+            return Structure(grammar, reply_format, self._answer(answer, preferences)[1])
+        return self._plan_with_tools(offer, answer, thinking, preferences)
+
+    def verify(self, expectation: Expectation, content: str, tool_calls: list[ToolCall]) -> None:
+        for call in tool_calls:
+            saved = expectation.argument_schemas.get(call.name)
+            if saved and (reason := Schema.restored(saved, "tools").violation(call.arguments)):
+                raise _violation(
+                    f"The arguments of the call to {call.name} break its schema: {reason}", "tools"
+                )
+        if tool_calls:
+            return
+        param = expectation.param
+        if expectation.needs_call:
+            raise _violation("The reply ended before the tool call that tool_choice requires", "tool_choice")
+        if expectation.answer_schema and (
+            reason := Schema.restored(expectation.answer_schema, param).violation(content)
+        ):
+            raise _violation(f"The reply does not satisfy {param}: {reason}", param)
+        if expectation.answer_grammar and not lark.matches(expectation.answer_grammar, content):
+            raise _violation(f"The reply ended before it matched {param}", param)
+
+    def _plan_with_tools(
+        self, offer: Offer, answer: Answer | None, thinking: Thinking | None, preferences: Preferences
+    ) -> Structure:
+        style = self._style_for(offer)
+        is_enforced = offer.needs_call or offer.is_strict or offer.max_calls < MAX_CALLS or answer is not None
+        call_format = CallFormat(
+            frozenset(function.name for function in offer.functions.values()),
+            style.opener,
+            style.closer.strip(),
+            may_be_bare=style.may_be_bare,
+            may_follow_text=answer is None,
+            is_enforced=is_enforced,
+        )
+        reply_format = self._reply_format(thinking, call_format)
+        arguments = {}
+        for place, function in offer.functions.items():
+            param = parameters_field(place)
+            text = schema_text(arguments_schema(function, param), param)
+            if not (offer.needs_call or function.strict):
+                # As at OpenAI, a schema that is neither strict nor forced only advises the model.
+                self._cached(Schema.checked, text, param)
+                text = '{"type":"object"}'
+            demands = Demands(function.strict, preferences.closes_objects)
+            arguments[function.name] = self._cached(enforce, text, param, demands)
+        if not is_enforced:
+            return Structure(None, reply_format, None)
+
+        _refuse_fallback(preferences, "it does not serve tool calls")
+        answer_lark, owed = self._answer(answer, preferences) if answer else (None, Expectation("tools"))
+        schemas = {name: without_invented_arguments(found.lowered) for name, found in arguments.items()}
+        calls = Calls(style, schemas, offer.needs_call, offer.max_calls)
+        grammar = reply_grammar(thinking, None if offer.needs_call else answer_lark, calls, self._special_ids)
+        self._cached(self._prove, grammar.source.decode(), "tools")
+        saved = {name: found.saved_schema for name, found in arguments.items()}
+        expectation = Expectation(
+            owed.param, owed.answer_schema, owed.answer_grammar, saved, offer.needs_call
+        )
+        return Structure(grammar, reply_format, expectation)
+
+    def _answer(self, answer: Answer, preferences: Preferences) -> tuple[str, Expectation]:
+        """The answer's Lark grammar, and what a finished answer is checked against."""
+        if answer.kind == "schema":
+            enforced = self._enforced(answer, preferences)
+            return lark.json_grammar(enforced.lowered), Expectation(answer.param, enforced.saved_schema)
+        grammar = self._cached(as_lark, answer)
+        return grammar, Expectation(answer.param, answer_grammar=grammar)
+
+    def _enforced(self, answer: Answer, preferences: Preferences) -> Enforced:
+        demands = answer.demands._replace(closes_objects=preferences.closes_objects)
+        return self._cached(enforce, answer.text, answer.param, demands)
+
+    def _answer_grammar(self, answer: Answer, thinking: Thinking | None, preferences: Preferences) -> Grammar:
+        answer_lark, _ = self._answer(answer, preferences)
+        is_asked_for = preferences.backend == "outlines"
+        if is_asked_for or (answer.kind == "regex" and "guidance" not in preferences.backend):
+            found = self._cached(self._by_outlines, answer, thinking, preferences)
+            if isinstance(found, Grammar):
+                return found
+            _refuse_fallback(preferences, found)
+        grammar = reply_grammar(thinking, answer_lark, None, self._special_ids)
+        self._cached(self._prove, grammar.source.decode(), answer.param)
+        return grammar
+
+    def _by_outlines(
+        self, answer: Answer, thinking: Thinking | None, preferences: Preferences
+    ) -> Grammar | str:
+        """The grammar, or the reason why there is none."""
+        if thinking or answer.kind == "grammar":
+            return "it cannot wait for a thought to end" if thinking else "it does not serve grammars"
+        try:
+            regex = answer.text
+            if answer.kind == "schema":
+                regex = outlines.schema_regex(self._enforced(answer, preferences).lowered)
+            is_asked_for = preferences.backend == "outlines"
+            source = outlines.compiled_regex(regex, self._backends, is_asked_for=is_asked_for)
+        except outlines.Unfit as unfit:
+            return str(unfit)
+        return Grammar("outlines", source.encode())
+
+    def _prove(self, source: str, param: str) -> bool:
+        """Compiles with the model's own tokens, as the engine will, and takes the first step."""
+        matcher = self._backends.llguidance_matcher(source)
+        matcher.compute_bitmask()
+        if matcher.is_error() or (matcher.is_stopped() and not matcher.is_accepting()):
+            cause = lark.summary(matcher.get_error()) or "no text satisfies it"
+            message = f"{param} cannot be compiled for this model: {cause}. Simplify it."
+            raise Refusal(Code.INVALID_SCHEMA, message, param)
+        return True
+
+    def _style_for(self, offer: Offer | None) -> CallStyle:
+        return self._style or (call_styles.BARE if offer and offer.needs_call else call_styles.HERMES)
+
+    def _reply_format(self, thinking: Thinking | None, calls: CallFormat | None) -> ReplyFormat:
+        markers = [thinking.opener, thinking.closer] if thinking else []
+        markers += [calls.opener, calls.closer, "[ARGS]", "[CALL_ID]"] if calls else []
+        visible = frozenset(self._special_ids[marker] for marker in markers if marker in self._special_ids)
+        return ReplyFormat(visible, thinking, calls)
+
+    def _cached(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """What is kept grows with the text that it came from; parsed JSON takes some ten times as much."""
+        spelled = repr((work.__name__, arguments)).encode()
+        key = hashlib.sha256(spelled).digest()
+        result: Result | None = self._cache.get(key)
+        if result is None:
+            result = work(*arguments)
+            self._cache.put(key, result, 1024 + 16 * len(spelled))
+        return result
+
+
+def _refuse_fallback(preferences: Preferences, reason: str) -> None:
+    if preferences.backend == "outlines" and not preferences.may_fall_back:
+        message = f"Outlines cannot serve this request: {reason}. Allow the fallback, or ask for guidance."
+        raise Refusal(Code.INVALID_SCHEMA, message, "guided_decoding_backend")
+
+
+def _violation(what: str, param: str) -> Refusal:
+    way_out = (
+        "Remove any stop that cuts the reply, ask again, or set strict to find keywords that go unenforced"
+    )
+    return Refusal(Code.SCHEMA_VIOLATION, f"{what}. {way_out}.", param)
