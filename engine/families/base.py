@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from ...contract.arrays import Array
 from ...contract.images import ImageLayout, ImageSpan, ImageUnit
+from .preprocessor import Preprocessor
 
 
 class Family:
@@ -42,6 +43,13 @@ class VisionFamily(Family, ABC):
     # Not zero if the decoder reads images by cross-attention instead: then a unit has this many feature rows,
     # its span is one token long, and the span's `geometry[0]` counts the leading rows that are not padding.
     cross_slots_per_image = 0
+    # What `--mm-processor-kwargs` may change besides colours and resampling. The weights fix the rest.
+    tunable_settings: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, folder: Path, config: Any, processor_kwargs: dict[str, Any]) -> None:
+        super().__init__(folder, config, processor_kwargs)
+        self.preprocessor = Preprocessor(folder, config, processor_kwargs, self.tunable_settings)
+        self.feature_width = config.text_config.hidden_size
 
     @abstractmethod
     def lay_out(self, image: Image, *, cheapest: bool) -> ImageLayout: ...
@@ -61,6 +69,10 @@ class VisionFamily(Family, ABC):
     def encoder_shape(self, unit: ImageUnit) -> tuple[int, int]:
         """How many sequences the tower runs for this unit, and their length in patches."""
 
-    @abstractmethod
     def tower(self, model: Any) -> nn.Module:
-        """The module whose children, but for the language model, are everything that `encode` uses."""
+        """The module whose children and own parameters, but for the language model, are all `encode` uses."""
+        tower: nn.Module = model.model
+        return tower
+
+    def _as_one_span(self, unit: ImageUnit, length: int) -> ImageLayout:
+        return ImageLayout(self.image_token * length, [unit], [length])
