@@ -1,0 +1,91 @@
+"""How each server is started. Selfright has its defaults; the peers are set up for the load at hand."""
+
+import json
+import shutil
+import sysconfig
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import snapshot_download
+
+from .options import LLAMA_CPP, SELFRIGHT, TRANSFORMERS, URL, Options
+from .servers import Launch
+
+_SCRIPTS = Path(sysconfig.get_path("scripts"))
+_IGNORE_EOS = {"ignore_eos": True}
+_TRANSFORMERS_PAGE_SIZE = 256
+
+
+class Contender(NamedTuple):
+    group: str
+    variant: str
+    launch: Launch
+
+
+def selfright(options: Options, model: str, *flags: str) -> Launch:
+    command = (str(_SCRIPTS / "selfright"), "serve", model, *flags, *options.selfright_flags)
+    return Launch(model, command, fields=_IGNORE_EOS)
+
+
+def for_text(options: Options, num_users: int, num_tokens: int) -> list[Contender]:
+    """`num_tokens` bounds a prompt with its reply."""
+    num_pages = 2 * num_users * -(-num_tokens // _TRANSFORMERS_PAGE_SIZE)
+    # Left to itself, continuous batching takes most of the machine's free memory for its cache.
+    batching = ("--continuous-batching", "--cb-num-blocks", str(max(num_pages, 16)))
+    contenders = [Contender(SELFRIGHT, "", selfright(options, options.model))]
+    for dtype in options.transformers_dtypes:
+        contenders.append(_transformers(options.model, dtype, "plain"))
+        contenders.append(_transformers(options.model, dtype, "continuous batching", *batching))
+    contenders += [_llama_cpp(options, gguf, num_users, num_tokens) for gguf in options.gguf]
+    return _chosen(options, contenders, options.model)
+
+
+def for_images(options: Options, model: str) -> list[Contender]:
+    """transformers serve has only its plain mode for vision models."""
+    contenders = [Contender(SELFRIGHT, "", selfright(options, model))]
+    contenders += [_transformers(model, dtype, "plain") for dtype in options.transformers_dtypes]
+    return _chosen(options, contenders, options.vision_model)
+
+
+def single_tile_model(options: Options) -> str:
+    """The vision model with tiling turned off in its own files, which every server then obeys alike."""
+    source = Path(options.vision_model)
+    if not source.is_dir():
+        patterns = ["*.json", "*.jinja", "*.txt", "*.safetensors"]
+        source = Path(snapshot_download(options.vision_model, allow_patterns=patterns))
+    folder = options.out.resolve() / "single-tile-model"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for file in source.iterdir():
+        if file.name in ("preprocessor_config.json", "processor_config.json"):
+            config = json.loads(file.read_text())
+            tiling = config if file.name == "preprocessor_config.json" else config.get("image_processor", {})
+            tiling["do_image_splitting"] = False
+            (folder / file.name).write_text(json.dumps(config))
+        else:
+            (folder / file.name).symlink_to(file.resolve())
+    return str(folder)
+
+
+def _transformers(model: str, dtype: str, mode: str, *flags: str) -> Contender:
+    command = (str(_SCRIPTS / "transformers"), "serve", model, "--host", "127.0.0.1", "--dtype", dtype)
+    # It refuses ignore_eos, but takes an end token that no model ever writes.
+    fields = {"generation_config": json.dumps({"eos_token_id": 2**30})}
+    return Contender(TRANSFORMERS, f"{mode}, {dtype}", Launch(model, (*command, *flags), fields=fields))
+
+
+def _llama_cpp(options: Options, gguf: Path, num_users: int, num_tokens: int) -> Contender:
+    command = (
+        *(str(options.llama_server), "--model", str(gguf), "--threads", str(options.threads)),
+        *("--parallel", str(num_users), "--ctx-size", str(num_users * num_tokens)),
+        # Copying finished prompts to a second cache would cost it time and memory, and none comes back.
+        *("--cache-ram", "0", *options.llama_flags),
+    )
+    return Contender(LLAMA_CPP, gguf.name, Launch(options.model, command, fields=_IGNORE_EOS))
+
+
+def _chosen(options: Options, contenders: list[Contender], model: str) -> list[Contender]:
+    if options.url:
+        launch = Launch(options.url_model or model, url=options.url, fields=options.url_fields)
+        contenders = [*contenders, Contender(URL, "", launch)]
+    return [contender for contender in contenders if contender.group in options.servers]

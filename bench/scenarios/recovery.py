@@ -1,0 +1,105 @@
+"""How long a lone stream pauses when its engine is killed, beside how long its first token took."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..client import Body, chat, stream
+from ..contenders import selfright
+from ..figures import FIRST_TOKEN, BenchError, Figures, Ratio, Reply, pause_s
+from ..options import SELFRIGHT, Options
+from ..prompts import Prompts
+from ..servers import Server
+from .base import Measure, Scenario, Trial, if_selfright
+
+_PAUSE = "pause (ms)"
+_NUM_EVENTS_BEFORE_KILL = 4
+_SETTLE_TIMEOUT_S = 120
+
+
+async def _engines(server: Server) -> list[dict[str, Any]]:
+    return list((await server.ask("/status"))["engines"])
+
+
+async def _wait_until_whole(server: Server, num_restarts: int) -> list[dict[str, Any]]:
+    """Health is 200 as soon as one replica serves, but a fair round needs them all."""
+    deadline_s = time.monotonic() + _SETTLE_TIMEOUT_S
+    while True:
+        engines = await _engines(server)
+        states = [engine["state"] for engine in engines]
+        if set(states) == {"ready"} and sum(engine["restarts"] for engine in engines) >= num_restarts:
+            return engines
+        if time.monotonic() > deadline_s:
+            raise BenchError(f"after {_SETTLE_TIMEOUT_S} s the engines are {states}, or none has restarted")
+        await asyncio.sleep(0.1)
+
+
+async def _kill_busy_engine(server: Server) -> float:
+    pids = {pid for engine in await _engines(server) if engine["num_requests"] for pid in engine["pids"]}
+    # Only our own descendants: a pid from a report could be anyone's.
+    victims = [process for process in server.processes() if process.pid in pids]
+    if not victims:
+        raise BenchError("no local engine was busy at the time of the kill; raise --output-tokens")
+    for victim in victims:
+        victim.kill()
+    return time.perf_counter()
+
+
+def _kill_during(make_body: Callable[[Prompts], Body]) -> Measure:
+    async def measure(server: Server, prompts: Prompts) -> Figures:
+        num_restarts = sum(engine["restarts"] for engine in await _wait_until_whole(server, 0))
+        body, reply = make_body(prompts), Reply()
+        async with asyncio.TaskGroup() as group:
+            streaming = group.create_task(stream(server, body, reply))
+            while len(reply.arrivals_s) < _NUM_EVENTS_BEFORE_KILL and not streaming.done():
+                await asyncio.wait([streaming], timeout=0.02)
+            killed_s = await _kill_busy_engine(server)
+        if reply.num_output_tokens != body["max_tokens"]:
+            raise BenchError(f"the stream had {reply.num_output_tokens} of its {body['max_tokens']} tokens")
+        await _wait_until_whole(server, num_restarts + 1)
+        return {
+            _PAUSE: 1000 * pause_s(reply, killed_s),
+            FIRST_TOKEN: 1000 * reply.first_token_s,
+            "pause / first token": pause_s(reply, killed_s) / reply.first_token_s,
+            "tokens in": reply.num_prompt_tokens,
+        }
+
+    return measure
+
+
+def _text_trial(options: Options, group: str, *flags: str) -> Trial:
+    measure = _kill_during(lambda prompts: chat(prompts.story_request(300), options.output_tokens))
+    return Trial(group, "", selfright(options, options.model, *flags), measure)
+
+
+def _text(options: Options) -> Sequence[Trial]:
+    return if_selfright(options, _text_trial(options, SELFRIGHT))
+
+
+def _replicas(options: Options) -> Sequence[Trial]:
+    two = _text_trial(options, "2 replicas", "--data-parallel-size", "2")
+    return if_selfright(options, two, _text_trial(options, "1 replica"))
+
+
+def _image(options: Options) -> Sequence[Trial]:
+    def make_body(prompts: Prompts) -> Body:
+        # SmolVLM cuts a 4:3 picture into 12 tiles and an overview.
+        content = [prompts.picture(1024, 768), {"type": "text", "text": "Describe this picture at length."}]
+        return chat(content, options.output_tokens)
+
+    launch = selfright(options, options.vision_model)
+    return if_selfright(options, Trial(SELFRIGHT, "", launch, _kill_during(make_body)))
+
+
+SCENARIOS = (
+    Scenario("kill-text", "SIGKILL under a lone stream with a 300-token prompt.", _PAUSE, _text),
+    Scenario("kill-image", "SIGKILL under a lone stream with a 13-tile image.", _PAUSE, _image),
+    Scenario(
+        "kill-replica",
+        "As kill-text, with a second replica to move to and without.",
+        _PAUSE,
+        _replicas,
+        [Ratio(_PAUSE, "2 replicas", "1 replica")],
+    ),
+)

@@ -1,0 +1,129 @@
+"""Users who each send a request as soon as their last one has ended."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from ..client import Body, chat, run_users
+from ..contenders import for_images, for_text, selfright, single_tile_model
+from ..figures import FIRST_TOKEN, MEMORY, RATE, Figures, Ratio, Reply, duration_s, load_figures
+from ..options import LLAMA_CPP, SELFRIGHT, TRANSFORMERS, URL, Options
+from ..prompts import Prompts
+from ..servers import Server
+from .base import Measure, Scenario, Trial, if_selfright
+
+_DURATION = "duration (s)"
+_AGAINST_PEERS = [Ratio(RATE, SELFRIGHT, peer) for peer in (LLAMA_CPP, TRANSFORMERS, URL)]
+_BASE, _LONGER, _WIDER = "base", "10x prompt", "10x users"
+
+
+def _load(
+    options: Options,
+    num_users: int,
+    make_body: Callable[[Options, Prompts], Body],
+    more_figures: Callable[[list[Body], list[Reply]], Figures] | None = None,
+) -> Measure:
+    num_users = min(num_users, options.max_users)
+
+    async def measure(server: Server, prompts: Prompts) -> Figures:
+        bodies = [make_body(options, prompts) for _ in range(num_users * options.requests_per_user)]
+        replies = await run_users(server, bodies, num_users)
+        memory = {MEMORY: server.memory_mb()} if server.process else {}
+        return load_figures(replies) | memory | (more_figures(bodies, replies) if more_figures else {})
+
+    return measure
+
+
+def _story(options: Options, prompts: Prompts, num_tokens: int = 100) -> Body:
+    return chat(prompts.story_request(num_tokens), options.output_tokens, options.temperature)
+
+
+def _text(num_users: int, options: Options) -> Sequence[Trial]:
+    contenders = for_text(options, num_users, 192 + options.output_tokens)
+    return [Trial(*contender, _load(options, num_users, _story)) for contender in contenders]
+
+
+def _picture(options: Options, prompts: Prompts) -> Body:
+    content = [prompts.picture(512, 512), {"type": "text", "text": "Describe this picture at length."}]
+    return chat(content, options.output_tokens, options.temperature)
+
+
+def _images(options: Options) -> Sequence[Trial]:
+    contenders = for_images(options, single_tile_model(options))
+    return [Trial(*contender, _load(options, 8, _picture)) for contender in contenders]
+
+
+def _guided_story(options: Options, prompts: Prompts) -> Body:
+    schema = {"name": "records", "schema": prompts.schema(options.output_tokens)}
+    # The schema itself keeps the reply going, and servers disagree on ignore_eos under a grammar.
+    guide = {"response_format": {"type": "json_schema", "json_schema": schema}, "ignore_eos": False}
+    return _story(options, prompts) | guide
+
+
+def _schemas(options: Options) -> Sequence[Trial]:
+    launch = selfright(options, options.model)
+    return if_selfright(
+        options,
+        Trial("guided", "", launch, _load(options, 16, _guided_story)),
+        Trial("unguided", "", launch, _load(options, 16, _story)),
+    )
+
+
+def _copying(options: Options, prompts: Prompts) -> Body:
+    # A small model follows a copy that has begun more reliably than an instruction to make one.
+    passage = prompts.passage(options.output_tokens + 40)
+    prompt = f"Original:\n{passage}\n\nExact copy:\n{' '.join(passage.split()[:13])}"
+    return {"prompt": prompt, "max_tokens": options.output_tokens, "temperature": options.temperature}
+
+
+def _copied(bodies: list[Body], replies: list[Reply]) -> Figures:
+    """Shows whether the model really did the task."""
+    num_copies = sum(any(reply.text in body["prompt"] for body in bodies) for reply in replies)
+    return {"exact copies (%)": 100 * num_copies / len(replies)}
+
+
+def _speculation(options: Options) -> Sequence[Trial]:
+    flags = ("--speculative-model", "[ngram]", "--num-speculative-tokens", "5")
+    measure = _load(options, 1, _copying, _copied)
+    return if_selfright(
+        options,
+        Trial("n-gram", "", selfright(options, options.model, *flags), measure),
+        Trial("no speculation", "", selfright(options, options.model), measure),
+    )
+
+
+def _scaling(options: Options) -> Sequence[Trial]:
+    def trial(group: str, num_users: int, num_tokens: int) -> Trial:
+        story = partial(_story, num_tokens=num_tokens)
+        measure = _load(options, num_users, story, lambda _, replies: {_DURATION: duration_s(replies)})
+        # A server of its own, since memory that one load has touched stays counted.
+        return Trial(group, "", selfright(options, options.model), measure)
+
+    return if_selfright(options, trial(_BASE, 4, 100), trial(_LONGER, 4, 1000), trial(_WIDER, 40, 100))
+
+
+SCENARIOS = (
+    Scenario("text-16", "16 users, about 100 tokens in.", RATE, partial(_text, 16), _AGAINST_PEERS),
+    Scenario("text-1", "1 user, about 100 tokens in.", RATE, partial(_text, 1), _AGAINST_PEERS),
+    Scenario("images", "8 users, a new single-tile image in each request.", RATE, _images, _AGAINST_PEERS),
+    Scenario(
+        "schemas",
+        "16 users, a new JSON schema in each request, against none.",
+        RATE,
+        _schemas,
+        [Ratio(RATE, "guided", "unguided")],
+    ),
+    Scenario(
+        "speculation",
+        "1 user, a reply that copies from its prompt, with n-gram speculation and without.",
+        RATE,
+        _speculation,
+        [Ratio(RATE, "n-gram", "no speculation")],
+    ),
+    Scenario(
+        "scaling",
+        "4 users with 100 tokens in, against ten times the prompt and ten times the users.",
+        _DURATION,
+        _scaling,
+        [Ratio(name, load, _BASE) for load in (_LONGER, _WIDER) for name in (_DURATION, FIRST_TOKEN, MEMORY)],
+    ),
+)
