@@ -7,7 +7,7 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable
 from typing import Generic, NamedTuple, TypeVar
 
-import outlines_core
+import outlines_core  # type: ignore[import-untyped]
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 

@@ -5,10 +5,12 @@ tokens count as text, and where a reply may end. Its state is a function of the 
 """
 
 import threading
-from typing import Protocol
+import time
+from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 import numpy as np
-import outlines_core
+import outlines_core  # type: ignore[import-untyped]
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
@@ -18,8 +20,15 @@ from ..contract.model import Vocabulary
 from ..contract.structure import Grammar
 
 MAX_CACHE_BYTES = 128 << 20
+# llguidance's own budgets let an ambiguous grammar grow slower with every token, and the batch waits for it.
+# So a reply earns processor time by the token, and may save up some. An ordinary mask takes 0.1 ms.
+ALLOWANCE_PER_TOKEN_S = 0.025
+MAX_ALLOWANCE_S = 1.0
+
+_DEAD_END = "No token of this model can continue the reply within the constraint."
 
 Mask = NDArray[np.bool_]
+Result = TypeVar("Result")
 
 
 class GrammarError(Exception):
@@ -51,7 +60,7 @@ class Matcher:
         """One flag for each logit."""
         mask, has_text = self._current_step()
         if not has_text and not (self._end_ids and self._may_end()):
-            raise GrammarError("No token of this model can continue the reply within the constraint.")
+            raise GrammarError(_DEAD_END)
         return mask
 
     def accept(self, token_id: int) -> None:
@@ -134,26 +143,39 @@ class GrammarRuntime:
 class _GuidanceWalker:
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
+        self._allowance_s = MAX_ALLOWANCE_S
         self._check()
 
     def fresh(self) -> "_GuidanceWalker":
         return _GuidanceWalker(self._matcher.deep_copy())
 
     def bitmask(self) -> bytes:
-        bits = self._matcher.compute_bitmask()
-        self._check()
-        return bits
+        return self._charged(self._matcher.compute_bitmask)
 
     def advance(self, token_id: int) -> None:
-        self._matcher.consume_token(token_id)
-        self._check()
+        self._allowance_s = min(self._allowance_s + ALLOWANCE_PER_TOKEN_S, MAX_ALLOWANCE_S)
+        self._charged(lambda: self._matcher.consume_token(token_id))
 
     def may_end(self) -> bool:
         return self._matcher.is_accepting()
 
+    def _charged(self, work: Callable[[], Result]) -> Result:
+        start_s = time.thread_time()  # not the wall clock, so that a busy machine fails nobody
+        result = work()
+        self._allowance_s -= time.thread_time() - start_s
+        self._check()
+        if self._allowance_s < 0:
+            raise GrammarError(
+                f"The constraint takes more than {ALLOWANCE_PER_TOKEN_S * 1000:.0f} ms a token to follow. "
+                "Make it simpler or less ambiguous."
+            )
+        return result
+
     def _check(self) -> None:
         if self._matcher.is_error():
             cause = self._matcher.get_error().partition("\n")[0][:200]
+            if cause == "NoExtensionBias":
+                raise GrammarError(_DEAD_END)
             raise GrammarError(f"The constraint cannot be followed any further ({cause}).")
 
 

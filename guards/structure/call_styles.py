@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class CallStyle(NamedTuple):
-    """A call is `opener`, `head` with the tool's name in place of NAME, the arguments, `tail` and `closer`."""
+    """A call is `opener`, `head` with the tool's name for NAME, the arguments, `tail` and `closer`."""
 
     opener: str
     head: str

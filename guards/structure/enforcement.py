@@ -41,11 +41,11 @@ def enforce(text: str, param: str, demands: Demands) -> Enforced:
     suspects = [path for path in dict.fromkeys(lowered.doubtful) if path not in relaxed]
     if error.startswith("Unsatisfiable") or error_with(relaxed.union(suspects)):
         raise invalid_schema(param, "#", f"no grammar can be made of it ({error})")
-    for path in _culprits(suspects, lambda dropped: error_with(relaxed | dropped) is None):
-        if demands.is_strict:
-            raise invalid_schema(param, path, _cannot_enforce(path))
-        relaxed = relaxed | {path}
-    return Enforced(schema.saved(), attempt(relaxed).root)
+    culprits = _culprits(suspects, lambda dropped: error_with(relaxed | dropped) is None)
+    if demands.is_strict:
+        path = next(culprits)
+        raise invalid_schema(param, path, _cannot_enforce(path))
+    return Enforced(schema.saved(), attempt(relaxed.union(culprits)).root)
 
 
 def _refuse_gaps(lowered: Lowered, param: str, demands: Demands) -> None:

@@ -57,7 +57,7 @@ class StructureGuard:
             if token_id < vocabulary.num_sampleable
         }
         added = (token.content for token in tokenizer.get_added_tokens_decoder().values())
-        self._turn_markers = [text for text in added if len(text.strip()) > 2]
+        self._added_tokens = {text for text in added if len(text.strip()) > 2}
         self._cache: CompileCache[Any] = CompileCache(MAX_CACHE_BYTES)
 
     def for_template(
@@ -76,15 +76,16 @@ class StructureGuard:
             messages = history.with_plain_calls(messages, style)
         if offer is None:
             return messages, None
-        if self._shows_tools:
+        has_image = any(part["type"] == "image" for message in messages for part in message["content"])
+        # Llama's vision template has no sound place for tools beside an image.
+        if self._shows_tools and not (has_image and style is call_styles.LLAMA):
             return messages, [history.tool_entry(function) for function in offer.functions.values()]
         return history.with_tools_described(messages, offer, style), None
 
     def plan(self, request: GuidedFields, prompt_text: str | None) -> Structure:
         """`prompt_text` is the rendered chat prompt, or None for a plain completion."""
         preferences, answer, offer = read_preferences(request), read_answer(request), read_offer(request)
-        thinking = expected_thinking(self._template, prompt_text or "", self._turn_markers)
-        thinking = None if prompt_text is None else thinking
+        thinking = expected_thinking(self._template, prompt_text, self._added_tokens) if prompt_text else None
         if offer is None:
             reply_format = self._reply_format(thinking, None)
             if answer is None:

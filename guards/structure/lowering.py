@@ -14,6 +14,7 @@ from referencing.exceptions import Unresolvable
 from ...contract.errors import shown
 from . import patterns
 from .schema import Schema, containers, invalid_schema, pointer
+from .unions import find_tag
 
 Node = dict[str, Any]
 
@@ -92,10 +93,7 @@ class _Lowering:
         return self._without_intersection(made, path)
 
     def _child(self, place: _Place, *steps: str | int) -> Node | bool:
-        given: Any = place.given
-        for step in steps:
-            given = given[step]
-        return self._node(given, pointer(place.path, *steps), place.resolver)
+        return self._node(_part(place.given, steps), pointer(place.path, *steps), place.resolver)
 
     def _keeps(self, path: str) -> bool:
         self._result.doubtful.append(path)
@@ -175,8 +173,29 @@ class _Lowering:
             for index, branch in enumerate(given)
             if not (has_number and _has(branch, "pattern", _DECIMAL_AS_STRING))
         ]
-        is_relaxed = keyword == "oneOf" and not self._keeps(pointer(place.path, keyword))
-        _also(place, "anyOf" if is_relaxed else keyword, branches)
+        _also(place, keyword, branches)
+
+    def _one_of(self, place: _Place, keyword: str) -> None:
+        indices = range(len(place.given[keyword]))
+        branches = [self._child(place, keyword, index) for index in indices]
+        targets = [self._followed(place, keyword, index) for index in indices]
+        if (tag := find_tag(targets, place.given.get("discriminator"))) is None:
+            _also(place, keyword if self._keeps(pointer(place.path, keyword)) else "anyOf", branches)
+            return
+        _also(place, "anyOf", branches)
+        # pydantic leaves a tag that has a default out of `required`, yet cannot parse without it.
+        if not all(tag in target.get("required", ()) for target in targets):
+            _also(place, "allOf", [{"required": [tag]}])
+
+    def _followed(self, place: _Place, *steps: str | int) -> Any:
+        """A subschema, or what it refers to. None if it is more than a plain reference."""
+        given = _part(place.given, steps)
+        if not isinstance(given, dict) or "$ref" not in given:
+            return given
+        if len(given) > 1:
+            return None
+        target = self._lookup(place._replace(given=given, path=pointer(place.path, *steps))).contents
+        return None if isinstance(target, dict) and "$ref" in target else target
 
     def _items(self, place: _Place, keyword: str) -> None:
         given = place.given[keyword]
@@ -193,7 +212,7 @@ class _Lowering:
         place.made[keyword] = {name: self._child(place, keyword, name) for name in place.given[keyword]}
 
     def _other_properties(self, place: _Place, keyword: str) -> None:
-        """`patternProperties` and `additionalProperties` together, since one decides what the other covers."""
+        """`patternProperties` and `additionalProperties` together, as one decides what the other covers."""
         by_pattern = place.given.get("patternProperties", {})
         has_rest = "additionalProperties" in place.given
         if keyword == "patternProperties" and has_rest:
@@ -213,9 +232,7 @@ class _Lowering:
             place.made.setdefault("additionalProperties", rest)
 
     def _property_names(self, place: _Place, keyword: str) -> None:
-        names = place.given[keyword]
-        if isinstance(names, dict) and names.keys() == {"$ref"}:
-            names = self._lookup(place._replace(given=names, path=pointer(place.path, keyword))).contents
+        names = self._followed(place, keyword)
         if not isinstance(names, dict):
             return None if names else self._unenforced(place, keyword)
         rules = {name: rule for name, rule in names.items() if self._schema.knows(name)}
@@ -276,6 +293,12 @@ def _also(place: _Place, keyword: str, value: Any) -> None:
         place.made.setdefault("allOf", []).extend(value if keyword == "allOf" else [{keyword: value}])
 
 
+def _part(given: Any, steps: tuple[str | int, ...]) -> Any:
+    for step in steps:
+        given = given[step]
+    return given
+
+
 def _has(branch: Any, keyword: str, start: str) -> bool:
     return isinstance(branch, dict) and str(branch.get(keyword)).startswith(start)
 
@@ -284,13 +307,14 @@ _RULES: dict[str, Callable[[_Lowering, _Place, str], None]] = {
     **dict.fromkeys(_COPIED, _Lowering._copied),
     **dict.fromkeys(_COUNTS, _Lowering._count),
     **dict.fromkeys((*_BOUNDS, *_BOUNDS.values(), "multipleOf"), _Lowering._bound),
-    **dict.fromkeys(("allOf", "anyOf", "oneOf"), _Lowering._branches),
+    **dict.fromkeys(("allOf", "anyOf"), _Lowering._branches),
     **dict.fromkeys(("items", "prefixItems", "additionalItems"), _Lowering._items),
     **dict.fromkeys(("patternProperties", "additionalProperties"), _Lowering._other_properties),
     **dict.fromkeys(("dependencies", "dependentRequired", "dependentSchemas"), _Lowering._dependencies),
     "$ref": _Lowering._ref,
     "format": _Lowering._format,
     "not": _Lowering._not,
+    "oneOf": _Lowering._one_of,
     "pattern": _Lowering._pattern,
     "properties": _Lowering._properties,
     "propertyNames": _Lowering._property_names,

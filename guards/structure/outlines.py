@@ -9,13 +9,13 @@ import re
 from typing import Any
 
 from llguidance import regex_to_lark
-from outlines_core.json_schema import build_regex_from_schema
+from outlines_core.json_schema import build_regex_from_schema  # type: ignore[import-untyped]
 
 from ...contract.grammar_backends import Backends
 from .lowering import Node
 from .patterns import CALENDAR_PATTERNS
 
-# States times tokens. A trial takes some 80 ns, so about half a second, or two for a caller who asked by name.
+# States times tokens. A trial takes some 80 ns, so half a second, or two for a caller who asked by name.
 _MAX_TRIALS = 6_000_000
 _MAX_TRIALS_BY_NAME = 25_000_000
 _MAX_MOVES = 3_000_000

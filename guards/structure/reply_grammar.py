@@ -31,7 +31,9 @@ def reply_grammar(
     elif calls.needs_call:
         start.append(writer.calls(calls))
     else:
-        start.append(f"(@answer | {writer.calls(calls)})" if answer else writer.text_or_calls(calls))
+        start.append(
+            f"(@answer | {writer.calls(calls)})" if answer else writer.text_or_calls(calls, thinking)
+        )
     grammars = [{"lark_grammar": "\n".join((f"start: {' '.join(start)}", *writer.rules))}]
     if answer:
         grammars.append({"name": "answer", "lark_grammar": answer})
@@ -50,10 +52,10 @@ class _Writer:
     def thought(self, thinking: Thinking) -> str:
         opener = "" if thinking.is_open else self._marker(thinking.opener)
         if thinking.opener in self._special_ids:
-            thought = f"{opener} {self._text_through('thought', thinking.closer)}"
+            thought = f"{opener} {self._text_through('thought', lark.ANY_TEXT, thinking.closer)}"
         else:
             # As one lexeme, or an answer that may start with the same characters would swallow the opener.
-            thought = self._text_through("thought", thinking.closer, start=opener)
+            thought = self._text_through("thought", f"{opener} {lark.ANY_TEXT}", thinking.closer)
         return f"({thought} /\\n{{1,2}}/?){'' if thinking.is_open else '?'}"
 
     def calls(self, calls: Calls) -> str:
@@ -63,13 +65,16 @@ class _Writer:
         is_known = style.opener in self._special_ids
         return (f"{self._marker(style.opener)}? " if is_known else "") + self._opened_calls(calls)
 
-    def text_or_calls(self, calls: Calls) -> str:
+    def text_or_calls(self, calls: Calls, thinking: Thinking | None) -> str:
         opener = calls.style.opener
+        text = "/\\s*[^\\s{](?s:.*)/" if calls.style.may_be_bare else lark.ANY_TEXT
+        if thinking:
+            # Otherwise a call that the model only ponders in its thought would count as one.
+            text += f" & ~(/\\s*/ {lark.literal(thinking.opener)} {lark.ANY_TEXT})"
+        self.rules.append(f"PROSE: {text} & {_lacking(opener)}")
         if calls.style.may_be_bare:
-            self.rules.append(f"PROSE: /\\s*[^\\s{{](?s:.*)/ & {_lacking(opener)}")
             return f"(PROSE | {self.calls(calls)})?"
-        self.rules.append(f"PROSE: {lark.ANY_TEXT} & {_lacking(opener)}")
-        return f"(PROSE | {self._text_through('preamble', opener)} {self._opened_calls(calls)})?"
+        return f"(PROSE | {self._text_through('preamble', text, opener)} {self._opened_calls(calls)})?"
 
     def _opened_calls(self, calls: Calls) -> str:
         style = calls.style
@@ -93,13 +98,13 @@ class _Writer:
         head = style.head.replace("NAME", name)
         return f"{lark.literal(head)} {lark.json_value(schema)} {lark.literal(style.tail)}"
 
-    def _text_through(self, rule: str, marker: str, start: str = "") -> str:
-        """Any text, up to and including the first marker."""
+    def _text_through(self, rule: str, text: str, marker: str) -> str:
+        """Text of some form, up to and including the first marker."""
         if marker in self._special_ids:
             # The reply parser would take the marker's spelling for the marker itself.
-            self.rules.append(f"{rule.upper()}: {lark.ANY_TEXT} & {_lacking(marker)}")
-            return f"{start} {rule.upper()}? {self._marker(marker)}"
-        self.rules.append(f"{rule}[lazy]: {start} {lark.ANY_TEXT} {lark.literal(marker)}")
+            self.rules.append(f"{rule.upper()}: ({text}) & {_lacking(marker)}")
+            return f"{rule.upper()}? {self._marker(marker)}"
+        self.rules.append(f"{rule}[lazy]: ({text}) {lark.literal(marker)}")
         return rule
 
     def _marker(self, spelling: str) -> str:

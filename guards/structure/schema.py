@@ -42,6 +42,7 @@ class Schema:
         )
         if draft is jsonschema.Draft3Validator:
             raise invalid_schema(param, "#/$schema", "draft 3 is not supported; use draft 4 or later")
+        _forget_inner_drafts(body)
         refusals = []
         for candidate in dict.fromkeys((draft, *_USUAL_DRAFTS)):
             schema = cls(body, candidate, param)
@@ -123,6 +124,14 @@ def invalid_schema(param: str, path: str, reason: str) -> Refusal:
     return Refusal(Code.INVALID_SCHEMA, f"{param} cannot be used. At {path[:500]}: {reason}.", param)
 
 
+def _forget_inner_drafts(body: Any) -> None:
+    """At each `$schema` jsonschema would switch to a validator without our keywords."""
+    for part, path in containers(body):
+        is_data = not {"const", "enum"}.isdisjoint(path.split("/"))
+        if isinstance(part, dict) and isinstance(part.get("$schema"), str) and not is_data:
+            del part["$schema"]
+
+
 def _brief(error: ValidationError) -> str:
     return error.message.replace(repr(error.instance), shown(error.instance), 1)[:300]
 
@@ -160,6 +169,6 @@ _KEYWORDS = {
     "dependencies": Draft7Validator.VALIDATORS["dependencies"],
 }
 _EXTENDED: dict[Draft, Draft] = {
-    draft: jsonschema.validators.extend(draft, _KEYWORDS)
+    draft: jsonschema.validators.extend(draft, _KEYWORDS)  # type: ignore[no-untyped-call]
     for draft in (*_USUAL_DRAFTS, jsonschema.Draft6Validator, jsonschema.Draft201909Validator)
 }
