@@ -122,6 +122,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     incident_dir: Annotated[
         str | None, _about("recovery", "Write each fault's suspect jobs here, for selfright replay.")
     ] = None
+    start_method: Annotated[
+        Literal["auto", "fork", "spawn"],
+        _about("recovery", "How engines start. auto forks on Linux; spawn loads the model each time."),
+    ] = "auto"
     enable_fault_injection: Annotated[
         bool, _about("recovery", "Add /admin/faults, which breaks the engine on demand.")
     ] = False

@@ -1,6 +1,9 @@
 """Between tensors and the plain arrays that cross process boundaries."""
 
+from typing import Any
+
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..contract.arrays import Array
@@ -17,3 +20,9 @@ def to_tensor(array: Array, rows: slice = slice(None)) -> Tensor:
     row_bytes = len(array.data) // array.shape[0]
     data = bytearray(memoryview(array.data)[start * row_bytes : stop * row_bytes])
     return torch.frombuffer(data, dtype=getattr(torch, array.dtype)).view(-1, *array.shape[1:])
+
+
+def upload(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
+    """To the device without waiting for it: on CUDA, through pinned memory."""
+    tensor = torch.as_tensor(values)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)

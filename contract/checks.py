@@ -1,0 +1,83 @@
+"""Everything that the gateway and a guard worker say to each other."""
+
+from typing import Literal
+
+import msgspec
+
+from .errors import Code, Problem
+from .images import ImageUnit
+from .jobs import Job
+from .model import Capacity
+from .structure import Expectation, ReplyFormat, ToolCall
+
+Route = Literal["chat", "completions", "tokenize", "detokenize", "openapi"]
+
+
+class Check(msgspec.Struct, frozen=True, tag=True):
+    """A request's body, unparsed: even reading a large one is work that must not hold up the gateway."""
+
+    route: Route
+    body: bytes
+    capacity: Capacity
+    fallback_seed: int = 0
+    fetched: dict[str, bytes] = {}  # images by URL
+
+
+class Verify(msgspec.Struct, frozen=True, tag=True):
+    expectation: Expectation
+    content: str
+    tool_calls: list[ToolCall]
+
+
+class ReplyOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """What the request asks of the gateway, not of the engine."""
+
+    stream: bool = False
+    include_usage: bool = False
+    continuous_usage: bool = False
+    stop: tuple[str, ...] = ()
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    num_logprobs: int | None = None
+    num_prompt_logprobs: int | None = None
+    echo: bool = False
+    echo_texts: tuple[str | None, ...] = ()  # for each job, its prompt as the caller wrote it, if as text
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    reply_format: ReplyFormat = ReplyFormat()
+    expectation: Expectation | None = None
+
+
+class Checked(msgspec.Struct, frozen=True, tag=True):
+    """A request that the engine can serve: a job for each choice of each prompt."""
+
+    jobs: list[Job]
+    units: dict[str, ImageUnit]
+    fingerprint: str  # equal for a retry, even if the server picks another seed
+    options: ReplyOptions = ReplyOptions()
+    unknown_fields: tuple[str, ...] = ()
+
+
+class NeedsImages(msgspec.Struct, frozen=True, tag=True):
+    """Fetch these and ask again. A worker does not wait for a network."""
+
+    params_by_url: dict[str, str]
+
+
+class Answered(msgspec.Struct, frozen=True, tag=True):
+    """The guards needed no engine. `body` is the reply's JSON, if there is one."""
+
+    body: bytes = b""
+
+
+class Attempting(msgspec.Struct, frozen=True, tag=True):
+    """The worker begins something that may crash or hang, and says what to answer if it does."""
+
+    activity: str
+    code: Code
+    param: str | None
+    timeout_s: float
+
+
+ToGuard = Check | Verify
+FromGuard = Checked | NeedsImages | Answered | Problem | Attempting

@@ -1,0 +1,78 @@
+"""Typed msgpack frames over a socket: a length, then one message. Nothing is ever pickled."""
+
+import asyncio
+import selectors
+import socket
+import struct
+from typing import Any
+
+import msgspec
+
+_LENGTH = struct.Struct("<Q")
+_ENCODER = msgspec.msgpack.Encoder()
+
+
+def encode_frame(message: object) -> bytearray:
+    frame = bytearray(_LENGTH.size)
+    _ENCODER.encode_into(message, frame, _LENGTH.size)
+    _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
+    return frame
+
+
+class Channel:
+    """A child's blocking end. Raises EOFError or ConnectionError once the other end has gone."""
+
+    def __init__(self, sock: socket.socket, incoming: Any) -> None:
+        self.socket = sock
+        self._decoder = msgspec.msgpack.Decoder(incoming)
+        self._selector = selectors.PollSelector()
+        self._selector.register(sock, selectors.EVENT_READ)
+
+    def send(self, message: object) -> None:
+        self.socket.sendall(encode_frame(message))
+
+    def poll(self, timeout_s: float) -> bool:
+        return bool(self._selector.select(timeout_s))
+
+    def receive(self) -> Any:
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
+        return self._decoder.decode(self._read(length))
+
+    def _read(self, length: int) -> bytearray:
+        buffer = bytearray(length)
+        rest = memoryview(buffer)
+        while rest:
+            count = self.socket.recv_into(rest)
+            if count == 0:
+                raise EOFError
+            rest = rest[count:]
+        return buffer
+
+
+class AsyncChannel:
+    """The gateway's end. `receive` raises EOFError once the other end has gone; `send` never raises."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._decoder = msgspec.msgpack.Decoder(incoming)
+
+    @classmethod
+    async def open(cls, sock: socket.socket, incoming: Any) -> "AsyncChannel":
+        reader, writer = await asyncio.open_unix_connection(sock=sock, limit=2**20)
+        return cls(reader, writer, incoming)
+
+    def send(self, message: object) -> None:
+        # Admission bounds what is ever buffered here, and a peer that stops reading is killed.
+        if not self._writer.is_closing():
+            self._writer.write(encode_frame(message))
+
+    async def receive(self) -> Any:
+        try:
+            (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
+            return self._decoder.decode(await self._reader.readexactly(length))
+        except (OSError, msgspec.DecodeError) as error:
+            raise EOFError from error
+
+    def close(self) -> None:
+        self._writer.transport.abort()

@@ -1,0 +1,46 @@
+"""Everything that the supervisor and the launcher say to each other."""
+
+from typing import Literal
+
+import msgspec
+
+from .messages import CannotStart
+from .model import ModelCard
+from .settings import Settings
+
+Role = Literal["engine", "guard"]
+
+
+class Prepare(msgspec.Struct, frozen=True, tag=True):
+    settings: Settings
+    roles: tuple[Role, ...]
+
+
+class Fork(msgspec.Struct, frozen=True, tag=True):
+    """The child's descriptors travel beside this, on a socket of their own."""
+
+    role: Role
+
+
+class Reap(msgspec.Struct, frozen=True, tag=True):
+    pid: int
+
+
+class Progress(msgspec.Struct, frozen=True, tag=True):
+    stage: str
+
+
+class Prepared(msgspec.Struct, frozen=True, tag=True):
+    card: ModelCard
+
+
+class Forked(msgspec.Struct, frozen=True, tag=True):
+    pid: int
+
+
+class Reaped(msgspec.Struct, frozen=True, tag=True):
+    exit_code: int | None  # negative for a signal; None while the child lives
+
+
+ToLauncher = Prepare | Fork | Reap
+FromLauncher = Progress | Prepared | CannotStart | Forked | Reaped

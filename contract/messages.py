@@ -1,0 +1,106 @@
+"""Everything that the supervisor and an engine say to each other."""
+
+import msgspec
+
+from .arrays import Array
+from .errors import Problem
+from .faults import Fault, Injection
+from .images import ImageUnit
+from .jobs import Job, Output
+from .model import Capacity
+
+
+class Baseline(msgspec.Struct, frozen=True):
+    """What the first engine established, and every later one is held to."""
+
+    capacity: Capacity
+    canary_logprobs: list[float]
+
+
+class Start(msgspec.Struct, frozen=True, tag=True):
+    """The first frame to each rank. Only rank 0 is spoken to again."""
+
+    slot: int  # which of this machine's devices, or which share of its cores
+    rank: int
+    rendezvous_path: str | None  # a file through which several ranks find each other
+    baseline: Baseline | None
+
+
+class Submit(msgspec.Struct, frozen=True, tag=True):
+    """One request's jobs by id, with every image unit that they name."""
+
+    jobs: dict[int, Job]
+    units: dict[str, ImageUnit]
+
+
+class Cancel(msgspec.Struct, frozen=True, tag=True):
+    job_ids: list[int]
+
+
+class Arm(msgspec.Struct, frozen=True, tag=True):
+    """Adds an injected fault, or with None removes them all."""
+
+    injection: Injection | None
+
+
+class Ready(msgspec.Struct, frozen=True, tag=True):
+    """The engine has passed its canary."""
+
+    baseline: Baseline
+    weight_bytes: int
+    cache_bytes: int
+    description: str
+
+
+class Fired(msgspec.Struct, frozen=True, tag=True):
+    """An injected fault that fires once is about to."""
+
+    injection: Injection
+
+
+class CannotStart(msgspec.Struct, frozen=True, tag=True):
+    message: str
+
+
+class PlannedStep(msgspec.Struct, frozen=True, array_like=True):
+    """The step that begins now. Its jobs are the suspects, and its size sets its deadline."""
+
+    job_ids: list[int]
+    flops: float
+
+
+class Tally(msgspec.Struct, array_like=True):
+    """Counts since the last report."""
+
+    preemptions: int = 0
+    prefix_queries: int = 0
+    prefix_hits: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class Load(msgspec.Struct, frozen=True, array_like=True):
+    num_running: int = 0
+    num_waiting: int = 0
+    cache_usage: float = 0.0  # the share of pages, in the fuller pool, that live jobs hold
+
+
+class Report(msgspec.Struct, tag=True):
+    """One frame a step: what the last one did and what the next one holds. An idle engine sends empty ones.
+
+    They come from the thread that does the work, since a heartbeat from any other would prove nothing.
+    """
+
+    outputs: list[Output] = []
+    features: dict[str, Array] = {}  # newly encoded image units
+    survived: list[Fault] = []  # faults that the engine cured itself
+    culprits: list[Fault] = []  # jobs that fail alone, repeatably, on this healthy engine
+    failures: dict[int, Problem] = {}  # jobs that cannot go on, through nobody's fault
+    tally: Tally = msgspec.field(default_factory=Tally)
+    load: Load = Load()
+    next_step: PlannedStep | None = None
+
+
+ToEngine = Start | Submit | Cancel | Arm
+# A bare Fault is the engine's last word.
+FromEngine = Ready | Report | Fired | Fault | CannotStart

@@ -1,0 +1,74 @@
+"""Packs a step's chunks into one row of tokens, with no padding."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..contract.images import ImageSpan
+from .layout import CrossRead, Layout, Read, cross_order, cross_reads
+from .model import LanguageModel
+from .scheduler import Chunk
+from .sequence import Sequence
+from .tensors import to_tensor, upload
+
+
+def token_ids_of(chunks: list[Chunk]) -> list[int]:
+    token_ids: list[int] = []
+    for sequence, start, stop in chunks:
+        token_ids += sequence.token_ids[start:stop] + sequence.draft_ids[: max(0, stop - len(sequence))]
+    return token_ids
+
+
+def reads_of(chunks: list[Chunk]) -> list[Read]:
+    return [Read(sequence.pages, start, stop) for sequence, start, stop in chunks]
+
+
+def pack(
+    model: LanguageModel, chunks: list[Chunk], fresh_pages: list[int], cross_slots_per_image: int
+) -> tuple[Layout, Tensor, Tensor | None]:
+    """The arguments of `Decoder.run`."""
+    inputs = model.embed(token_ids_of(chunks))
+    reads: list[CrossRead] = []
+    loads: list[Read] = []
+    image_states: list[Tensor] = []
+    row = 0
+    for sequence, start, stop in chunks:
+        spans = sequence.job.image_spans
+        if not sequence.cross_attends:
+            for span in sequence.spans_within(start, stop):
+                first, last = max(start, span.start), min(stop, span.stop)
+                features = _features(sequence, span, slice(first - span.start, last - span.start), span.length)
+                inputs = _widen(inputs, features.shape[1])
+                inputs[row + first - start : row + last - start] = upload(features, model.device)
+        else:
+            reads += cross_reads(spans, cross_slots_per_image, sequence.cross_pages, row, range(start, stop))
+            if not sequence.has_cross_states:
+                loads.append(Read(sequence.cross_pages, 0, len(spans) * cross_slots_per_image))
+                order = cross_order(spans, cross_slots_per_image)
+                image_states += [_features(sequence, *part, cross_slots_per_image) for part in order]
+        row += stop - start
+
+    layout = Layout(reads_of(chunks), _positions(chunks), fresh_pages, reads, loads)
+    states = upload(torch.cat([part.to(inputs.dtype) for part in image_states]), model.device) if loads else None
+    return layout, inputs, states
+
+
+def _positions(chunks: list[Chunk]) -> list[list[int]]:
+    parts = [sequence.positions(start, stop) for sequence, start, stop in chunks]
+    num_axes = max(len(part) for part in parts)
+    positions: list[list[int]] = np.hstack([part.repeat(num_axes // len(part), 0) for part in parts]).tolist()
+    return positions
+
+
+def _features(sequence: Sequence, span: ImageSpan, rows: slice, num_expected: int) -> Tensor:
+    features = sequence.pictures[span.key].features
+    assert features is not None
+    # Checked on the host: on a device, a mismatch would be an assertion that kills the context.
+    if features.shape[0] != num_expected:
+        raise ValueError(f"an image gave {features.shape[0]} features for {num_expected} placeholders")
+    return to_tensor(features, rows)
+
+
+def _widen(inputs: Tensor, width: int) -> Tensor:
+    """Make room for per-layer image inputs, which are zero in text rows."""
+    return inputs if inputs.shape[1] == width else torch.nn.functional.pad(inputs, (0, width - inputs.shape[1]))

@@ -1,0 +1,61 @@
+"""A job's own changes to its logits: biases, penalties and bans."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .sequence import Sequence
+from .tensors import upload
+
+
+def constrain(logits: Tensor, sequence: Sequence) -> None:
+    """Change one row of logits in place. Raises GrammarError if the grammar cannot go on."""
+    sampling = sequence.job.sampling
+    if sampling.logit_bias:
+        logits.index_add_(0, _ids(sampling.logit_bias, logits), _floats(sampling.logit_bias.values(), logits))
+    _penalise(logits, sequence)
+    if banned := _banned(sequence):
+        logits.index_fill_(0, _ids(banned, logits), -math.inf)
+    if sampling.allowed_token_ids is not None:
+        allowed = _ids(sampling.allowed_token_ids, logits)
+        kept = logits[allowed]
+        logits.fill_(-math.inf).index_copy_(0, allowed, kept)
+    if sequence.matcher:
+        torch.where(upload(sequence.matcher.allowed(), logits.device), logits, _MINUS_INFINITY, out=logits)
+
+
+_MINUS_INFINITY = torch.tensor(-math.inf)
+
+
+def _penalise(logits: Tensor, sequence: Sequence) -> None:
+    sampling = sequence.job.sampling
+    if (penalty := sampling.repetition_penalty) != 1:
+        known = np.unique(sequence.token_ids)
+        # A prompt may hold ids that have no logit.
+        seen = upload(known[known < len(logits)], logits.device)
+        values = logits[seen]
+        logits.index_copy_(0, seen, torch.where(values > 0, values / penalty, values * penalty))
+    if (sampling.frequency_penalty or sampling.presence_penalty) and sequence.output_counts:
+        counts = _floats(sequence.output_counts.values(), logits)
+        penalties = counts * sampling.frequency_penalty + sampling.presence_penalty
+        logits.index_add_(0, _ids(sequence.output_counts, logits), penalties, alpha=-1)
+
+
+def _banned(sequence: Sequence) -> list[int]:
+    sampling, num_output = sequence.job.sampling, sequence.num_output_tokens
+    banned = list(sequence.job.stop_token_ids) if num_output < sampling.min_tokens else []
+    for *lead, last in sampling.bad_words:
+        if len(lead) <= num_output and sequence.token_ids[len(sequence) - len(lead) :] == lead:
+            banned.append(last)
+    return banned
+
+
+def _ids(token_ids: Iterable[int], like: Tensor) -> Tensor:
+    return upload(np.fromiter(token_ids, np.int64), like.device)
+
+
+def _floats(values: Iterable[float], like: Tensor) -> Tensor:
+    return upload(np.fromiter(values, np.float32), like.device)

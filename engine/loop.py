@@ -1,0 +1,180 @@
+"""The engine's life: receive, schedule, report, run. Its faults either have a cure here or end the process."""
+
+import time
+
+import torch
+
+from ..contract.errors import Code, Problem
+from ..contract.faults import Fault, FaultKind
+from ..contract.frames import Channel
+from ..contract.messages import Arm, Cancel, Load, PlannedStep, Report, Submit, Tally
+from .canary import Canary
+from .device import diagnose
+from .grammar import GrammarError
+from .injection import Injector
+from .intake import Intake
+from .ranks import RankError
+from .runner import Runner, Trouble
+from .sampler import NoToken
+from .scheduler import Scheduler, Step
+from .sequence import Sequence
+
+_IDLE_REPORT_S = 1.0
+_GRAMMAR_POLL_S = 0.002
+_CANARY_INTERVAL_S = 30.0
+_MESSAGES_BETWEEN_STEPS = 256
+_OOMS_ALONE_TO_CONVICT = 3
+
+
+class Engine:
+    def __init__(
+        self, channel: Channel, intake: Intake, scheduler: Scheduler, runner: Runner, canary: Canary
+    ) -> None:
+        self._channel = channel
+        self._intake = intake
+        self._scheduler = scheduler
+        self._runner = runner
+        self._canary = canary
+        self._sequences: dict[int, Sequence] = {}
+        self._report = Report()
+        self._canary_due = time.monotonic() + _CANARY_INTERVAL_S
+        self._ooms_alone = 0
+
+    def run(self) -> None:
+        while True:
+            self._receive()
+            step = self._scheduler.schedule()
+            job_ids = [sequence.id for sequence in step.sequences]
+            self._send(PlannedStep(job_ids, self._runner.flops(step)) if job_ids else None)
+            if job_ids:
+                self._run(step)
+            elif not self._channel.poll(_GRAMMAR_POLL_S if self._intake else _IDLE_REPORT_S):
+                self._when_idle()
+
+    def _receive(self) -> None:
+        for _ in range(_MESSAGES_BETWEEN_STEPS):
+            if not self._channel.poll(0):
+                break
+            match self._channel.receive():
+                case Submit() as submit:
+                    self._sequences.update({sequence.id: sequence for sequence in self._intake.accept(submit)})
+                case Cancel(job_ids):
+                    for job_id in self._sequences.keys() & job_ids:
+                        self._end(self._sequences[job_id])
+                case Arm(injection) if isinstance(self._runner.hook, Injector):
+                    self._runner.hook.arm(injection)
+        for sequence, error in self._intake.take_ready():
+            if error:
+                self._handle(sequence, error)
+            elif sequence.finish_reason:
+                self._report_progress(sequence)
+            else:
+                self._scheduler.add(sequence)
+
+    def _send(self, next_step: PlannedStep | None) -> None:
+        report, self._report = self._report, Report()
+        report.tally, self._scheduler.tally = self._scheduler.tally, Tally()
+        load = self._scheduler.load
+        report.load = Load(load.num_running, load.num_waiting + len(self._intake), load.cache_usage)
+        report.next_step = next_step
+        self._channel.send(report)
+
+    def _when_idle(self) -> None:
+        if not self._sequences:
+            assert self._scheduler.load == Load(), "pages have leaked"
+            if time.monotonic() >= self._canary_due:
+                self._check_health()
+
+    def _check_health(self) -> None:
+        self._send(PlannedStep([], self._runner.flops(Step())))
+        self._canary.check()
+        self._canary_due = time.monotonic() + _CANARY_INTERVAL_S
+
+    def _run(self, step: Step) -> None:
+        try:
+            troubles = self._runner.run(step, self._scheduler.fresh_pages, self._scheduler.tally)
+            self._advance(step, troubles)
+        except RankError:
+            raise
+        except Exception as error:
+            fault = diagnose(error, self._runner.model.device)
+            if fault.kind != FaultKind.OOM:
+                raise
+        else:
+            self._ooms_alone = 0
+            self._scheduler.budget.note_success()
+            return
+        # Outside the handler, where the traceback no longer holds the step's tensors.
+        self._shrink(step, fault)
+
+    def _advance(self, step: Step, troubles: dict[Sequence, Trouble]) -> None:
+        for chunk in step.chunks:
+            if chunk.sequence not in troubles:
+                self._scheduler.advance(chunk)
+        if spoiled := tuple(s.id for s, trouble in troubles.items() if trouble is NoToken.NOT_FINITE):
+            self._report.survived.append(Fault(FaultKind.NAN, "logits were not finite", spoiled))
+        for sequence in step.sequences:
+            if sequence in troubles:
+                self._handle(sequence, troubles[sequence])
+            else:
+                self._report_progress(sequence)
+        self._report.features |= {picture.key: picture.features for picture in step.pictures if picture.features}
+        decoding = [s for s in step.sequences if s.pages and s.num_uncomputed_tokens == 1 and s.num_output_tokens]
+        self._runner.proposer.propose(decoding)
+
+    def _report_progress(self, sequence: Sequence) -> None:
+        self._report.outputs.append(sequence.take_output())
+        if sequence.finish_reason:
+            self._end(sequence)
+
+    def _handle(self, sequence: Sequence, trouble: Trouble) -> None:
+        if trouble is NoToken.NOT_FINITE:
+            self._recompute_or_convict(sequence)
+            return
+        if isinstance(trouble, GrammarError):
+            problem = Problem(Code.SCHEMA_VIOLATION, f"The reply cannot go on: {trouble}")
+        else:
+            problem = Problem(
+                Code.INVALID_VALUE,
+                "No token is left to choose: the output format, allowed_token_ids, bad_words and min_tokens "
+                "together forbid them all. Relax one of them.",
+            )
+        self._report.failures[sequence.id] = problem
+        self._end(sequence)
+
+    def _recompute_or_convict(self, sequence: Sequence) -> None:
+        self._scheduler.distrust(sequence)
+        for picture in sequence.pictures.values():
+            if picture.unit.pixels is not None:
+                picture.features = None
+        if sequence.nan_at != len(sequence):
+            sequence.nan_at = len(sequence)
+            return
+        self._convict(sequence, FaultKind.NAN, "its logits were not finite, twice")
+
+    def _shrink(self, step: Step, fault: Fault) -> None:
+        if self._runner.model.device.type == "cuda":
+            torch.cuda.empty_cache()
+        self._report.survived.append(Fault(fault.kind, fault.cause, tuple(s.id for s in step.sequences)))
+        for sequence in step.sequences:
+            sequence.draft_ids = []
+            if sequence.finish_reason:
+                self._report_progress(sequence)
+        self._scheduler.budget.shrink_below(step.num_tokens, len(step.sequences))
+        is_smallest = len(step.sequences) == 1 and step.num_tokens <= 1
+        self._ooms_alone = self._ooms_alone + 1 if is_smallest else 0
+        if self._ooms_alone >= _OOMS_ALONE_TO_CONVICT:
+            self._convict(step.sequences[0], FaultKind.OOM, "it does not fit in memory even alone")
+            self._ooms_alone = 0
+            self._scheduler.budget.restore()
+
+    def _convict(self, sequence: Sequence, kind: FaultKind, cause: str) -> None:
+        # If the control request fails too, the fault is the engine's, and this raises.
+        self._check_health()
+        self._report.culprits.append(Fault(kind, cause, (sequence.id,)))
+        self._end(sequence)
+
+    def _end(self, sequence: Sequence) -> None:
+        self._sequences.pop(sequence.id, None)
+        self._intake.discard(sequence)
+        self._scheduler.remove(sequence)

@@ -1,0 +1,184 @@
+"""An engine's start. The launcher makes one `EngineTemplate`, and every engine is a fork that runs it."""
+
+import socket
+import traceback
+from dataclasses import dataclass
+
+import torch
+from tokenizers import Tokenizer
+
+from ..contract.errors import StartupError
+from ..contract.faults import Fault, FaultKind
+from ..contract.frames import Channel
+from ..contract.messages import Baseline, CannotStart, Fired, Ready, Start, ToEngine
+from ..contract.model import Capacity, Vocabulary
+from ..contract.settings import NGRAM
+from .attention import backends_for
+from .blueprint import Blueprint
+from .budget import Budget
+from .canary import Canary, CanaryError
+from .decoder import FIRST_JOB_PAGE, Decoder
+from .device import claim, diagnose
+from .grammar import GrammarRuntime
+from .injection import Injector
+from .intake import Intake
+from .loop import Engine
+from .model import LanguageModel, map_checkpoint
+from .parity import ParityError, check_parity
+from .ranks import RankError, Ranks
+from .runner import Runner
+from .scheduler import Rules, Scheduler
+from .shape import Share
+from .sizing import capacity_within, cpu_cache_bytes
+from .speculation import DraftProposer, NgramProposer, Proposer
+from .vision import VisionTower
+
+
+@dataclass
+class Weights:
+    """One rank's. Only the leader has more than its decoder."""
+
+    decoder: Decoder
+    model: LanguageModel | None = None
+    tower: VisionTower | None = None
+    draft: LanguageModel | None = None
+    num_bytes: int = 0
+
+
+class EngineTemplate:
+    def __init__(self, blueprint: Blueprint, vocabulary: Vocabulary, tokenizer: Tokenizer) -> None:
+        """Do all that a fork can inherit. That excludes CUDA, so a GPU's weights stay in mapped files."""
+        self._blueprint = blueprint
+        self._vocabulary = vocabulary
+        self._grammars = GrammarRuntime(vocabulary, tokenizer)
+        self._checkpoint = map_checkpoint(blueprint.target.family, blueprint.target.folder)
+        self._draft_checkpoint = blueprint.draft and map_checkpoint(blueprint.draft.family, blueprint.draft.folder)
+        self._device = torch.device("cpu")
+        self._placed: list[Weights] = []
+        if blueprint.limits.device == "cpu":
+            self._placed = [self._place(rank) for rank in range(blueprint.settings.tensor_parallel_size)]
+        self._cpu_weight_bytes = sum(weights.num_bytes for weights in self._placed)
+
+    def run(self, sock: socket.socket) -> None:
+        channel = Channel(sock, ToEngine)
+        try:
+            with torch.inference_mode():
+                self._serve(channel, channel.receive())
+        except (EOFError, ConnectionError):
+            pass  # the supervisor has let this engine go
+        except StartupError as error:
+            channel.send(CannotStart(str(error)))
+        except CanaryError as error:
+            channel.send(Fault(FaultKind.CANARY, str(error)))
+        except Exception as error:
+            traceback.print_exc()
+            cause = error.__cause__ if isinstance(error, RankError) else error
+            assert isinstance(cause, Exception)
+            channel.send(diagnose(cause, self._device))
+
+    def _place(self, rank: int) -> Weights:
+        blueprint, checkpoint = self._blueprint, self._checkpoint
+        placer = blueprint.placer(self._device)
+        share = Share(blueprint.target.shape, rank, blueprint.settings.tensor_parallel_size)
+        weights = Weights(Decoder(checkpoint.get_decoder(), share, placer))
+        if rank == 0:
+            weights.model = LanguageModel(checkpoint, weights.decoder, placer)
+            if blueprint.target.vision:
+                weights.tower = VisionTower(blueprint.target.vision, checkpoint, placer)
+            if blueprint.draft and self._draft_checkpoint:
+                text_model = self._draft_checkpoint.get_decoder()
+                decoder = Decoder(text_model, Share(blueprint.draft.shape), placer, sees_images=False)
+                weights.draft = LanguageModel(self._draft_checkpoint, decoder, placer)
+        weights.num_bytes = placer.num_bytes
+        return weights
+
+    def _serve(self, channel: Channel, start: Start) -> None:
+        blueprint, settings = self._blueprint, self._blueprint.settings
+        num_ranks = settings.tensor_parallel_size
+        self._device = claim(blueprint.limits.device, start.slot, num_ranks * settings.data_parallel_size)
+        weights = self._placed[start.rank] if self._placed else self._place(start.rank)
+        self._placed.clear()  # the other ranks' shares are not this process's to keep
+
+        ranks = None
+        if start.rendezvous_path:
+            ranks = Ranks(start.rank, num_ranks, start.rendezvous_path, self._device)
+            weights.decoder.sum_ranks = ranks.sum
+        capacity = start.baseline.capacity if start.baseline else self._measure_capacity(ranks)
+        backend = backends_for(blueprint.limits.device, blueprint.dtype)[0]
+        weights.decoder.allocate(backend, capacity)
+        if weights.draft:
+            weights.draft.decoder.allocate(backend, capacity)
+
+        if weights.model is None:
+            assert ranks is not None
+            ranks.follow(weights.decoder.run, blueprint.dtype)
+            return
+        if ranks:
+            weights.model.run = ranks.lead(weights.model.run)
+        if start.baseline is None:
+            self._check_parity(weights.model)
+        self._lead(channel, start, weights, capacity)
+
+    def _measure_capacity(self, ranks: Ranks | None) -> Capacity:
+        blueprint = self._blueprint
+        num_bytes = blueprint.settings.kv_cache_memory_bytes
+        if num_bytes is None and self._device.type == "cpu":
+            num_bytes = cpu_cache_bytes(blueprint, self._cpu_weight_bytes)
+        elif num_bytes is None:
+            free, total = torch.cuda.mem_get_info()
+            num_bytes = free - int(total * (1 - blueprint.settings.gpu_memory_utilization))
+        capacity = capacity_within(blueprint, ranks.least(num_bytes) if ranks else num_bytes)
+        if capacity.num_pages < 1:
+            raise StartupError("No memory is left for the cache; `selfright check` shows what would fit.")
+        return capacity
+
+    def _check_parity(self, model: LanguageModel) -> None:
+        try:
+            check_parity(model, self._checkpoint)
+        except ParityError as error:
+            raise StartupError(
+                f"Selfright cannot run this {type(self._checkpoint).__name__} correctly: {error}. "
+                "Try --dtype float32, or choose a model from docs/models.md."
+            ) from error
+
+    def _lead(self, channel: Channel, start: Start, weights: Weights, capacity: Capacity) -> None:
+        assert weights.model is not None
+        blueprint, settings, limits = self._blueprint, self._blueprint.settings, self._blueprint.limits
+        runner = Runner(
+            weights.model,
+            self._vocabulary.num_sampleable,
+            weights.tower,
+            blueprint.cross_slots_per_image,
+            self._proposer(weights.draft),
+        )
+        if settings.enable_fault_injection:
+            runner.hook = Injector(lambda injection: channel.send(Fired(injection)))
+        canary = Canary(runner, capacity.page_size, start.baseline.canary_logprobs if start.baseline else None)
+        canary.check()
+        assert canary.expected is not None
+
+        rules = Rules(
+            max_num_seqs=limits.max_num_seqs,
+            pictures_per_step=1 if limits.device == "cpu" else 8,
+            splits_prompts=settings.enable_chunked_prefill,
+            caches_prefixes=settings.enable_prefix_caching,
+            num_draft_tokens=runner.proposer.num_tokens,
+        )
+        budget = Budget(limits.max_num_batched_tokens, limits.max_num_seqs)
+        scheduler = Scheduler(capacity, FIRST_JOB_PAGE, budget, rules)
+        intake = Intake(blueprint.target.family, self._grammars, blueprint.cross_slots_per_image > 0)
+        cache_bytes = weights.decoder.cache_bytes + (weights.draft.decoder.cache_bytes if weights.draft else 0)
+        dtype = str(blueprint.dtype).removeprefix("torch.")
+        description = f"{self._device}, {dtype}, {weights.decoder.cache.name}"
+        channel.send(Ready(Baseline(capacity, canary.expected), weights.num_bytes, cache_bytes, description))
+        Engine(channel, intake, scheduler, runner, canary).run()
+
+    def _proposer(self, draft: LanguageModel | None) -> Proposer:
+        settings = self._blueprint.settings
+        if draft:
+            return DraftProposer(settings.num_speculative_tokens, draft, self._vocabulary.num_sampleable)
+        if settings.speculative_model == NGRAM:
+            longest = settings.ngram_prompt_lookup_max
+            lengths = range(min(settings.ngram_prompt_lookup_min, longest), longest + 1)
+            return NgramProposer(settings.num_speculative_tokens, lengths, self._blueprint.page_size)
+        return Proposer()

@@ -1,0 +1,91 @@
+"""Tensor parallelism. Rank 0 leads: it schedules, embeds and samples. The others only run their layers."""
+
+import os
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+
+import msgspec
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .layout import Layout
+
+Run = Callable[[Layout, Tensor, Tensor | None], Tensor]
+
+# The supervisor's watchdog bounds every collective. A follower of an idle leader waits as long as it takes.
+_TIMEOUT = timedelta(days=20)
+_FIRST_BROADCAST_BYTES = 4096
+
+
+class RankError(Exception):
+    """A pass failed with the ranks out of step, which only a new group mends."""
+
+
+class _Command(msgspec.Struct, array_like=True):
+    layout: Layout
+    shapes: list[tuple[int, int]]  # of the inputs, and of the image states if there are any
+
+
+class Ranks:
+    def __init__(self, rank: int, num_ranks: int, rendezvous_path: str, device: torch.device) -> None:
+        # A file needs no socket, and the collectives' own sockets stay on loopback.
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+            store=dist.FileStore(rendezvous_path, num_ranks),
+            rank=rank,
+            world_size=num_ranks,
+            timeout=_TIMEOUT,
+        )
+        self._device = device
+
+    def sum(self, part: Tensor) -> Tensor:
+        dist.all_reduce(part)
+        return part
+
+    def least(self, number: int) -> int:
+        numbers = torch.tensor(number)
+        dist.all_reduce(numbers, dist.ReduceOp.MIN)
+        return int(numbers)
+
+    def lead(self, run: Run) -> Run:
+        """`run`, with the other ranks running it too."""
+
+        def run_together(layout: Layout, inputs: Tensor, image_states: Tensor | None) -> Tensor:
+            tensors = [tensor.contiguous() for tensor in (inputs, image_states) if tensor is not None]
+            try:
+                self._broadcast(msgspec.msgpack.encode(_Command(layout, [(len(t), t.shape[1]) for t in tensors])))
+                for tensor in tensors:
+                    dist.broadcast(tensor, 0)
+                return run(layout, inputs, image_states)
+            except Exception as error:
+                raise RankError from error
+
+        return run_together
+
+    def follow(self, run: Run, dtype: torch.dtype) -> None:
+        """Run what the leader runs, until it calls `dismiss`."""
+        while encoded := self._broadcast(b""):
+            command = msgspec.msgpack.decode(encoded, type=_Command)
+            tensors = [torch.empty(shape, dtype=dtype, device=self._device) for shape in command.shapes]
+            for tensor in tensors:
+                dist.broadcast(tensor, 0)
+            run(command.layout, tensors[0], tensors[1] if len(tensors) > 1 else None)
+
+    def dismiss(self) -> None:
+        self._broadcast(b"")
+
+    def _broadcast(self, message: bytes) -> bytes:
+        """The leader's message. A short one, which is most of them, takes one round."""
+        framed = len(message).to_bytes(8) + message
+        head = bytearray(framed[:_FIRST_BROADCAST_BYTES].ljust(_FIRST_BROADCAST_BYTES))
+        dist.broadcast(torch.frombuffer(head, dtype=torch.uint8), 0)
+        stop = 8 + int.from_bytes(head[:8])
+        if stop > len(head):
+            tail = bytearray(framed[len(head) :].ljust(stop - len(head)))
+            dist.broadcast(torch.frombuffer(tail, dtype=torch.uint8), 0)
+            head += tail
+        return bytes(head[8:stop])

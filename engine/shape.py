@@ -1,0 +1,64 @@
+"""A decoder's dimensions, and each rank's share of them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Shape:
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    num_layers: int  # with self-attention
+    num_cross_layers: int
+
+    @classmethod
+    def of(cls, text_config: Any) -> "Shape":
+        num_heads = text_config.num_attention_heads
+        num_cross_layers = len(getattr(text_config, "cross_attention_layers", None) or ())
+        return cls(
+            hidden_size=text_config.hidden_size,
+            intermediate_size=text_config.intermediate_size,
+            num_heads=num_heads,
+            num_kv_heads=text_config.num_key_value_heads or num_heads,
+            head_dim=getattr(text_config, "head_dim", None) or text_config.hidden_size // num_heads,
+            num_layers=text_config.num_hidden_layers - num_cross_layers,
+            num_cross_layers=num_cross_layers,
+        )
+
+    @property
+    def num_weights(self) -> int:
+        """In the layers' matrices."""
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        per_layer = self.hidden_size * (attention + 3 * self.intermediate_size)
+        return per_layer * (self.num_layers + self.num_cross_layers)
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's heads and MLP columns: transformers' column-then-row plan, which all our decoders have."""
+
+    shape: Shape
+    rank: int = 0
+    num_ranks: int = 1
+
+    @property
+    def heads(self) -> range:
+        count = self.shape.num_heads // self.num_ranks
+        return range(self.rank * count, (self.rank + 1) * count)
+
+    @property
+    def kv_heads(self) -> list[int]:
+        """Those that its query heads read. One that several ranks read is replicated."""
+        group_size = self.shape.num_heads // self.shape.num_kv_heads
+        read = [head // group_size for head in self.heads]
+        # Where ranks cut groups unevenly, a head is repeated until all of a rank's groups are equal.
+        return read[:: math.gcd(group_size, len(read))]
+
+    @property
+    def columns(self) -> slice:
+        size = self.shape.intermediate_size
+        return slice(size * self.rank // self.num_ranks, size * (self.rank + 1) // self.num_ranks)

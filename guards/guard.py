@@ -1,0 +1,120 @@
+"""The guards' front door: one method for each route."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from ..contract.checks import Answered, Attempting, Check, Checked, ReplyOptions, Verify
+from ..contract.errors import Code, Refusal, shown
+from ..contract.jobs import Job
+from ..contract.model import Limits
+from ..contract.settings import Settings
+from . import fit
+from .api import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerationRequest,
+    ModelRequest,
+    TokenizeChat,
+    TokenizeText,
+)
+from .body import read_json, unknown_fields, validate
+from .chat import ChatGuard
+from .codec import Codec, check_token_ids
+from .images import Announce
+from .jobs import JobMaker
+from .openapi import describe_api
+from .prompts import Prompt, read_prompt, split_prompts
+from .sampling import read_sampling, read_stop_token_ids
+from .structure import StructureGuard
+
+_VERIFY_TIMEOUT_S = 10
+_MAX_JOBS = 1024
+
+
+@dataclass
+class Guard:
+    settings: Settings
+    limits: Limits
+    codec: Codec
+    chat: ChatGuard
+    structure: StructureGuard
+    jobs: JobMaker
+
+    def check(self, task: Check, announce: Announce) -> Checked | Answered:
+        if task.route == "openapi":
+            return Answered(msgspec.json.encode(describe_api()))
+        document = read_json(task.body)
+        self._check_model(validate(ModelRequest, {"model": document.get("model")}))
+        match task.route:
+            case "chat":
+                return self._check_chat(validate(ChatRequest, document), task, announce)
+            case "completions":
+                return self._check_completion(validate(CompletionRequest, document), task, announce)
+            case "tokenize":
+                return self._tokenize(document, task, announce)
+            case "detokenize":
+                return self._detokenize(validate(DetokenizeRequest, document))
+
+    def verify(self, task: Verify, announce: Announce) -> Answered:
+        param = task.expectation.param
+        announce(Attempting("validating the reply", Code.SCHEMA_VIOLATION, param, _VERIFY_TIMEOUT_S))
+        self.structure.verify(task.expectation, task.content, task.tool_calls)
+        return Answered()
+
+    def _check_model(self, request: ModelRequest) -> None:
+        if request.model and request.model not in self.settings.model_names:
+            message = f"The model {shown(request.model)} is not served here; use {self.settings.model_names[0]}."
+            raise Refusal(Code.MODEL_NOT_FOUND, message, "model")
+
+    def _check_chat(self, request: ChatRequest, task: Check, announce: Announce) -> Checked:
+        if request.top_logprobs and not request.logprobs:
+            raise Refusal(Code.INVALID_VALUE, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        texts = (part.text or "" for message in request.messages for part in message.content or [])
+        self._refuse_if_hopeless(sum(map(len, texts)), request, "messages")
+        prompt = self.chat.prompt(request, task.fetched, announce)
+        options = ReplyOptions(num_logprobs=request.top_logprobs if request.logprobs else None)
+        return self.jobs.make(request, [prompt], options, task, announce)
+
+    def _check_completion(self, request: CompletionRequest, task: Check, announce: Announce) -> Checked:
+        given = split_prompts(request.prompt)
+        if len(given) * request.n > _MAX_JOBS:
+            message = f"{len(given)} prompts with n = {request.n} are more than {_MAX_JOBS} choices; send fewer."
+            raise Refusal(Code.INVALID_VALUE, message, "prompt")
+        if request.stream and request.prompt_logprobs is not None:
+            message = "prompt_logprobs cannot be streamed; use echo with logprobs, or do not stream."
+            raise Refusal(Code.UNSUPPORTED_PARAMETER, message, "prompt_logprobs")
+        prompts = []
+        for param, each in given:
+            self._refuse_if_hopeless(len(each) if isinstance(each, str) else 0, request, param)
+            prompts.append(read_prompt(param, each, self.codec, add_special_tokens=request.add_special_tokens))
+        options = ReplyOptions(
+            num_logprobs=request.logprobs, num_prompt_logprobs=request.prompt_logprobs, echo=request.echo
+        )
+        return self.jobs.make(request, prompts, options, task, announce)
+
+    def _refuse_if_hopeless(self, num_characters: int, request: GenerationRequest, param: str) -> None:
+        if request.truncate_prompt_tokens is None:
+            self.codec.refuse_if_hopeless(num_characters, self.limits.max_model_len, param)
+
+    def _tokenize(self, document: dict[str, Any], task: Check, announce: Announce) -> Answered:
+        request: TokenizeChat | TokenizeText
+        if document.get("messages") is not None:
+            request = validate(TokenizeChat, document)
+            token_ids = self.chat.prompt(request, task.fetched, announce).token_ids
+        else:
+            request = validate(TokenizeText, document)
+            token_ids = self.codec.encode(request.prompt, add_special_tokens=request.add_special_tokens)
+        spellings = list(map(self.codec.tokenizer.id_to_token, token_ids)) if request.return_token_strs else None
+        answer = {"count": len(token_ids), "max_model_len": self.limits.max_model_len, "tokens": token_ids}
+        return Answered(msgspec.json.encode(answer | {"token_strs": spellings}))
+
+    def _detokenize(self, request: DetokenizeRequest) -> Answered:
+        check_token_ids(request.tokens, len(self.codec.vocabulary.token_bytes), "tokens")
+        text = self.codec.tokenizer.decode(request.tokens, skip_special_tokens=False)
+        return Answered(msgspec.json.encode({"prompt": text}))
+
+

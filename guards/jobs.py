@@ -1,0 +1,105 @@
+"""The one place where jobs are made. Whatever gets through here, the engine can serve."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from ..contract.checks import Attempting, Check, Checked, ReplyOptions
+from ..contract.errors import Code, Refusal
+from ..contract.jobs import Job
+from ..contract.model import Limits
+from ..contract.settings import Settings
+from . import fit
+from .api import ChatRequest, GenerationRequest
+from .body import unknown_fields
+from .codec import Codec
+from .images import Announce
+from .prompts import Prompt
+from .sampling import read_sampling, read_stop_token_ids
+from .structure import StructureGuard
+from .structure.fields import ToolFields
+
+_GRAMMAR_TIMEOUT_S = 10
+_MAX_PROMPT_TOKENS_IN_ALL = 2**21
+_COMPLETION_MAX_TOKENS = 16  # OpenAI's default
+_STRUCTURE_FIELDS = tuple(ToolFields.model_fields)
+
+
+@dataclass
+class JobMaker:
+    settings: Settings
+    limits: Limits
+    codec: Codec
+    structure: StructureGuard
+    sampling_defaults: dict[str, Any]
+    default_max_tokens: int
+
+    def make(
+        self, request: GenerationRequest, prompts: list[Prompt], options: ReplyOptions, task: Check, announce: Announce
+    ) -> Checked:
+        is_chat = isinstance(request, ChatRequest)
+        default_max_tokens = self.default_max_tokens if is_chat else _COMPLETION_MAX_TOKENS
+        chat_text = prompts[0].text if is_chat else None
+        prompts = [fit.truncate(prompt, request, self.limits) for prompt in prompts]
+        reply_lengths = [self._fit(prompt, request, default_max_tokens, task) for prompt in prompts]
+        if (total := request.n * sum(len(prompt.token_ids) for prompt in prompts)) > _MAX_PROMPT_TOKENS_IN_ALL:
+            message = f"The choices have {total} prompt tokens in all, and the limit is {_MAX_PROMPT_TOKENS_IN_ALL}; lower n or send fewer prompts."
+            raise Refusal(Code.INVALID_VALUE, message, "n")
+
+        if param := next((name for name in _STRUCTURE_FIELDS if name in request.model_fields_set), None):
+            announce(Attempting("compiling the schema", Code.INVALID_SCHEMA, param, _GRAMMAR_TIMEOUT_S))
+        structure = self.structure.plan(request, chat_text)
+        sampling = read_sampling(request, self.sampling_defaults, self.codec, is_guided=bool(structure.grammar))
+        stop_token_ids = read_stop_token_ids(request, self.codec)
+        # As in vLLM, -1 asks for any seed.
+        given_seed = None if request.seed == -1 else request.seed
+        counts = [count for count in (options.num_logprobs, options.num_prompt_logprobs) if count is not None]
+        scores_prompt = options.num_prompt_logprobs is not None or (options.echo and bool(counts))
+        jobs = [
+            Job(
+                prompt_ids=prompt.token_ids,
+                seed=task.fallback_seed if given_seed is None else given_seed,
+                max_tokens=max_tokens,
+                choice_index=choice_index,
+                sampling=sampling,
+                stop_token_ids=stop_token_ids,
+                image_spans=prompt.spans,
+                grammar=structure.grammar,
+                num_top_logprobs=max(counts, default=None),
+                cache_salt=request.cache_salt,
+                next_to_score=1 if scores_prompt and len(prompt.token_ids) > 1 else None,
+            )
+            for prompt, max_tokens in zip(prompts, reply_lengths, strict=True)
+            for choice_index in range(request.n)
+        ]
+        echoed = [prompt.text for prompt in prompts for _ in range(request.n) if options.echo]
+        options = msgspec.structs.replace(
+            options,
+            stream=request.stream,
+            include_usage=request.stream_options.include_usage,
+            continuous_usage=request.stream_options.continuous_usage_stats,
+            stop=tuple(request.stop),
+            include_stop_str_in_output=request.include_stop_str_in_output,
+            skip_special_tokens=request.skip_special_tokens,
+            echo_texts=tuple(echoed),
+            return_token_ids=request.return_token_ids,
+            return_tokens_as_token_ids=request.return_tokens_as_token_ids,
+            reply_format=structure.reply_format,
+            expectation=structure.expectation,
+        )
+        return Checked(jobs, prompts[0].units, _fingerprint(jobs, given_seed), options, unknown_fields(request))
+
+    def _fit(self, prompt: Prompt, request: GenerationRequest, default_max_tokens: int, task: Check) -> int:
+        max_tokens = fit.fit_reply(prompt, request, default_max_tokens, self.limits, task.capacity)
+        fit.fit_cross_attention(prompt, task.capacity)
+        if not self.settings.enable_chunked_prefill:
+            fit.fit_one_step(prompt, self.limits)
+        return max_tokens
+
+
+def _fingerprint(jobs: list[Job], given_seed: int | None) -> str:
+    """It leaves out a seed that the server chose, or every retry would evade a quarantine."""
+    unseeded = [msgspec.structs.replace(job, seed=0) for job in jobs]
+    return hashlib.sha256(msgspec.msgpack.encode((given_seed, unseeded))).hexdigest()[:32]

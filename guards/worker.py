@@ -1,0 +1,45 @@
+"""A guard worker's life. Decoders and compilers crash and hang, so this process is made to be killed."""
+
+import contextlib
+import resource
+import socket
+import traceback
+
+import psutil
+
+from ..contract.checks import Answered, Check, Checked, NeedsImages, ToGuard
+from ..contract.errors import Code, Problem, Refusal
+from ..contract.frames import Channel
+from .guard import Guard
+from .images import MissingImages
+
+_MEMORY_CAP_BYTES = 4 * 2**30
+
+
+def run_worker(guard: Guard, sock: socket.socket) -> None:
+    # macOS does not take this limit.
+    with contextlib.suppress(ValueError, OSError):
+        cap = psutil.Process().memory_info().vms + _MEMORY_CAP_BYTES
+        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+    channel = Channel(sock, ToGuard)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            channel.send(_answer(guard, channel.receive(), channel))
+
+
+def _answer(guard: Guard, task: ToGuard, channel: Channel) -> Checked | Answered | NeedsImages | Problem:
+    try:
+        return guard.check(task, channel.send) if isinstance(task, Check) else guard.verify(task, channel.send)
+    except MissingImages as missing:
+        return NeedsImages(missing.params_by_url)
+    except Refusal as refusal:
+        return refusal.problem
+    except RecursionError:
+        return Problem(Code.INVALID_VALUE, "The request is nested too deeply; flatten it.")
+    except MemoryError:
+        limit = _MEMORY_CAP_BYTES // 2**30
+        return Problem(Code.REQUEST_TOO_LARGE, f"Checking the request took over {limit} GiB; send a smaller one.")
+    except Exception as error:
+        # The frames but not the message, which may quote the prompt.
+        traceback.print_tb(error.__traceback__)
+        return Problem(Code.INTERNAL_ERROR, f"Checking the request raised {type(error).__name__}; please report it.")

@@ -1,0 +1,114 @@
+"""Each live request and the tokens that it has been given. It is all that a new engine needs."""
+
+import asyncio
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from ..contract.checks import Checked
+from ..contract.errors import Problem
+from ..contract.jobs import FinishReason, Job, Output, Score
+
+_AFFINITY_TOKENS = 64
+
+
+@dataclass(eq=False)
+class Track:
+    """One job. The job's own `output_ids` and `next_to_score` are kept up to date."""
+
+    flight: "Flight"
+    job: Job
+    scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[Score] = field(default_factory=list)
+    num_cached_tokens: int | None = None
+    finish_reason: FinishReason | None = None
+    # New at each dispatch, so that what an engine says of a job it has lost is ignored.
+    job_id: int | None = None
+    furthest: int = 0
+
+    def record(self, output: Output) -> bool:
+        """Returns whether the job got further than it ever has."""
+        self.job.output_ids += output.token_ids
+        self.scores += output.scores
+        if output.prompt_scores:
+            self.prompt_scores += output.prompt_scores
+            position = 1 + len(self.prompt_scores)
+            self.job.next_to_score = position if position < len(self.job.prompt_ids) else None
+        if self.num_cached_tokens is None:
+            self.num_cached_tokens = output.num_cached_tokens
+        self.finish_reason = output.finish_reason
+        is_further = output.num_computed_tokens > self.furthest
+        self.furthest = max(self.furthest, output.num_computed_tokens)
+        return is_further or bool(output.token_ids or output.finish_reason)
+
+
+class Flight:
+    """One request. Its reader goes at its own pace; what waits for it is bounded by `max_tokens`."""
+
+    def __init__(self, number: int, request_id: str, checked: Checked, on_end: Callable[[], None]) -> None:
+        self.number = number
+        self.request_id = request_id
+        self.fingerprint = checked.fingerprint
+        self.units = checked.units
+        self.encoded_keys: set[str] = set()
+        self.tracks = [Track(self, job) for job in checked.jobs]
+        self.on_end = on_end
+        self.replica: int | None = None
+        self.problem: Problem | None = None
+        self.has_started = False
+        self.was_interrupted = False
+        self.news = asyncio.Event()
+
+    @property
+    def live_tracks(self) -> list[Track]:
+        return [track for track in self.tracks if track.finish_reason is None]
+
+    @property
+    def affinity(self) -> int | None:
+        """Equal for requests that begin alike enough to share cached pages."""
+        job = self.tracks[0].job
+        if job.image_spans:
+            return hash((job.cache_salt, job.image_spans[0].key))
+        is_long = len(job.prompt_ids) > _AFFINITY_TOKENS
+        return hash((job.cache_salt, *job.prompt_ids[:_AFFINITY_TOKENS])) if is_long else None
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.flights: dict[int, Flight] = {}
+        self.tracks: dict[int, Track] = {}  # those that an engine has, by job id
+        self._numbers = itertools.count()
+
+    def open(self, request_id: str, checked: Checked, on_end: Callable[[], None]) -> Flight:
+        flight = Flight(next(self._numbers), request_id, checked, on_end)
+        self.flights[flight.number] = flight
+        return flight
+
+    def check_out(self, flight: Flight, replica: int) -> dict[int, Job]:
+        """The unfinished jobs as they stand now, under new ids."""
+        flight.replica = replica
+        jobs = {}
+        for track in flight.live_tracks:
+            track.job_id = next(self._numbers)
+            self.tracks[track.job_id] = track
+            jobs[track.job_id] = msgspec.structs.replace(track.job, output_ids=list(track.job.output_ids))
+        return jobs
+
+    def recall(self, tracks: list[Track]) -> list[int]:
+        """Stop listening to the engine about these. Returns the ids under which it knows them."""
+        job_ids = [track.job_id for track in tracks if track.job_id is not None]
+        for job_id in job_ids:
+            self.tracks.pop(job_id).job_id = None
+        return job_ids
+
+    def flights_of(self, job_ids: list[int] | tuple[int, ...]) -> list[Flight]:
+        return list({self.tracks[job_id].flight: None for job_id in job_ids if job_id in self.tracks})
+
+    def close(self, flight: Flight, problem: Problem | None) -> None:
+        del self.flights[flight.number]
+        flight.problem = problem
+        flight.units = {}
+        flight.news.set()
+        flight.on_end()

@@ -1,0 +1,233 @@
+"""The gateway's side of the launcher: start it, have it fork, and replace it when it dies."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import psutil
+import structlog
+
+from ..contract.errors import StartupError
+from ..contract.frames import AsyncChannel
+from ..contract.launching import Fork, FromLauncher, Prepare, Prepared, Progress, Reap, Role
+from ..contract.messages import CannotStart
+from ..contract.model import ModelCard
+from ..contract.settings import Settings
+from . import lifeline
+from .child import Child, describe_exit
+
+# By name, because it imports torch, which this process must not.
+_ENTRY_MODULE = "selfright.cli.launch"
+_FIRST_LOAD_TIMEOUT_S = 12 * 3600  # it may download hundreds of gigabytes
+_RELOAD_TIMEOUT_S = 3600
+_EXIT_TIMEOUT_S = 10
+
+log = structlog.get_logger()
+
+
+class LauncherError(Exception):
+    """The launcher died or stopped answering. Another takes its place."""
+
+
+class Launcher:
+    def __init__(self, settings: Settings, roles: tuple[Role, ...]) -> None:
+        self._order = Prepare(settings, roles)
+        self._process: _Process | None = None
+        self._loading: asyncio.Task[_Process] | None = None
+        self._children: set[Child] = set()
+        self._has_served = False
+        self._is_closed = False
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.child.pid if self._process and self._process.is_alive else None
+
+    async def start(self) -> ModelCard:
+        lifeline.adopt_orphans()
+        try:
+            return (await self._ready()).card
+        except LauncherError as error:
+            raise StartupError(str(error)) from error
+
+    async def fork(self, role: Role, incoming: Any) -> Child:
+        """Raises LauncherError if not even a new launcher can."""
+        try:
+            return await (await self._ready()).fork(role, incoming, self._adopt)
+        except LauncherError:
+            return await (await self._ready()).fork(role, incoming, self._adopt)
+
+    async def close(self) -> None:
+        """End every process. Children go first, while their parent is there to reap them."""
+        self._is_closed = True
+        if self._loading:
+            self._loading.cancel()
+        for group in (set(self._children), {self._process.child} if self._process else set()):
+            for child in group:
+                child.kill()
+            await asyncio.gather(*(child.wait(_EXIT_TIMEOUT_S) for child in group))
+
+    def _adopt(self, child: Child) -> None:
+        self._children.add(child)
+        child.exit.add_done_callback(lambda _: self._children.discard(child))
+
+    async def _ready(self) -> "_Process":
+        if self._is_closed:
+            raise LauncherError("the server is stopping")
+        return await asyncio.shield(self._load_if_needed())
+
+    def _load_if_needed(self) -> "asyncio.Task[_Process]":
+        if self._loading is None or (self._loading.done() and self.pid is None):
+            self._loading = asyncio.create_task(self._load())
+            # A load that nobody waits for may fail unseen: the next fork tries again.
+            self._loading.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return self._loading
+
+    async def _load(self) -> "_Process":
+        process = self._process = await _Process.spawn(self._order.settings.hang_timeout)
+        try:
+            card = await process.prepare(self._order, _RELOAD_TIMEOUT_S if self._has_served else _FIRST_LOAD_TIMEOUT_S)
+        except BaseException:
+            process.kill()
+            raise
+        self._has_served = True
+        if card.commit:
+            settings = msgspec.structs.replace(self._order.settings, revision=card.commit)
+            self._order = Prepare(settings, self._order.roles)
+        process.child.exit.add_done_callback(self._replace)
+        return process
+
+    def _replace(self, exit_task: "asyncio.Task[int]") -> None:
+        """At once, so that the next restart is a fork again. Engines and workers serve on meanwhile."""
+        if not self._is_closed and not exit_task.cancelled():
+            log.error("launcher lost", cause=describe_exit(exit_task.result()))
+            self._load_if_needed()
+
+
+class _Process:
+    """One launcher. It answers in the order that it is asked."""
+
+    card: ModelCard
+
+    def __init__(self, child: Child, courier: socket.socket, timeout_s: float) -> None:
+        self.child = child
+        self.is_alive = True
+        self._courier = courier
+        self._timeout_s = timeout_s
+        self._replies: deque[asyncio.Future[Any]] = deque()
+        self._reader = asyncio.create_task(self._read())
+
+    @classmethod
+    async def spawn(cls, hang_timeout_s: float) -> "_Process":
+        control, their_control = socket.socketpair()
+        courier, their_courier = socket.socketpair()
+        their_lifeline, our_lifeline = os.pipe()
+        # On a terminal, its download and load bars are shown as they are.
+        output, their_output = (None, os.dup(2)) if sys.stderr.isatty() else os.pipe()
+        fds = [their_control.detach(), their_courier.detach(), their_lifeline]
+        popen = _start_interpreter(fds, their_output)
+        for fd in (*fds, their_output):
+            os.close(fd)
+
+        async def poll() -> int | None:
+            return popen.poll()
+
+        channel = await AsyncChannel.open(control, FromLauncher)
+        return cls(Child("launcher", popen.pid, channel, our_lifeline, output, poll), courier, max(10, hang_timeout_s))
+
+    def kill(self) -> None:
+        self.is_alive = False
+        self.child.kill()
+
+    async def prepare(self, order: Prepare, timeout_s: float) -> ModelCard:
+        try:
+            reply: Prepared | CannotStart = await self._ask(order, timeout_s)
+        except LauncherError as error:
+            exit_code = await self.child.wait(_EXIT_TIMEOUT_S)
+            how = "stopped answering" if exit_code is None else describe_exit(exit_code)
+            hint = "; check that there is memory for the model" if exit_code == -signal.SIGKILL else ""
+            raise LauncherError(f"The process that loads the model {how}{hint}.") from error
+        if isinstance(reply, CannotStart):
+            raise LauncherError(reply.message)
+        self.card = reply.card
+        return self.card
+
+    async def fork(self, role: Role, incoming: Any, adopt: Callable[[Child], None]) -> Child:
+        ours, theirs = socket.socketpair()
+        their_lifeline, our_lifeline = os.pipe()
+        output, their_output = os.pipe()
+        fds = [theirs.detach(), their_lifeline, their_output]
+        try:
+            try:
+                socket.send_fds(self._courier, [b"."], fds)
+            finally:
+                for fd in fds:
+                    os.close(fd)
+            pid = (await self._ask(Fork(role), self._timeout_s)).pid
+        except (OSError, LauncherError) as error:
+            ours.close()
+            os.close(our_lifeline)
+            os.close(output)
+            self.kill()
+            raise LauncherError("the launcher did not fork") from error
+        child = Child(role, pid, await AsyncChannel.open(ours, incoming), our_lifeline, output, lambda: self._reap(pid))
+        adopt(child)
+        return child
+
+    async def _reap(self, pid: int) -> int | None:
+        if self.is_alive:
+            try:
+                exit_code: int | None = (await self._ask(Reap(pid), self._timeout_s)).exit_code
+            except LauncherError:
+                return None
+            return exit_code
+        try:
+            found, status = os.waitpid(pid, os.WNOHANG)
+        except ChildProcessError:  # not yet adopted, or on a system without subreapers
+            return None if psutil.pid_exists(pid) else -signal.SIGKILL
+        return os.waitstatus_to_exitcode(status) if found else None
+
+    async def _ask(self, message: object, timeout_s: float) -> Any:
+        if not self.is_alive:
+            raise LauncherError("the launcher has died")
+        reply = asyncio.get_running_loop().create_future()
+        self._replies.append(reply)
+        self.child.channel.send(message)
+        await asyncio.wait([reply], timeout=timeout_s)
+        if not reply.done() or reply.result() is None:
+            self.kill()
+            raise LauncherError("the launcher did not answer")
+        return reply.result()
+
+    async def _read(self) -> None:
+        try:
+            while True:
+                message = await self.child.channel.receive()
+                if isinstance(message, Progress):
+                    log.info(message.stage)
+                else:
+                    self._replies.popleft().set_result(message)
+        except EOFError:
+            self.kill()
+            self.child.channel.close()
+            self._courier.close()
+            while self._replies:
+                self._replies.popleft().set_result(None)
+
+
+def _start_interpreter(fds: list[int], output_fd: int) -> "subprocess.Popen[bytes]":
+    # -P keeps the working directory off sys.path. A session of its own keeps Ctrl-C for the gateway.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", _ENTRY_MODULE, *map(str, fds)],
+        pass_fds=fds,
+        stdin=subprocess.DEVNULL,
+        stdout=output_fd,
+        stderr=output_fd,
+        start_new_session=True,
+    )

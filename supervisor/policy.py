@@ -1,0 +1,256 @@
+"""What the supervisor does, with no I/O: events and a clock go in, and `decide` gives the actions.
+
+`lifecycle.py` says when an engine starts, `blame.py` who is tried, and `routing.py` where a request goes.
+This module joins them. Trials use one replica, the court, so that a suspect cannot take down the others.
+If the court is the only replica that is ready, then after each failed trial there is a recess, as long as
+the time that the trial cost, in which it serves the streams that are known to be harmless.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..contract.faults import FaultKind
+from .blame import Blame, Verdict
+from .lifecycle import Replica, State
+from .routing import Router
+
+_NEWCOMERS_PER_TRIAL = 16
+_LONGEST_RECESS_S = 30.0
+_NOBODYS_FAULT = (FaultKind.CANARY, FaultKind.NODE_LOST, FaultKind.START)
+
+
+class StartEngine(NamedTuple):
+    replica: int
+
+
+class RetireEngine(NamedTuple):
+    replica: int
+
+
+class Dispatch(NamedTuple):
+    request: int
+    replica: int
+
+
+class Withdraw(NamedTuple):
+    request: int
+    replica: int
+
+
+class Reject(NamedTuple):
+    """The policy has already forgotten this request."""
+
+    request: int
+    verdict: Verdict
+    kind: FaultKind
+
+
+class GiveUp(NamedTuple):
+    pass
+
+
+Action = StartEngine | RetireEngine | Dispatch | Withdraw | Reject | GiveUp
+
+
+@dataclass
+class _Request:
+    num_jobs: int
+    affinity: int | None
+    replica: Replica | None = None
+    pinned_to: Replica | None = None
+
+
+@dataclass
+class _Recess:
+    length_s: float
+    ends_at: float
+
+
+class Policy:
+    def __init__(self, num_replicas: int) -> None:
+        self.replicas = [Replica(index) for index in range(num_replicas)]
+        self._requests: dict[int, _Request] = {}
+        self._unplaced: set[int] = set()
+        self._blame = Blame()
+        self._router = Router()
+        self._actions: list[Action] = []
+        self._to_replace: list[Replica] = []
+        self._replacing: Replica | None = None
+        self._court: Replica | None = None
+        self._newcomers: set[int] = set()
+        self._lost_since: float | None = None  # when the harmless streams last had the court
+        self._recess: _Recess | None = None
+
+    def arrived(self, request: int, num_jobs: int = 1, affinity: int | None = None) -> None:
+        self._requests[request] = _Request(num_jobs, affinity)
+        self._unplaced.add(request)
+        self._blame.add(request)
+
+    def left(self, request: int) -> None:
+        self._unplace(request)
+        self._unplaced.remove(request)
+        self._blame.remove(request)
+        del self._requests[request]
+
+    def progressed(self, request: int, now: float, *, is_token: bool) -> None:
+        """The request got further than it ever has: a token, or more of its prompt or images."""
+        entry = self._requests[request]
+        if entry.replica:
+            entry.replica.note_work()
+        if is_token:
+            entry.pinned_to = None
+            if self._recess:
+                # Replaying is not yet serving, so the recess runs from its first token.
+                self._recess.ends_at = min(self._recess.ends_at, now + self._recess.length_s)
+        self._blame.note_progress(request, is_token=is_token)
+
+    def step_began(self, replica: int, requests: frozenset[int] | None) -> None:
+        """None means that the engine runs no request's step."""
+        self.replicas[replica].step = requests
+
+    def engine_ready(self, replica: int, now: float) -> None:
+        self.replicas[replica].become_ready(now)
+        if self.replicas[replica] is self._court and self._lost_since is not None:
+            self._recess = _Recess(now - self._lost_since, now + _LONGEST_RECESS_S)
+            self._lost_since = None
+
+    def engine_failed(self, replica: int, kind: FaultKind, now: float) -> set[int]:
+        """Returns the suspects."""
+        failed = self.replicas[replica]
+        # Between steps the engine only takes requests in, so then any of its requests may be to blame.
+        present = set(failed.loads) if failed.step is None else failed.loads.keys() & failed.step
+        suspects = set() if kind in _NOBODYS_FAULT else present
+        # A request whose caller has just left may still be what broke the step.
+        is_unexplained = kind in _NOBODYS_FAULT or (failed.step is None and not suspects)
+        self._vacate(failed)
+        failed.fail(kind, has_suspects=not is_unexplained, now=now)
+        if is_unexplained:
+            self._blame.note_unhealthy_engine(now)
+        elif suspects:
+            self._suspect(suspects, failed, kind, now)
+        if failed is self._court:
+            self._blame.adjourn()
+            self._recess = None
+            self._lost_since = now if self._lost_since is None else self._lost_since
+        return suspects
+
+    def engine_gone(self, replica: int, now: float) -> None:
+        self.replicas[replica].note_gone(now)
+        if all(each.is_spent for each in self.replicas):
+            self._actions.append(GiveUp())
+
+    def reload_requested(self) -> None:
+        self._to_replace = list(self.replicas)
+
+    def decide(self, now: float) -> list[Action]:
+        self._replace_next()
+        for replica in self.replicas:
+            if replica.is_due(now):
+                replica.start()
+                self._actions.append(StartEngine(replica.index))
+        ready = [replica for replica in self.replicas if replica.state == State.READY]
+        if self._blame.has_accused and not self._blame.is_open and not self._blame.on_trial:
+            self._blame.close()
+        if self._blame.has_accused:
+            self._hold_court(ready, now)
+        else:
+            self._court = self._recess = self._lost_since = None
+            self._place(self._unplaced, ready)
+        actions, self._actions = self._actions, []
+        return actions
+
+    def _suspect(self, suspects: set[int], failed: Replica, kind: FaultKind, now: float) -> None:
+        for request in suspects:
+            # One that has never produced a token is the likeliest cause, and waits for this replica.
+            if not self._blame.records[request].has_spoken:
+                self._requests[request].pinned_to = failed
+        for request, verdict in self._blame.note_fault(suspects, kind, now).items():
+            self.left(request)
+            self._actions.append(Reject(request, verdict, kind))
+        if self._blame.has_accused:
+            self._court = self._court or failed
+
+    def _hold_court(self, ready: list[Replica], now: float) -> None:
+        assert self._court is not None
+        if ready and not self._court.is_dependable:
+            self._court = ready[0]
+        court, blame = self._court, self._blame
+        others = [replica for replica in ready if replica is not court]
+        self._line_up_newcomers(has_other_replica=bool(others))
+        if court.state == State.READY and not blame.on_trial and (others or not self._is_in_recess(now)):
+            blame.begin_trial()
+            self._recess, self._lost_since = None, now
+
+        if blame.on_trial:
+            for request in court.loads.keys() - blame.on_trial:
+                self._unplace(request)
+                self._actions.append(Withdraw(request, court.index))
+            for request in sorted(blame.on_trial & self._unplaced):
+                self._dispatch(request, court)
+        free = {request for request in self._unplaced if not blame.is_accused(request)}
+        if others:
+            self._place({request for request in free if not self._requests[request].pinned_to}, others)
+        elif not blame.on_trial:
+            self._place({request for request in free if blame.records[request].has_spoken}, ready)
+
+    def _line_up_newcomers(self, *, has_other_replica: bool) -> None:
+        """Untested requests take turns with the suspects, so that they cannot spoil a recess."""
+        if any(map(self._blame.is_accused, self._newcomers)):
+            return
+        untested = [
+            request
+            for request in sorted(self._unplaced)
+            if not self._blame.is_accused(request)
+            and not self._blame.records[request].has_spoken
+            and (self._requests[request].pinned_to or not has_other_replica)
+        ]
+        self._newcomers = set(untested[:_NEWCOMERS_PER_TRIAL])
+        self._blame.accuse(set(self._newcomers))
+
+    def _is_in_recess(self, now: float) -> bool:
+        has_streams = any(
+            record.has_spoken and not self._blame.is_accused(request)
+            for request, record in self._blame.records.items()
+        )
+        return has_streams and self._recess is not None and now < self._recess.ends_at
+
+    def _place(self, requests: set[int], ready: list[Replica]) -> None:
+        for request in sorted(requests) if ready else ():
+            entry = self._requests[request]
+            pin, opponents = entry.pinned_to, self._blame.opponents(request)
+            candidates = [
+                replica
+                for replica in ready
+                if (pin is None or replica is pin or not pin.is_dependable) and opponents.isdisjoint(replica.loads)
+            ]
+            if candidates:
+                self._dispatch(request, self._router.choose(candidates, entry.affinity))
+
+    def _replace_next(self) -> None:
+        """One at a time, so that the others serve meanwhile."""
+        if self._replacing and self._replacing.state not in (State.READY, State.FENCED):
+            return
+        self._replacing = self._to_replace.pop(0) if self._to_replace else None
+        if self._replacing and self._replacing.state == State.READY:
+            self._vacate(self._replacing)
+            self._replacing.retire()
+            self._actions.append(RetireEngine(self._replacing.index))
+            if self._replacing is self._court:
+                self._blame.adjourn()
+
+    def _dispatch(self, request: int, replica: Replica) -> None:
+        self._unplaced.remove(request)
+        self._requests[request].replica = replica
+        replica.loads[request] = self._requests[request].num_jobs
+        self._actions.append(Dispatch(request, replica.index))
+
+    def _unplace(self, request: int) -> None:
+        entry = self._requests[request]
+        if entry.replica:
+            del entry.replica.loads[request]
+        entry.replica = None
+        self._unplaced.add(request)
+
+    def _vacate(self, replica: Replica) -> None:
+        for request in list(replica.loads):
+            self._unplace(request)

@@ -1,0 +1,331 @@
+"""The thin layer around the policy: it turns what engines do into events, and actions into I/O."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass, field
+
+import structlog
+
+from ..contract.checks import Checked
+from ..contract.errors import Code, Problem, Refusal, StartupError
+from ..contract.faults import Fault, FaultKind, Injection
+from ..contract.jobs import Output
+from ..contract.messages import Arm, Baseline, Cancel, Fired, Load, Ready, Report, Submit, Tally
+from .blame import MAX_REPLAYS_WITHOUT_PROGRESS, Verdict
+from .features import FeatureStore
+from .hosts import Death, Engine, Host
+from .incidents import Incident, IncidentLog
+from .injections import Injections
+from .journal import Flight, Journal, Track
+from .launcher import LauncherError
+from .lifecycle import RESTART_BUDGET, State
+from .policy import Action, Dispatch, GiveUp, Policy, Reject, RetireEngine, StartEngine, Withdraw
+from .quarantine import Quarantine
+
+_TICK_S = 0.05
+
+log = structlog.get_logger()
+
+
+@dataclass
+class Seat:
+    """One replica's present engine, and what is known of it."""
+
+    host: Host
+    engine: Engine | None = None
+    ready: Ready | None = None
+    load: Load = field(default_factory=Load)
+    num_restarts: int = -1
+    task: "asyncio.Task[None] | None" = None
+    step: list[Flight] = field(default_factory=list)
+
+
+@dataclass
+class Totals:
+    resumed: int = 0
+    quarantined: int = 0
+    engine: Tally = field(default_factory=Tally)
+
+
+class Supervisor:
+    def __init__(self, hosts: Sequence[Host]) -> None:
+        self.seats = [Seat(host) for host in hosts]
+        self.policy = Policy(len(hosts))
+        self.journal = Journal()
+        self.incidents = IncidentLog()
+        self.quarantine = Quarantine()
+        self.features = FeatureStore()
+        self.injections = Injections()
+        self.totals = Totals()
+        self.baseline: Baseline | None = None
+        self.on_incident: Callable[[Incident, Fault, list[Flight]], None] = lambda *_: None
+        self.has_started = asyncio.Event()
+        self._has_baseline = asyncio.Event()
+        self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
+        self._last_ready_at = time.monotonic()
+        self._is_running = False
+
+    @property
+    def outage_s(self) -> float:
+        """For how long no engine has been ready."""
+        is_up = any(replica.state == State.READY for replica in self.policy.replicas)
+        return 0.0 if is_up else time.monotonic() - self._last_ready_at
+
+    async def run(self) -> None:
+        """Supervise until cancelled. Raises StartupError when it gives up."""
+        self._is_running = True
+        try:
+            while not self._failure.done():
+                self._act()
+                await asyncio.wait([self._failure], timeout=_TICK_S)
+            raise self._failure.result()
+        finally:
+            self._is_running = False
+            self.fail_all("The server is stopping. Send the request again, to another server if there is one.")
+            for seat in self.seats:
+                if seat.task:
+                    seat.task.cancel()
+            await asyncio.gather(*(seat.engine.stop() for seat in self.seats if seat.engine))
+            await asyncio.gather(*(seat.host.close() for seat in self.seats))
+
+    def submit(self, request_id: str, checked: Checked, on_end: Callable[[], None] = lambda: None) -> Flight:
+        if not self._is_running:
+            raise Refusal(Code.ENGINE_UNAVAILABLE, "The server is stopping. Try another, or try again later.")
+        if conviction := self.quarantine.find(checked.fingerprint):
+            raise Refusal.of(conviction.problem)
+        flight = self.journal.open(request_id, checked, on_end)
+        self.policy.arrived(flight.number, len(flight.tracks), flight.affinity)
+        self._act()
+        return flight
+
+    def stop_track(self, track: Track) -> None:
+        """The reader has all that it wants of this job."""
+        if track.finish_reason is None:
+            track.finish_reason = "stop"
+            self._recall(track.flight, [track])
+            if not track.flight.live_tracks:
+                self.end(track.flight)
+
+    def end(self, flight: Flight, problem: Problem | None = None) -> None:
+        if flight.number in self.journal.flights:
+            self.policy.left(flight.number)
+            self._close(flight, problem)
+
+    def fail_all(self, message: str) -> None:
+        for flight in list(self.journal.flights.values()):
+            self.end(flight, Problem(Code.ENGINE_UNAVAILABLE, message))
+
+    def reload(self) -> None:
+        self.quarantine.clear()
+        self.policy.reload_requested()
+        self._act()
+
+    def inject(self, injection: Injection) -> None:
+        busiest = max(self.policy.replicas, key=lambda replica: (len(replica.loads), replica.state == State.READY))
+        target = busiest.index if injection.seed is None else None
+        self.injections.add(injection, target)
+        self._tell(Arm(injection), target)
+
+    def disarm(self) -> None:
+        self.injections.clear()
+        self._tell(Arm(None), None)
+
+    def _tell(self, message: Submit | Cancel | Arm, replica: int | None) -> None:
+        for index, seat in enumerate(self.seats):
+            if replica in (None, index) and seat.engine and seat.ready:
+                seat.engine.send(message)
+
+    def _act(self) -> None:
+        if self._is_running and not self._failure.done():
+            for action in self.policy.decide(time.monotonic()):
+                self._perform(action)
+
+    def _perform(self, action: Action) -> None:
+        match action:
+            case Dispatch(request, replica):
+                self._dispatch(self.journal.flights[request], replica)
+            case Withdraw(request, _):
+                flight = self.journal.flights[request]
+                self._recall(flight, flight.tracks)
+                flight.replica = None
+            case StartEngine(replica):
+                self.seats[replica].num_restarts += 1
+                self._occupy(replica, self._live(replica))
+            case RetireEngine(replica):
+                self._vacate(replica)
+                self._occupy(replica, self._bury(replica))
+            case Reject(request, verdict, kind):
+                self._reject(self.journal.flights[request], verdict, kind)
+            case GiveUp():
+                last = self.incidents.recent[-1]
+                self._give_up(StartupError(f"{RESTART_BUDGET} engines in a row were of no use; the last: {last.cause}."))
+
+    def _occupy(self, replica: int, work: Coroutine[None, None, None]) -> None:
+        def report_bug(task: "asyncio.Task[None]") -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self._give_up(error)
+
+        seat = self.seats[replica]
+        if seat.task and seat.task is not asyncio.current_task():
+            seat.task.cancel()
+        seat.task = asyncio.create_task(work)
+        seat.task.add_done_callback(report_bug)
+
+    def _give_up(self, error: BaseException) -> None:
+        if not self._failure.done():
+            self._failure.set_result(error)
+
+    async def _live(self, replica: int) -> None:
+        """One engine, from its start to its death."""
+        seat = self.seats[replica]
+        if replica > 0:
+            await self._has_baseline.wait()
+        try:
+            seat.engine = await seat.host.start_engine(self.baseline)
+        except LauncherError as error:
+            self._on_death(replica, Death(Fault(FaultKind.START, str(error))))
+            return
+        while seat.task is asyncio.current_task():
+            match await seat.engine.receive():
+                case Report() as report:
+                    self._on_report(replica, report)
+                case Ready() as ready:
+                    self._on_ready(replica, ready)
+                case Fired(injection):
+                    self.injections.note_fired(injection, replica)
+                case Death() as death:
+                    self._on_death(replica, death)
+            self._act()
+
+    async def _bury(self, replica: int) -> None:
+        seat = self.seats[replica]
+        if seat.engine and not await seat.engine.stop():
+            raise StartupError(f"Engine processes {seat.engine.pids} will not die; restart this machine or its driver.")
+        seat.engine = None
+        self.policy.engine_gone(replica, time.monotonic())
+        self._act()
+
+    def _on_ready(self, replica: int, ready: Ready) -> None:
+        seat = self.seats[replica]
+        seat.ready = ready
+        self.baseline = ready.baseline
+        self._has_baseline.set()
+        self.policy.engine_ready(replica, time.monotonic())
+        self.incidents.close(replica)
+        for injection in self.injections.armed_on(replica):
+            self._tell(Arm(injection), replica)
+        log.info("engine ready", engine=replica, on=ready.description, restarts=seat.num_restarts)
+        if all(each.ready or each.num_restarts > 0 for each in self.seats):
+            self.has_started.set()
+
+    def _on_report(self, replica: int, report: Report) -> None:
+        seat, now = self.seats[replica], time.monotonic()
+        seat.load = report.load
+        for name in Tally.__struct_fields__:
+            setattr(self.totals.engine, name, getattr(self.totals.engine, name) + getattr(report.tally, name))
+        self._keep_features(seat, report, now)
+        for output in report.outputs:
+            if track := self.journal.tracks.get(output.job_id):
+                self._record(track, output, now)
+        self._note_troubles(replica, report)
+
+        job_ids = report.next_step.job_ids if report.next_step else []
+        seat.step = self.journal.flights_of(job_ids)
+        self.policy.step_began(replica, frozenset(flight.number for flight in seat.step) if job_ids else None)
+        for flight in seat.step:
+            if not flight.has_started:
+                flight.has_started = True
+                flight.news.set()
+
+    def _keep_features(self, seat: Seat, report: Report, now: float) -> None:
+        for key, features in report.features.items():
+            self.features.add(key, features)
+            for flight in seat.step:
+                if key in flight.units and key not in flight.encoded_keys:
+                    flight.encoded_keys.add(key)
+                    self.policy.progressed(flight.number, now, is_token=False)
+
+    def _record(self, track: Track, output: Output, now: float) -> None:
+        flight = track.flight
+        if track.record(output):
+            self.policy.progressed(flight.number, now, is_token=bool(output.token_ids or output.finish_reason))
+            flight.news.set()
+        if track.finish_reason:
+            self.journal.recall([track])
+            if not flight.live_tracks:
+                self.end(flight)
+
+    def _note_troubles(self, replica: int, report: Report) -> None:
+        for fault in report.survived:
+            flights = self.journal.flights_of(fault.job_ids)
+            self._open_incident(replica, fault, flights, flights, None)
+            if fault.kind == FaultKind.NAN:
+                self.features.discard(key for flight in flights for key in flight.units)
+        if not report.survived:
+            self.incidents.close(replica)
+        for fault in report.culprits:
+            for flight in self.journal.flights_of(fault.job_ids):
+                self.end(flight, self._convict(flight, fault.kind, fault.cause))
+        for job_id, problem in report.failures.items():
+            for flight in self.journal.flights_of([job_id]):
+                self.end(flight, problem)
+
+    def _on_death(self, replica: int, death: Death) -> None:
+        fault = death.fault
+        if self.baseline is None and fault.kind != FaultKind.KILLED:
+            message = fault.cause if death.is_hopeless else f"The engine did not start ({fault.kind}: {fault.cause})."
+            self._give_up(StartupError(message))
+        affected = self._vacate(replica)
+        for flight in affected:
+            flight.was_interrupted = True
+        if fault.kind == FaultKind.CANARY:
+            self.features.clear()
+        suspects = self.policy.engine_failed(replica, fault.kind, time.monotonic())
+        if not self._failure.done():
+            self._open_incident(replica, fault, affected, [f for f in affected if f.number in suspects], death)
+        self._occupy(replica, self._bury(replica))
+
+    def _open_incident(
+        self, replica: int, fault: Fault, affected: list[Flight], suspects: list[Flight], death: Death | None
+    ) -> None:
+        request_ids = [flight.request_id for flight in affected]
+        last_output = death.last_output if death else []
+        incident = self.incidents.open(replica, fault, request_ids, last_output, restarted=death is not None)
+        self.on_incident(incident, fault, suspects)
+
+    def _vacate(self, replica: int) -> list[Flight]:
+        seat = self.seats[replica]
+        if seat.ready:
+            self._last_ready_at = time.monotonic()
+        seat.ready, seat.load, seat.step = None, Load(), []
+        flights = [flight for flight in self.journal.flights.values() if flight.replica == replica]
+        for flight in flights:
+            self.journal.recall(flight.tracks)
+            flight.replica = None
+        return flights
+
+    def _dispatch(self, flight: Flight, replica: int) -> None:
+        self.totals.resumed += flight.was_interrupted
+        flight.was_interrupted = False
+        self._tell(Submit(self.journal.check_out(flight, replica), self.features.complete(flight.units)), replica)
+
+    def _recall(self, flight: Flight, tracks: list[Track]) -> None:
+        if job_ids := self.journal.recall(tracks):
+            self._tell(Cancel(job_ids), flight.replica)
+
+    def _reject(self, flight: Flight, verdict: Verdict, kind: FaultKind) -> None:
+        if verdict == Verdict.GUILTY:
+            self._close(flight, self._convict(flight, kind, self.incidents.recent[-1].cause))
+            return
+        message = f"The engine failed {MAX_REPLAYS_WITHOUT_PROGRESS} times in a row under this request; try it again later."
+        self._close(flight, Problem(Code.ENGINE_UNAVAILABLE, message))
+
+    def _convict(self, flight: Flight, kind: FaultKind, cause: str) -> Problem:
+        self.totals.quarantined += 1
+        log.error("request quarantined", request_id=flight.request_id, kind=kind.value, cause=cause)
+        return self.quarantine.add(flight.fingerprint, flight.request_id, kind, cause).problem
+
+    def _close(self, flight: Flight, problem: Problem | None) -> None:
+        self._recall(flight, flight.tracks)
+        self.journal.close(flight, problem)

@@ -1,0 +1,79 @@
+"""Tells a hung engine from a slow one.
+
+A step's deadline scales with its planned work, at the speed that earlier steps showed. Its clock does not
+count time in which the engine was waiting for a core, so a starved machine is no hang.
+"""
+
+import contextlib
+from typing import NamedTuple
+
+import psutil
+
+_MARGIN = 8
+_MEMORY = 0.99  # of each earlier step, in the estimate of speed
+_IDLE_REPORT_S = 1.0
+
+
+class Activity(NamedTuple):
+    cpu_s: float
+    wants_cpu: bool
+    is_stopped: bool
+
+
+def sample_activity(pids: list[int]) -> Activity:
+    cpu_s, states = 0.0, set()
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            cpu_s += sum(process.cpu_times()[:2])
+            states.add(process.status())
+            if psutil.LINUX:
+                states.update(psutil.Process(thread.id).status() for thread in process.threads())
+    return Activity(cpu_s, psutil.STATUS_RUNNING in states, psutil.STATUS_STOPPED in states)
+
+
+class Watchdog:
+    """It outlives its engines, since what it has learnt of the device's speed still holds."""
+
+    def __init__(self, floor_s: float) -> None:
+        self.tick_s = min(0.25, floor_s / 4)
+        self.allowance_s = floor_s
+        self._floor_s = floor_s
+        # A pessimistic 10 GFLOP/s, with so little weight that the first real step outweighs it.
+        self._seconds, self._flops = 1e-4, 1e6
+        self._step_flops = 0.0
+        self._began_at = 0.0
+        self._charged_s = 0.0
+        self._last: tuple[float, Activity] | None = None
+
+    def expect_start(self, allowance_s: float, now: float) -> None:
+        self._begin(self._floor_s + allowance_s, 0, now)
+
+    def expect_step(self, flops: float | None, now: float) -> None:
+        """The last step is done, and one of this size begins; None means that the engine is idle."""
+        if self._step_flops:
+            self._seconds = _MEMORY * self._seconds + now - self._began_at
+            self._flops = _MEMORY * self._flops + self._step_flops
+        if flops is None:
+            self._begin(self._floor_s + _IDLE_REPORT_S, 0, now)
+        else:
+            self._begin(max(self._floor_s, _MARGIN * flops * self._seconds / self._flops), flops, now)
+
+    def is_worth_a_look(self, now: float) -> bool:
+        return now - self._began_at >= self.tick_s
+
+    def is_hung(self, activity: Activity, now: float) -> bool:
+        (then, before), self._last = self._last or (now - self.tick_s, activity), (now, activity)
+        # If this process was held up itself, it knows nothing of the time between.
+        elapsed_s = min(now - then, 2 * self.tick_s)
+        is_starvable = activity.wants_cpu and not activity.is_stopped
+        self._charged_s += min(elapsed_s, activity.cpu_s - before.cpu_s) if is_starvable else elapsed_s
+        if self._charged_s <= (self._floor_s if activity.is_stopped else self.allowance_s):
+            return False
+        if is_starvable:
+            self._seconds *= 2  # it was computing, so the estimate may be wrong: be more patient next time
+        return True
+
+    def _begin(self, allowance_s: float, flops: float, now: float) -> None:
+        self.allowance_s, self._step_flops, self._began_at = allowance_s, flops, now
+        self._charged_s, self._last = 0.0, None
