@@ -62,6 +62,10 @@ class AsyncChannel:
         reader, writer = await asyncio.open_unix_connection(sock=sock, limit=2**20)
         return cls(reader, writer, incoming)
 
+    @property
+    def is_at_end(self) -> bool:
+        return self._reader.at_eof()
+
     def send(self, message: object) -> None:
         # Admission bounds what is ever buffered here, and a peer that stops reading is killed.
         if not self._writer.is_closing():

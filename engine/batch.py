@@ -37,7 +37,9 @@ def pack(
         if not sequence.cross_attends:
             for span in sequence.spans_within(start, stop):
                 first, last = max(start, span.start), min(stop, span.stop)
-                features = _features(sequence, span, slice(first - span.start, last - span.start), span.length)
+                features = _features(
+                    sequence, span, slice(first - span.start, last - span.start), span.length
+                )
                 inputs = _widen(inputs, features.shape[1])
                 inputs[row + first - start : row + last - start] = upload(features, model.device)
         else:
@@ -49,7 +51,9 @@ def pack(
         row += stop - start
 
     layout = Layout(reads_of(chunks), _positions(chunks), fresh_pages, reads, loads)
-    states = upload(torch.cat([part.to(inputs.dtype) for part in image_states]), model.device) if loads else None
+    states = (
+        upload(torch.cat([part.to(inputs.dtype) for part in image_states]), model.device) if loads else None
+    )
     return layout, inputs, states
 
 
@@ -71,4 +75,6 @@ def _features(sequence: Sequence, span: ImageSpan, rows: slice, num_expected: in
 
 def _widen(inputs: Tensor, width: int) -> Tensor:
     """Make room for per-layer image inputs, which are zero in text rows."""
-    return inputs if inputs.shape[1] == width else torch.nn.functional.pad(inputs, (0, width - inputs.shape[1]))
+    return (
+        inputs if inputs.shape[1] == width else torch.nn.functional.pad(inputs, (0, width - inputs.shape[1]))
+    )

@@ -34,16 +34,21 @@ class Architecture:
     family: Family
 
     @classmethod
-    def read(cls, model: str, revision: str | None, settings: Settings, *, is_draft: bool = False) -> "Architecture":
+    def read(
+        cls, model: str, revision: str | None, settings: Settings, *, is_draft: bool = False
+    ) -> "Architecture":
         folder = find_descriptions(model, revision, settings.download_dir)
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
         except Exception as error:  # transformers and its validators raise many types
             raise StartupError(
-                f"{model}'s config.json cannot be used ({first_line(error)}); choose a model from docs/models.md."
+                f"{model}'s config.json cannot be used ({first_line(error)}); "
+                "choose a model from docs/models.md."
             ) from error
         if getattr(config, "quantization_config", None):
-            raise StartupError(f"{model} is quantised, which Selfright cannot run; use the unquantised model.")
+            raise StartupError(
+                f"{model} is quantised, which Selfright cannot run; use the unquantised model."
+            )
         return cls(folder, family_for(folder, config, {} if is_draft else settings.mm_processor_kwargs))
 
     @property
@@ -101,7 +106,10 @@ class Blueprint:
         if not settings.enable_chunked_prefill:
             budget = max(budget, max_model_len)
         limits = Limits(
-            device, max_model_len, settings.max_num_seqs or max_num_seqs, settings.max_num_batched_tokens or budget
+            device,
+            max_model_len,
+            settings.max_num_seqs or max_num_seqs,
+            settings.max_num_batched_tokens or budget,
         )
         return cls(settings, target, draft, gpus, limits, _choose_dtype(settings, device, target, gpus))
 

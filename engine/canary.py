@@ -55,7 +55,9 @@ class Canary:
             next_to_score=1,
         )
         sequence = Sequence(CANARY_JOB_ID, job)
-        scheduler = Scheduler(Capacity(self._page_size, 1), CANARY_PAGE, Budget(_PROMPT_LENGTH - 1, 1), Rules(1))
+        scheduler = Scheduler(
+            Capacity(self._page_size, 1), CANARY_PAGE, Budget(_PROMPT_LENGTH - 1, 1), Rules(1)
+        )
         scheduler.add(sequence)
         while not sequence.finish_reason:
             step = scheduler.schedule()

@@ -41,7 +41,9 @@ def plan_cross_pass(cache: PagedCache, reads: list[CrossRead]) -> CrossPass:
         mlp_gate=mlp_gate,
         num_decoding=len(decoding),
         # A lone query at the last slot sees every slot, so causal attention serves.
-        plan=cache.plan([Read(read.pages, read.stop - 1, read.stop) for read in decoding]) if decoding else None,
+        plan=cache.plan([Read(read.pages, read.stop - 1, read.stop) for read in decoding])
+        if decoding
+        else None,
         ranges=[(read, upload(np.array(read.pages), cache.device)) for read in others],
     )
 
@@ -81,6 +83,8 @@ class CrossAttentionLayer:
         parts = [cache.attend(self._index, context.plan, queries[:row], None)] if context.plan else []
         for read, pages in context.ranges:
             own = queries[row : row + read.num_rows]
-            parts.append(cache.attend_range(self._index, pages, range(read.start, read.stop), own, None, False))
+            parts.append(
+                cache.attend_range(self._index, pages, range(read.start, read.stop), own, None, False)
+            )
             row += read.num_rows
         return torch.cat(parts)

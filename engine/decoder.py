@@ -51,7 +51,9 @@ class Decoder:
     def allocate(self, backend: type[PagedCache], capacity: Capacity) -> None:
         def pool(num_layers: int, num_pages: int) -> PagedCache:
             heads = len(self.share.heads), len(self.share.kv_heads), self.share.shape.head_dim
-            cache = backend(CacheShape(num_layers, num_pages, capacity.page_size, *heads), self.dtype, self.device)
+            cache = backend(
+                CacheShape(num_layers, num_pages, capacity.page_size, *heads), self.dtype, self.device
+            )
             cache.clear([NULL_PAGE])
             return cache
 
@@ -60,7 +62,7 @@ class Decoder:
             self.cross_cache = pool(len(self._cross_layers), 1 + capacity.num_cross_pages)
 
     def run(self, layout: Layout, inputs: Tensor, image_states: Tensor | None = None) -> Tensor:
-        """Final hidden states [rows, hidden_size]. Columns of `inputs` past that size are per-layer inputs."""
+        """Final hidden states [rows, hidden_size]. Further columns of `inputs` are per-layer inputs."""
         self.prepare(layout, image_states)
         slots = self.cache.locate(layout.reads).unbind()
         rotation = self.rotation(layout.positions)

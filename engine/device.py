@@ -79,7 +79,9 @@ def claim(device: str, slot: int, num_slots: int) -> torch.device:
     if num_slots > 1 and hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
         if len(cores) >= num_slots:
-            os.sched_setaffinity(0, cores[slot * len(cores) // num_slots : (slot + 1) * len(cores) // num_slots])
+            os.sched_setaffinity(
+                0, cores[slot * len(cores) // num_slots : (slot + 1) * len(cores) // num_slots]
+            )
     torch.set_num_threads(num_threads)
     return torch.device("cpu")
 

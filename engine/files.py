@@ -44,7 +44,9 @@ def commit_of(model: str, folder: Path) -> str | None:
 
 def _download(model: str, revision: str | None, download_dir: str | None, patterns: list[str]) -> Path:
     try:
-        return Path(snapshot_download(model, revision=revision, cache_dir=download_dir, allow_patterns=patterns))
+        return Path(
+            snapshot_download(model, revision=revision, cache_dir=download_dir, allow_patterns=patterns)
+        )
     except GatedRepoError as error:
         raise StartupError(
             f"{model} is gated: accept its licence at https://huggingface.co/{model}, "
@@ -53,7 +55,9 @@ def _download(model: str, revision: str | None, download_dir: str | None, patter
     except RevisionNotFoundError as error:
         raise StartupError(f"{model} has no revision {revision}; correct or drop --revision.") from error
     except HFValidationError as error:
-        raise StartupError(f"{model} is neither a folder nor a hub name like owner/model; check it.") from error
+        raise StartupError(
+            f"{model} is neither a folder nor a hub name like owner/model; check it."
+        ) from error
     except Exception as error:  # the hub's client raises its transport's errors too
         raise StartupError(
             f"{model} is no folder here and could not be fetched from the hub ({first_line(error)}); "
@@ -68,6 +72,7 @@ def _why_no_config(model: str, folder: Path) -> str:
     name = "mllama" if has_vision else "llama"
     return (
         f"{model} is in Meta's original format; use the hub's transformers version, or convert it in a "
-        f"checkout of transformers with `python src/transformers/models/{name}/convert_{name}_weights_to_hf.py "
+        "checkout of transformers with "
+        f"`python src/transformers/models/{name}/convert_{name}_weights_to_hf.py "
         f"--input_dir {folder} --output_dir {folder}-hf`."
     )

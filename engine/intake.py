@@ -38,7 +38,9 @@ class Intake:
             positions = self._family.positions(job.image_spans, len(job.prompt_ids))
             sequence = Sequence(job_id, job, pictures, positions, self._cross_attends)
             build = self._grammars.matcher
-            self._pending[sequence] = self._builder.submit(build, job.grammar, job.output_ids) if job.grammar else None
+            self._pending[sequence] = (
+                self._builder.submit(build, job.grammar, job.output_ids) if job.grammar else None
+            )
             yield sequence
 
     def discard(self, sequence: Sequence) -> None:

@@ -1,4 +1,4 @@
-"""The engine's life: receive, schedule, report, run. Its faults either have a cure here or end the process."""
+"""The engine's life: receive, schedule, report, run. A fault has a cure here, or ends the process."""
 
 import time
 
@@ -57,7 +57,9 @@ class Engine:
                 break
             match self._channel.receive():
                 case Submit() as submit:
-                    self._sequences.update({sequence.id: sequence for sequence in self._intake.accept(submit)})
+                    self._sequences.update(
+                        {sequence.id: sequence for sequence in self._intake.accept(submit)}
+                    )
                 case Cancel(job_ids):
                     for job_id in self._sequences.keys() & job_ids:
                         self._end(self._sequences[job_id])
@@ -118,8 +120,12 @@ class Engine:
                 self._handle(sequence, troubles[sequence])
             else:
                 self._report_progress(sequence)
-        self._report.features |= {picture.key: picture.features for picture in step.pictures if picture.features}
-        decoding = [s for s in step.sequences if s.pages and s.num_uncomputed_tokens == 1 and s.num_output_tokens]
+        self._report.features |= {
+            picture.key: picture.features for picture in step.pictures if picture.features
+        }
+        decoding = [
+            s for s in step.sequences if s.pages and s.num_uncomputed_tokens == 1 and s.num_output_tokens
+        ]
         self._runner.proposer.propose(decoding)
 
     def _report_progress(self, sequence: Sequence) -> None:

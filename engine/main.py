@@ -52,7 +52,9 @@ class EngineTemplate:
         self._vocabulary = vocabulary
         self._grammars = GrammarRuntime(vocabulary, tokenizer)
         self._checkpoint = map_checkpoint(blueprint.target.family, blueprint.target.folder)
-        self._draft_checkpoint = blueprint.draft and map_checkpoint(blueprint.draft.family, blueprint.draft.folder)
+        self._draft_checkpoint = blueprint.draft and map_checkpoint(
+            blueprint.draft.family, blueprint.draft.folder
+        )
         self._device = torch.device("cpu")
         self._placed: list[Weights] = []
         if blueprint.limits.device == "cpu":
@@ -153,7 +155,9 @@ class EngineTemplate:
         )
         if settings.enable_fault_injection:
             runner.hook = Injector(lambda injection: channel.send(Fired(injection)))
-        canary = Canary(runner, capacity.page_size, start.baseline.canary_logprobs if start.baseline else None)
+        canary = Canary(
+            runner, capacity.page_size, start.baseline.canary_logprobs if start.baseline else None
+        )
         canary.check()
         assert canary.expected is not None
 
@@ -167,7 +171,9 @@ class EngineTemplate:
         budget = Budget(limits.max_num_batched_tokens, limits.max_num_seqs)
         scheduler = Scheduler(capacity, FIRST_JOB_PAGE, budget, rules)
         intake = Intake(blueprint.target.family, self._grammars, blueprint.cross_slots_per_image > 0)
-        cache_bytes = weights.decoder.cache_bytes + (weights.draft.decoder.cache_bytes if weights.draft else 0)
+        cache_bytes = weights.decoder.cache_bytes + (
+            weights.draft.decoder.cache_bytes if weights.draft else 0
+        )
         dtype = str(blueprint.dtype).removeprefix("torch.")
         description = f"{self._device}, {dtype}, {weights.decoder.cache.name}"
         channel.send(Ready(Baseline(capacity, canary.expected), weights.num_bytes, cache_bytes, description))

@@ -17,7 +17,7 @@ from .tensors import upload
 
 
 def map_checkpoint(family: Family, folder: Path) -> Any:
-    """transformers' own model, its weights still in the files' mapped pages: no memory until they are read."""
+    """transformers' own model, its weights still in the files' mapped pages: no memory until read."""
     try:
         model, report = family.auto_class.from_pretrained(
             folder, config=family.config, dtype="auto", use_safetensors=True, output_loading_info=True

@@ -35,7 +35,7 @@ class Ranks:
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-            store=dist.FileStore(rendezvous_path, num_ranks),
+            init_method=f"file://{rendezvous_path}",
             rank=rank,
             world_size=num_ranks,
             timeout=_TIMEOUT,
@@ -57,7 +57,9 @@ class Ranks:
         def run_together(layout: Layout, inputs: Tensor, image_states: Tensor | None) -> Tensor:
             tensors = [tensor.contiguous() for tensor in (inputs, image_states) if tensor is not None]
             try:
-                self._broadcast(msgspec.msgpack.encode(_Command(layout, [(len(t), t.shape[1]) for t in tensors])))
+                self._broadcast(
+                    msgspec.msgpack.encode(_Command(layout, [(len(t), t.shape[1]) for t in tensors]))
+                )
                 for tensor in tensors:
                     dist.broadcast(tensor, 0)
                 return run(layout, inputs, image_states)

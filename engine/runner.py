@@ -107,12 +107,16 @@ class Runner:
 
         while pending:
             sequences = [chunk.sequence for chunk, _, _ in pending]
-            outcomes = sample(self._select(logits, [row for _, row, _ in pending]), sequences, self.num_sampleable)
+            outcomes = sample(
+                self._select(logits, [row for _, row, _ in pending]), sequences, self.num_sampleable
+            )
             confirmed = []
             for (chunk, row, drafts), outcome in zip(pending, outcomes, strict=True):
                 if trouble := _accept(chunk, outcome):
                     troubles[chunk.sequence] = trouble
-                elif drafts and drafts[0] == chunk.sequence.token_ids[-1] and not chunk.sequence.finish_reason:
+                elif (
+                    drafts and drafts[0] == chunk.sequence.token_ids[-1] and not chunk.sequence.finish_reason
+                ):
                     confirmed.append((chunk, row + 1, drafts[1:]))
             tally.accepted_tokens += len(confirmed)
             pending = confirmed

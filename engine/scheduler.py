@@ -168,7 +168,8 @@ class Scheduler:
         """Whether a twin, such as another choice of the request, is about to publish this very page."""
         size = self._capacity.page_size
         return any(
-            start < (page + 1) * size <= min(stop, len(twin) - 1) and twin.digests(page + 1, size)[-1] == digest
+            start < (page + 1) * size <= min(stop, len(twin) - 1)
+            and twin.digests(page + 1, size)[-1] == digest
             for twin, start, stop in step.chunks
         )
 

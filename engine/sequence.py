@@ -120,7 +120,9 @@ class Sequence:
         for page in range(len(self._digests), num_pages):
             start, stop = page * page_size, (page + 1) * page_size
             # Under cross-attention even the tokens before an image depend on it.
-            spans = self.job.image_spans if self.cross_attends and page == 0 else self.spans_within(start, stop)
+            spans = (
+                self.job.image_spans if self.cross_attends and page == 0 else self.spans_within(start, stop)
+            )
             digest = hashlib.sha256(self._digests[-1] if page else _hash(self.job.cache_salt))
             digest.update(array("q", self.token_ids[start:stop]))
             digest.update(_hash("".join(f"{span.key}@{span.start};" for span in spans)))

@@ -102,7 +102,7 @@ class GenerationRequest(ModelRequest, GuidedFields):
     frequency_penalty: Penalty = 0
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
     allowed_token_ids: Annotated[list[Integer], Field(min_length=1)] | None = None
-    bad_words: Annotated[list[ShortText], Field(max_length=1024)] = []
+    bad_words: Annotated[list[ShortText], Field(max_length=1024)] = Field(default_factory=list)
     seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
     n: Annotated[Integer, Field(ge=1, le=MAX_CHOICES)] = 1
 
@@ -110,8 +110,10 @@ class GenerationRequest(ModelRequest, GuidedFields):
     max_completion_tokens: Annotated[Integer, Field(ge=1)] | None = None
     min_tokens: Annotated[Integer, Field(ge=0)] = 0
     ignore_eos: bool = False
-    stop: Annotated[list[ShortText], Field(max_length=64), BeforeValidator(_listed)] = []
-    stop_token_ids: Annotated[list[Integer], Field(max_length=1024)] = []
+    stop: Annotated[list[ShortText], Field(max_length=64), BeforeValidator(_listed)] = Field(
+        default_factory=list
+    )
+    stop_token_ids: Annotated[list[Integer], Field(max_length=1024)] = Field(default_factory=list)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     truncate_prompt_tokens: Annotated[Integer, Field(ge=-1)] | None = None

@@ -74,7 +74,9 @@ def validate(kind: type[RequestT], document: dict[str, Any]) -> RequestT:
         if first["type"] == "missing":
             raise Refusal(Code.INVALID_VALUE, f"{param} is required.", param) from None
         reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-        raise Refusal(Code.INVALID_VALUE, f"{param} is {shown(first['input'])}, but {reason}.", param) from None
+        raise Refusal(
+            Code.INVALID_VALUE, f"{param} is {shown(first['input'])}, but {reason}.", param
+        ) from None
     for name, value in (request.model_extra or {}).items():
         if name in _UNSUPPORTED and value not in _UNSUPPORTED[name][0]:
             message = f"{name} ({shown(value)}) is not supported here: {_UNSUPPORTED[name][1]}."
@@ -97,7 +99,8 @@ def _read_forgivingly(body: bytes) -> object:
         document = json.loads(body, strict=False)
         _refuse_impossible_values(document, [])
     except UnicodeDecodeError as error:
-        message = f"The body is not UTF-8: byte {error.start} is {error.object[error.start]:#x}. Encode it as UTF-8."
+        stray = error.object[error.start]
+        message = f"The body is not UTF-8: byte {error.start} is {stray:#x}. Encode it as UTF-8."
         raise Refusal(Code.INVALID_VALUE, message) from None
     except RecursionError:
         raise Refusal(Code.INVALID_VALUE, "The body is nested too deeply; flatten it.") from None
@@ -120,7 +123,10 @@ def _refuse_impossible_values(value: object, steps: list[str | int]) -> None:
         try:
             value.encode()
         except UnicodeEncodeError as error:
-            message = f"{_path(steps)} has half a surrogate pair at character {error.start}; cut text between characters."
+            message = (
+                f"{_path(steps)} has half a surrogate pair at character {error.start}; "
+                "cut text between characters."
+            )
             raise Refusal(Code.INVALID_VALUE, message, _path(steps)) from None
 
 
@@ -128,10 +134,14 @@ def _steps_within(document: Any, location: tuple[str | int, ...], *, is_missing:
     """pydantic's location, less the steps that are its own: names of union members, and our wrapping."""
     steps = []
     for step in location:
-        if (isinstance(document, dict) and step in document) or (isinstance(document, list) and type(step) is int):
+        if step in (range(len(document)) if isinstance(document, list) else _keys(document)):
             document = document[step]
             steps.append(step)
     return [*steps, location[-1]] if is_missing else steps
+
+
+def _keys(value: object) -> Iterable[object]:
+    return value if isinstance(value, dict) else ()
 
 
 def _path(steps: Iterable[str | int]) -> str:

@@ -30,10 +30,15 @@ class ChatGuard:
 
     def prompt(self, request: Conversation, fetched: dict[str, bytes], announce: Announce) -> Prompt:
         attachments: list[Attachment] = []
-        turns = [_turn(message, f"messages[{index}]", attachments) for index, message in enumerate(request.messages)]
+        turns = [
+            _turn(message, f"messages[{index}]", attachments)
+            for index, message in enumerate(request.messages)
+        ]
         self._check_count(attachments)
         text = self._render(request, turns)
-        if missing := {url: each.param for each in attachments if (url := each.remote_url) and url not in fetched}:
+        if missing := {
+            url: each.param for each in attachments if (url := each.remote_url) and url not in fetched
+        }:
             raise MissingImages(missing)
         layouts = self._lay_out(attachments, fetched, announce)
 
@@ -45,7 +50,8 @@ class ChatGuard:
         if not layouts:
             return Prompt("messages", token_ids, self.codec.readable(text))
         assert self.planner is not None
-        spans, units = place(layouts, token_ids, self.codec.tokenizer.token_to_id(self.planner.image_token))
+        (image_token_id,) = self.codec.encode(self.planner.image_token, add_special_tokens=False)
+        spans, units = place(layouts, token_ids, image_token_id)
         return Prompt("messages", token_ids, self.codec.readable(text), spans, units, len(layouts))
 
     def _check_count(self, attachments: list[Attachment]) -> None:
@@ -73,16 +79,21 @@ class ChatGuard:
                 self.codec.defuse(turns),
                 self.codec.defuse(_variables(request, self.template)),
                 tools=self.codec.defuse(tools),
-                add_generation_prompt=request.add_generation_prompt is not False and not request.continue_final_message,
+                add_generation_prompt=request.add_generation_prompt is not False
+                and not request.continue_final_message,
                 continue_final_message=request.continue_final_message,
             )
         except (Refusal, MemoryError):
             raise
         except Exception as error:  # a template is a program, and may raise anything
-            message = f"The model's chat template refuses these messages: {self.codec.readable(str(error))[:500]}"
+            message = (
+                f"The model's chat template refuses these messages: {self.codec.readable(str(error))[:500]}"
+            )
             raise Refusal(Code.INVALID_VALUE, message, "messages") from error
 
-    def _lay_out(self, attachments: list[Attachment], fetched: dict[str, bytes], announce: Announce) -> list[ImageLayout]:
+    def _lay_out(
+        self, attachments: list[Attachment], fetched: dict[str, bytes], announce: Announce
+    ) -> list[ImageLayout]:
         layouts: list[ImageLayout] = []
         num_tokens = 0
         for attachment in attachments:
@@ -100,8 +111,8 @@ class ChatGuard:
             if num_tokens > self.limits.max_model_len:
                 raise Refusal(
                     Code.CONTEXT_LENGTH_EXCEEDED,
-                    f"The images up to this one cost {num_tokens} tokens, and the maximum context length is "
-                    f'{self.limits.max_model_len}. Send fewer or smaller images, or detail "low".',
+                    f"The images up to this one cost {num_tokens} tokens, and the maximum context "
+                    f'length is {self.limits.max_model_len}. Send fewer or smaller ones, or detail "low".',
                     attachment.param,
                 )
         return layouts
@@ -123,7 +134,10 @@ class ChatGuard:
 def _turn(message: Message, param: str, attachments: list[Attachment]) -> Turn:
     if message.content is None and message.role != "assistant":
         raise Refusal(Code.INVALID_VALUE, f"{param}.content is required.", f"{param}.content")
-    parts = [_part(part, f"{param}.content[{index}]", attachments) for index, part in enumerate(message.content or [])]
+    parts = [
+        _part(part, f"{param}.content[{index}]", attachments)
+        for index, part in enumerate(message.content or [])
+    ]
     calls = [call.model_dump(include={"id", "type", "function"}) for call in message.tool_calls or []]
     for call in calls:
         if not isinstance(arguments := call["function"]["arguments"], str):
@@ -159,5 +173,7 @@ def _variables(request: Conversation, template: ChatTemplate) -> dict[str, Any]:
         return {"reasoning_effort": effort, **request.chat_template_kwargs}
     if effort == "none":
         return {"enable_thinking": False, **request.chat_template_kwargs}
-    message = f'reasoning_effort is {shown(effort)}, but this model has no such setting; send "none" or drop it.'
+    message = (
+        f'reasoning_effort is {shown(effort)}, but this model has no such setting; send "none" or drop it.'
+    )
     raise Refusal(Code.UNSUPPORTED_PARAMETER, message, "reasoning_effort")

@@ -77,7 +77,9 @@ class Codec:
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         tokenizer = self._unwedging if self._wedge in text else self.tokenizer
-        token_ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        token_ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
+            0
+        ].ids
         return token_ids
 
     def encode_as_text(self, text: str) -> list[int]:

@@ -15,12 +15,14 @@ def truncate(prompt: Prompt, request: GenerationRequest, limits: Limits) -> Prom
     if wanted == -1:
         wanted = limits.max_model_len - (request.max_completion_tokens or request.max_tokens or 1)
     if not 1 <= wanted <= limits.max_model_len:
-        message = f"truncate_prompt_tokens keeps {wanted} tokens, but it must keep from 1 to {limits.max_model_len}."
+        message = f"truncate_prompt_tokens keeps {wanted} tokens; it must keep 1 to {limits.max_model_len}."
         raise Refusal(Code.INVALID_VALUE, message, "truncate_prompt_tokens")
     return prompt.keep_last(wanted)
 
 
-def fit_reply(prompt: Prompt, request: GenerationRequest, default: int, limits: Limits, capacity: Capacity) -> int:
+def fit_reply(
+    prompt: Prompt, request: GenerationRequest, default: int, limits: Limits, capacity: Capacity
+) -> int:
     """The most tokens that the reply may have. A number that the caller gave is honoured or refused."""
     length = len(prompt.token_ids)
     if length == 0:
@@ -29,7 +31,11 @@ def fit_reply(prompt: Prompt, request: GenerationRequest, default: int, limits: 
     asked: int | None = getattr(request, field)
     needed = max(1, request.min_tokens) if asked is None else asked
     for limit, name, cure in (
-        (limits.max_model_len, "This model's maximum context length is", "or start with a larger --max-model-len"),
+        (
+            limits.max_model_len,
+            "This model's maximum context length is",
+            "or start with a larger --max-model-len",
+        ),
         (capacity.num_tokens, "The whole cache holds", _MORE_CACHE),
     ):
         if length + needed > limit:
@@ -63,5 +69,8 @@ def fit_one_step(prompt: Prompt, limits: Limits) -> None:
 def fit_cross_attention(prompt: Prompt, capacity: Capacity) -> None:
     if capacity.cross_pages_for(prompt.num_images) > capacity.num_cross_pages:
         limit = capacity.num_cross_pages * capacity.page_size // capacity.cross_slots_per_image
-        message = f"The request has {prompt.num_images} images, and the cache holds {limit}. Send fewer, {_MORE_CACHE}."
+        message = (
+            f"The request has {prompt.num_images} images, and the cache holds {limit}. "
+            f"Send fewer, {_MORE_CACHE}."
+        )
         raise Refusal(Code.TOO_MANY_IMAGES, message, "messages")

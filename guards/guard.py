@@ -1,6 +1,5 @@
 """The guards' front door: one method for each route."""
 
-import hashlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +7,8 @@ import msgspec
 
 from ..contract.checks import Answered, Attempting, Check, Checked, ReplyOptions, Verify
 from ..contract.errors import Code, Refusal, shown
-from ..contract.jobs import Job
 from ..contract.model import Limits
 from ..contract.settings import Settings
-from . import fit
 from .api import (
     ChatRequest,
     CompletionRequest,
@@ -21,14 +18,13 @@ from .api import (
     TokenizeChat,
     TokenizeText,
 )
-from .body import read_json, unknown_fields, validate
+from .body import read_json, validate
 from .chat import ChatGuard
 from .codec import Codec, check_token_ids
 from .images import Announce
 from .jobs import JobMaker
 from .openapi import describe_api
-from .prompts import Prompt, read_prompt, split_prompts
-from .sampling import read_sampling, read_stop_token_ids
+from .prompts import read_prompt, split_prompts
 from .structure import StructureGuard
 
 _VERIFY_TIMEOUT_S = 10
@@ -67,7 +63,9 @@ class Guard:
 
     def _check_model(self, request: ModelRequest) -> None:
         if request.model and request.model not in self.settings.model_names:
-            message = f"The model {shown(request.model)} is not served here; use {self.settings.model_names[0]}."
+            message = (
+                f"The model {shown(request.model)} is not served here; use {self.settings.model_names[0]}."
+            )
             raise Refusal(Code.MODEL_NOT_FOUND, message, "model")
 
     def _check_chat(self, request: ChatRequest, task: Check, announce: Announce) -> Checked:
@@ -82,7 +80,9 @@ class Guard:
     def _check_completion(self, request: CompletionRequest, task: Check, announce: Announce) -> Checked:
         given = split_prompts(request.prompt)
         if len(given) * request.n > _MAX_JOBS:
-            message = f"{len(given)} prompts with n = {request.n} are more than {_MAX_JOBS} choices; send fewer."
+            message = (
+                f"{len(given)} prompts with n = {request.n} are more than {_MAX_JOBS} choices; send fewer."
+            )
             raise Refusal(Code.INVALID_VALUE, message, "prompt")
         if request.stream and request.prompt_logprobs is not None:
             message = "prompt_logprobs cannot be streamed; use echo with logprobs, or do not stream."
@@ -90,7 +90,9 @@ class Guard:
         prompts = []
         for param, each in given:
             self._refuse_if_hopeless(len(each) if isinstance(each, str) else 0, request, param)
-            prompts.append(read_prompt(param, each, self.codec, add_special_tokens=request.add_special_tokens))
+            prompts.append(
+                read_prompt(param, each, self.codec, add_special_tokens=request.add_special_tokens)
+            )
         options = ReplyOptions(
             num_logprobs=request.logprobs, num_prompt_logprobs=request.prompt_logprobs, echo=request.echo
         )
@@ -108,7 +110,9 @@ class Guard:
         else:
             request = validate(TokenizeText, document)
             token_ids = self.codec.encode(request.prompt, add_special_tokens=request.add_special_tokens)
-        spellings = list(map(self.codec.tokenizer.id_to_token, token_ids)) if request.return_token_strs else None
+        spellings = (
+            list(map(self.codec.tokenizer.id_to_token, token_ids)) if request.return_token_strs else None
+        )
         answer = {"count": len(token_ids), "max_model_len": self.limits.max_model_len, "tokens": token_ids}
         return Answered(msgspec.json.encode(answer | {"token_strs": spellings}))
 
@@ -116,5 +120,3 @@ class Guard:
         check_token_ids(request.tokens, len(self.codec.vocabulary.token_bytes), "tokens")
         text = self.codec.tokenizer.decode(request.tokens, skip_special_tokens=False)
         return Answered(msgspec.json.encode({"prompt": text}))
-
-

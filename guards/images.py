@@ -33,7 +33,9 @@ class MissingImages(Exception):
         self.params_by_url = params_by_url
 
 
-def lay_out(attachment: Attachment, planner: ImagePlanner, fetched: dict[str, bytes], announce: Announce) -> ImageLayout:
+def lay_out(
+    attachment: Attachment, planner: ImagePlanner, fetched: dict[str, bytes], announce: Announce
+) -> ImageLayout:
     param, part = attachment
     announce(Attempting("decoding the image", Code.INVALID_IMAGE, param, _IMAGE_TIMEOUT_S))
     try:

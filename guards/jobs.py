@@ -37,21 +37,33 @@ class JobMaker:
     default_max_tokens: int
 
     def make(
-        self, request: GenerationRequest, prompts: list[Prompt], options: ReplyOptions, task: Check, announce: Announce
+        self,
+        request: GenerationRequest,
+        prompts: list[Prompt],
+        options: ReplyOptions,
+        task: Check,
+        announce: Announce,
     ) -> Checked:
         is_chat = isinstance(request, ChatRequest)
         default_max_tokens = self.default_max_tokens if is_chat else _COMPLETION_MAX_TOKENS
         chat_text = prompts[0].text if is_chat else None
         prompts = [fit.truncate(prompt, request, self.limits) for prompt in prompts]
         reply_lengths = [self._fit(prompt, request, default_max_tokens, task) for prompt in prompts]
-        if (total := request.n * sum(len(prompt.token_ids) for prompt in prompts)) > _MAX_PROMPT_TOKENS_IN_ALL:
-            message = f"The choices have {total} prompt tokens in all, and the limit is {_MAX_PROMPT_TOKENS_IN_ALL}; lower n or send fewer prompts."
+        if (
+            total := request.n * sum(len(prompt.token_ids) for prompt in prompts)
+        ) > _MAX_PROMPT_TOKENS_IN_ALL:
+            message = (
+                f"The choices have {total} prompt tokens in all, and the limit is "
+                f"{_MAX_PROMPT_TOKENS_IN_ALL}; lower n or send fewer prompts."
+            )
             raise Refusal(Code.INVALID_VALUE, message, "n")
 
         if param := next((name for name in _STRUCTURE_FIELDS if name in request.model_fields_set), None):
             announce(Attempting("compiling the schema", Code.INVALID_SCHEMA, param, _GRAMMAR_TIMEOUT_S))
         structure = self.structure.plan(request, chat_text)
-        sampling = read_sampling(request, self.sampling_defaults, self.codec, is_guided=bool(structure.grammar))
+        sampling = read_sampling(
+            request, self.sampling_defaults, self.codec, is_guided=bool(structure.grammar)
+        )
         stop_token_ids = read_stop_token_ids(request, self.codec)
         # As in vLLM, -1 asks for any seed.
         given_seed = None if request.seed == -1 else request.seed
@@ -89,7 +101,9 @@ class JobMaker:
             reply_format=structure.reply_format,
             expectation=structure.expectation,
         )
-        return Checked(jobs, prompts[0].units, _fingerprint(jobs, given_seed), options, unknown_fields(request))
+        return Checked(
+            jobs, prompts[0].units, _fingerprint(jobs, given_seed), options, unknown_fields(request)
+        )
 
     def _fit(self, prompt: Prompt, request: GenerationRequest, default_max_tokens: int, task: Check) -> int:
         max_tokens = fit.fit_reply(prompt, request, default_max_tokens, self.limits, task.capacity)

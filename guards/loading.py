@@ -30,7 +30,9 @@ def load_tokenizer(folder: Path, settings: Settings) -> Any:
         tokenizer.backend_tokenizer.no_padding()
     except Exception as error:  # transformers and tokenizers raise many types
         reason = str(error).strip().partition("\n")[0]
-        raise StartupError(f"The tokenizer in {folder} does not load ({reason}); add its tokenizer.json.") from error
+        raise StartupError(
+            f"The tokenizer in {folder} does not load ({reason}); add its tokenizer.json."
+        ) from error
     return tokenizer
 
 
@@ -85,5 +87,7 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
     try:
         checked = validate(GenerationRequest, {name: generation.get(name) for name in DEFAULTED_FIELDS})
     except Refusal as refusal:
-        raise StartupError(f"In generation_config.json, {refusal} Or pass --generation-config vllm.") from None
+        raise StartupError(
+            f"In generation_config.json, {refusal} Or pass --generation-config vllm."
+        ) from None
     return checked.model_dump(include=set(DEFAULTED_FIELDS), exclude_none=True)

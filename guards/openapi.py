@@ -39,13 +39,15 @@ class Error(BaseModel):
 
 
 def describe_api() -> dict[str, Any]:
-    models = [Error, *(model for _, bodies in _POSTS.values() for model in bodies)]
+    models: list[type[BaseModel]] = [Error, *(model for _, bodies in _POSTS.values() for model in bodies)]
     references, definitions = models_json_schema(
         [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
     )
 
     def json_of(*choices: type[BaseModel]) -> dict[str, Any]:
-        return {"application/json": {"schema": {"anyOf": [references[model, "validation"] for model in choices]}}}
+        return {
+            "application/json": {"schema": {"anyOf": [references[model, "validation"] for model in choices]}}
+        }
 
     refusals = {
         str(status): {

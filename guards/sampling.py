@@ -11,7 +11,9 @@ DEFAULTED_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalt
 _COLDEST = 1e-5  # dividing by less would overflow, and the result is greedy anyway
 
 
-def read_sampling(request: GenerationRequest, defaults: dict[str, Any], codec: Codec, *, is_guided: bool) -> Sampling:
+def read_sampling(
+    request: GenerationRequest, defaults: dict[str, Any], codec: Codec, *, is_guided: bool
+) -> Sampling:
     given = {name: value for name in DEFAULTED_FIELDS if (value := getattr(request, name)) is not None}
     values = defaults | given
     if values.get("temperature", 1) < _COLDEST:
@@ -31,7 +33,9 @@ def read_sampling(request: GenerationRequest, defaults: dict[str, Any], codec: C
         presence_penalty=request.presence_penalty,
         frequency_penalty=request.frequency_penalty,
         logit_bias=logit_bias,
-        allowed_token_ids=tuple(sorted(set(request.allowed_token_ids))) if request.allowed_token_ids else None,
+        allowed_token_ids=tuple(sorted(set(request.allowed_token_ids)))
+        if request.allowed_token_ids
+        else None,
         bad_words=bad_words,
         min_tokens=request.min_tokens,
     )
@@ -46,13 +50,18 @@ def _token_id(key: str) -> int:
     try:
         return int(key)
     except ValueError:
-        message = f"logit_bias has the key {shown(key)}, but keys must be token ids. POST /tokenize gives them."
+        message = (
+            f"logit_bias has the key {shown(key)}, but keys must be token ids. POST /tokenize gives them."
+        )
         raise Refusal(Code.INVALID_VALUE, message, "logit_bias") from None
 
 
 def _bad_words(words: list[str], codec: Codec) -> tuple[tuple[int, ...], ...]:
     """A word is spelled differently at the start of a text and after a space."""
     spellings = {
-        tuple(codec.encode(space + word.lstrip(), add_special_tokens=False)) for word in words for space in ("", " ") if word.strip()
+        tuple(codec.encode(space + word.lstrip(), add_special_tokens=False))
+        for word in words
+        for space in ("", " ")
+        if word.strip()
     }
     return tuple(sorted(ids for ids in spellings if ids and ids[-1] < codec.vocabulary.num_logits))

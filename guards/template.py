@@ -29,7 +29,9 @@ def find_template(folder: Path, tokenizer: Any, override: str | None, *, has_pro
         try:
             return Path(override).expanduser().read_text(encoding="utf-8-sig")
         except (OSError, UnicodeDecodeError) as error:
-            raise StartupError(f"--chat-template cannot be read ({error}); give a UTF-8 Jinja file.") from error
+            raise StartupError(
+                f"--chat-template cannot be read ({error}); give a UTF-8 Jinja file."
+            ) from error
     found = ProcessorMixin.get_processor_dict(folder)[0].get("chat_template") if has_processor else None
     found = found or tokenizer.chat_template
     template: str | None = found.get("default") if isinstance(found, dict) else found
@@ -53,15 +55,18 @@ class ChatTemplate:
         return self._render(shaped, **{**variables, **options})
 
     def _render(self, turns: list[Turn], **variables: Any) -> str:
-        rendered, _ = render_jinja_template([turns], chat_template=self.source, **{**self._special_tokens, **variables})
-        return str(rendered[0])
+        variables = {**self._special_tokens, **variables}
+        return str(render_jinja_template([turns], chat_template=self.source, **variables)[0][0])
 
     def _shape(self, role: str, parts: list[dict[str, str]]) -> str | list[dict[str, str]]:
         if any(part["type"] != "text" for part in parts):
             return parts
-        if role in self._takes_parts and (len(parts) > 1 or role not in self._takes_text):
-            return parts or [{"type": "text", "text": ""}]
-        return "\n".join(part["text"] for part in parts)
+        if role == "user" and role in self._takes_parts and len(parts) > 1:
+            return parts
+        # For the other roles, some templates read only the first part.
+        text = "\n".join(part["text"] for part in parts)
+        needs_parts = role in self._takes_parts and role not in self._takes_text
+        return [{"type": "text", "text": text}] if needs_parts else text
 
     def _understands(self, role: str, content: object) -> bool:
         """Some templates print a list's repr, and some silently drop a string."""

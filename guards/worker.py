@@ -29,7 +29,9 @@ def run_worker(guard: Guard, sock: socket.socket) -> None:
 
 def _answer(guard: Guard, task: ToGuard, channel: Channel) -> Checked | Answered | NeedsImages | Problem:
     try:
-        return guard.check(task, channel.send) if isinstance(task, Check) else guard.verify(task, channel.send)
+        return (
+            guard.check(task, channel.send) if isinstance(task, Check) else guard.verify(task, channel.send)
+        )
     except MissingImages as missing:
         return NeedsImages(missing.params_by_url)
     except Refusal as refusal:
@@ -38,8 +40,12 @@ def _answer(guard: Guard, task: ToGuard, channel: Channel) -> Checked | Answered
         return Problem(Code.INVALID_VALUE, "The request is nested too deeply; flatten it.")
     except MemoryError:
         limit = _MEMORY_CAP_BYTES // 2**30
-        return Problem(Code.REQUEST_TOO_LARGE, f"Checking the request took over {limit} GiB; send a smaller one.")
+        return Problem(
+            Code.REQUEST_TOO_LARGE, f"Checking the request took over {limit} GiB; send a smaller one."
+        )
     except Exception as error:
         # The frames but not the message, which may quote the prompt.
         traceback.print_tb(error.__traceback__)
-        return Problem(Code.INTERNAL_ERROR, f"Checking the request raised {type(error).__name__}; please report it.")
+        return Problem(
+            Code.INTERNAL_ERROR, f"Checking the request raised {type(error).__name__}; please report it."
+        )

@@ -61,7 +61,9 @@ class Blame:
 
     def opponents(self, request: int) -> set[int]:
         """Those that it must not run with."""
-        sides = (right if request in left else left for left, right in self._quarrels if request in left | right)
+        sides = (
+            right if request in left else left for left, right in self._quarrels if request in left | right
+        )
         return set().union(*sides)
 
     def add(self, request: int) -> None:

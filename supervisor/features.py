@@ -35,4 +35,6 @@ class FeatureStore:
         known = {key: self._features[key] for key in units if key in self._features}
         for key in known:
             self._features.move_to_end(key)
-        return units | {key: ImageUnit(None, units[key].geometry, features) for key, features in known.items()}
+        return units | {
+            key: ImageUnit(None, units[key].geometry, features) for key, features in known.items()
+        }

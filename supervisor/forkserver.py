@@ -70,8 +70,12 @@ def forks(order: Prepare) -> bool:
 
 
 def _fork(role: Role, roles: Roles, fds: list[int], own_fds: list[int]) -> int:
-    if pid := os.fork():
-        return pid
+    if (pid := os.fork()) == 0:
+        _run_forked(role, roles, fds, own_fds)
+    return pid
+
+
+def _run_forked(role: Role, roles: Roles, fds: list[int], own_fds: list[int]) -> NoReturn:
     channel_fd, lifeline_fd, output_fd = fds
     for fd in own_fds:
         os.close(fd)
@@ -110,5 +114,5 @@ def _be_child(role: Role, get_roles: Callable[[], Roles], channel_fd: int, lifel
     except BaseException:
         traceback.print_exc()
     finally:
-        # No interpreter shutdown: it could wait on a broken device, and would return into the launcher's loop.
+        # No interpreter shutdown: it could wait on a broken device, or return into the launcher's loop.
         os._exit(exit_code)

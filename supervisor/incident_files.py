@@ -1,4 +1,4 @@
-"""Incident files: a fault's suspect jobs, with all that `selfright replay` needs. They hold users' prompts."""
+"""Incident files: a fault's suspect jobs, with all that replay needs. They hold users' prompts."""
 
 import os
 import tempfile
@@ -50,7 +50,7 @@ class IncidentFile(msgspec.Struct, kw_only=True):
     settings: dict[str, object]
     fault: Fault
     injections: list[Injection]
-    requests: dict[str, Checked]  # by request id
+    requests: list[tuple[str, Checked]]  # each with its request id
 
 
 def replayed_settings(settings: Settings) -> dict[str, object]:
@@ -98,5 +98,7 @@ def read(path: Path) -> IncidentFile:
     except (OSError, msgspec.DecodeError) as error:
         raise StartupError(f"{path} cannot be read ({error}); give a file from --incident-dir.") from error
     # A file from elsewhere must not be able to set, say, trust_remote_code.
-    incident.settings = {name: value for name, value in incident.settings.items() if name in _REPLAYED_SETTINGS}
+    incident.settings = {
+        name: value for name, value in incident.settings.items() if name in _REPLAYED_SETTINGS
+    }
     return incident

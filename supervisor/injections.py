@@ -24,5 +24,8 @@ class Injections:
     def clear(self) -> None:
         self._armed.clear()
 
-    def armed_on(self, replica: int | None) -> list[Injection]:
+    def of_seeds(self, seeds: set[int]) -> list[Injection]:
+        return [injection for injection, _ in self._armed if injection.seed in seeds]
+
+    def armed_on(self, replica: int) -> list[Injection]:
         return [injection for injection, target in self._armed if target in (None, replica)]

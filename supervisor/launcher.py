@@ -26,6 +26,7 @@ from .child import Child, describe_exit
 # By name, because it imports torch, which this process must not.
 _ENTRY_MODULE = "selfright.cli.launch"
 _FIRST_LOAD_TIMEOUT_S = 12 * 3600  # it may download hundreds of gigabytes
+_FIRST_LOAD_ATTEMPTS = 3
 _RELOAD_TIMEOUT_S = 3600
 _EXIT_TIMEOUT_S = 10
 
@@ -36,7 +37,13 @@ class LauncherError(Exception):
     """The launcher died or stopped answering. Another takes its place."""
 
 
+class _KilledWhileLoading(LauncherError):
+    pass
+
+
 class Launcher:
+    card: ModelCard  # once it has started
+
     def __init__(self, settings: Settings, roles: tuple[Role, ...]) -> None:
         self._order = Prepare(settings, roles)
         self._process: _Process | None = None
@@ -46,15 +53,25 @@ class Launcher:
         self._is_closed = False
 
     @property
+    def settings(self) -> Settings:
+        """With a hub model pinned to its commit, once it has started."""
+        return self._order.settings
+
+    @property
     def pid(self) -> int | None:
         return self._process.child.pid if self._process and self._process.is_alive else None
 
     async def start(self) -> ModelCard:
         lifeline.adopt_orphans()
-        try:
-            return (await self._ready()).card
-        except LauncherError as error:
-            raise StartupError(str(error)) from error
+        for attempts_left in reversed(range(_FIRST_LOAD_ATTEMPTS)):
+            try:
+                await self._ready()
+                break
+            except LauncherError as error:
+                if not (attempts_left and isinstance(error, _KilledWhileLoading)):
+                    raise StartupError(str(error)) from error
+                log.error("launcher lost", cause=str(error))
+        return self.card
 
     async def fork(self, role: Role, incoming: Any) -> Child:
         """Raises LauncherError if not even a new launcher can."""
@@ -92,11 +109,13 @@ class Launcher:
     async def _load(self) -> "_Process":
         process = self._process = await _Process.spawn(self._order.settings.hang_timeout)
         try:
-            card = await process.prepare(self._order, _RELOAD_TIMEOUT_S if self._has_served else _FIRST_LOAD_TIMEOUT_S)
+            card = await process.prepare(
+                self._order, _RELOAD_TIMEOUT_S if self._has_served else _FIRST_LOAD_TIMEOUT_S
+            )
         except BaseException:
             process.kill()
             raise
-        self._has_served = True
+        self.card, self._has_served = card, True
         if card.commit:
             settings = msgspec.structs.replace(self._order.settings, revision=card.commit)
             self._order = Prepare(settings, self._order.roles)
@@ -112,8 +131,6 @@ class Launcher:
 
 class _Process:
     """One launcher. It answers in the order that it is asked."""
-
-    card: ModelCard
 
     def __init__(self, child: Child, courier: socket.socket, timeout_s: float) -> None:
         self.child = child
@@ -139,7 +156,11 @@ class _Process:
             return popen.poll()
 
         channel = await AsyncChannel.open(control, FromLauncher)
-        return cls(Child("launcher", popen.pid, channel, our_lifeline, output, poll), courier, max(10, hang_timeout_s))
+        return cls(
+            Child("launcher", popen.pid, channel, our_lifeline, output, poll),
+            courier,
+            max(10, hang_timeout_s),
+        )
 
     def kill(self) -> None:
         self.is_alive = False
@@ -151,12 +172,13 @@ class _Process:
         except LauncherError as error:
             exit_code = await self.child.wait(_EXIT_TIMEOUT_S)
             how = "stopped answering" if exit_code is None else describe_exit(exit_code)
-            hint = "; check that there is memory for the model" if exit_code == -signal.SIGKILL else ""
-            raise LauncherError(f"The process that loads the model {how}{hint}.") from error
+            message = f"The process that loads the model {how}"
+            if exit_code == -signal.SIGKILL:
+                raise _KilledWhileLoading(f"{message}; check that there is memory for the model.") from error
+            raise LauncherError(f"{message}.") from error
         if isinstance(reply, CannotStart):
             raise LauncherError(reply.message)
-        self.card = reply.card
-        return self.card
+        return reply.card
 
     async def fork(self, role: Role, incoming: Any, adopt: Callable[[Child], None]) -> Child:
         ours, theirs = socket.socketpair()
@@ -176,7 +198,9 @@ class _Process:
             os.close(output)
             self.kill()
             raise LauncherError("the launcher did not fork") from error
-        child = Child(role, pid, await AsyncChannel.open(ours, incoming), our_lifeline, output, lambda: self._reap(pid))
+        child = Child(
+            role, pid, await AsyncChannel.open(ours, incoming), our_lifeline, output, lambda: self._reap(pid)
+        )
         adopt(child)
         return child
 
@@ -188,7 +212,7 @@ class _Process:
                 return None
             return exit_code
         try:
-            found, status = os.waitpid(pid, os.WNOHANG)
+            found, status = os.waitpid(pid, os.WNOHANG)  # noqa: ASYNC222
         except ChildProcessError:  # not yet adopted, or on a system without subreapers
             return None if psutil.pid_exists(pid) else -signal.SIGKILL
         return os.waitstatus_to_exitcode(status) if found else None

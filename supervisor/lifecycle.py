@@ -81,7 +81,11 @@ class Replica:
 
     def note_gone(self, now: float) -> None:
         self._enter(State.FENCED if self.is_spent else State.WAITING)
-        backoff_s = 0.0 if self.num_useless <= 1 else _FIRST_BACKOFF_S * 2 ** min(self.num_useless - 2, RESTART_BUDGET)
+        backoff_s = (
+            0.0
+            if self.num_useless <= 1
+            else _FIRST_BACKOFF_S * 2 ** min(self.num_useless - 2, RESTART_BUDGET)
+        )
         self._start_at = now + (FENCED_S if self.is_spent else backoff_s)
 
     def _enter(self, state: State) -> None:

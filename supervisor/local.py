@@ -18,7 +18,7 @@ from .watchdog import Watchdog, sample_activity
 _EXIT_TIMEOUT_S = 60.0  # a large CUDA context takes many seconds to tear down
 _LAST_WORDS_S = 0.25
 _FIRST_START_ALLOWANCE_S = 600.0
-_KIND_OF_SIGNAL = {
+_KIND_OF_SIGNAL: dict[int, FaultKind] = {
     signal.SIGABRT: FaultKind.ABORT,
     signal.SIGSEGV: FaultKind.SEGFAULT,
     signal.SIGBUS: FaultKind.SEGFAULT,
@@ -28,11 +28,10 @@ _KIND_OF_SIGNAL = {
 
 
 class LocalHost:
-    def __init__(self, launcher: Launcher, settings: Settings, first_slot: int, start_allowance_s: float) -> None:
+    def __init__(self, launcher: Launcher, settings: Settings, first_slot: int) -> None:
         self._launcher = launcher
         self._num_ranks = settings.tensor_parallel_size
         self._first_slot = first_slot
-        self._start_allowance_s = start_allowance_s
         self._watchdog = Watchdog(settings.hang_timeout)
 
     async def start_engine(self, baseline: Baseline | None) -> "LocalEngine":
@@ -45,7 +44,7 @@ class LocalHost:
                 child.kill()
                 child.channel.close()
             raise
-        allowance_s = self._start_allowance_s + (0 if baseline else _FIRST_START_ALLOWANCE_S)
+        allowance_s = self._launcher.card.start_allowance_s + (0 if baseline else _FIRST_START_ALLOWANCE_S)
         self._watchdog.expect_start(allowance_s, time.monotonic())
         return LocalEngine(ranks, self._first_slot, baseline, self._watchdog)
 
@@ -54,7 +53,9 @@ class LocalHost:
 
 
 class LocalEngine:
-    def __init__(self, ranks: list[Child], first_slot: int, baseline: Baseline | None, watchdog: Watchdog) -> None:
+    def __init__(
+        self, ranks: list[Child], first_slot: int, baseline: Baseline | None, watchdog: Watchdog
+    ) -> None:
         self.pids = [child.pid for child in ranks]
         self._ranks = ranks
         self._watchdog = watchdog
@@ -87,7 +88,9 @@ class LocalEngine:
         try:
             while not isinstance(message := await child.channel.receive(), Fault | CannotStart):
                 if isinstance(message, Report):
-                    self._watchdog.expect_step(message.next_step and message.next_step.flops, time.monotonic())
+                    self._watchdog.expect_step(
+                        message.next_step.flops if message.next_step else None, time.monotonic()
+                    )
                 elif isinstance(message, Ready):
                     self._watchdog.expect_step(None, time.monotonic())
                     self._end_rendezvous()

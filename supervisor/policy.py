@@ -221,7 +221,8 @@ class Policy:
             candidates = [
                 replica
                 for replica in ready
-                if (pin is None or replica is pin or not pin.is_dependable) and opponents.isdisjoint(replica.loads)
+                if (pin is None or replica is pin or not pin.is_dependable)
+                and opponents.isdisjoint(replica.loads)
             ]
             if candidates:
                 self._dispatch(request, self._router.choose(candidates, entry.affinity))

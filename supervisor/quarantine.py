@@ -39,7 +39,9 @@ class Quarantine:
 
     def add(self, fingerprint: str, request_id: str, kind: FaultKind, cause: str) -> Conviction:
         self._entries.pop(fingerprint, None)
-        self._entries[fingerprint] = Conviction(fingerprint, request_id, kind, cause, time.time() + QUARANTINE_S)
+        self._entries[fingerprint] = Conviction(
+            fingerprint, request_id, kind, cause, time.time() + QUARANTINE_S
+        )
         if len(self._entries) > _MAX_ENTRIES:
             self._entries.popitem(last=False)
         return self._entries[fingerprint]

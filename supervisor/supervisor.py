@@ -36,9 +36,13 @@ class Seat:
     engine: Engine | None = None
     ready: Ready | None = None
     load: Load = field(default_factory=Load)
-    num_restarts: int = -1
+    num_starts: int = 0
     task: "asyncio.Task[None] | None" = None
     step: list[Flight] = field(default_factory=list)
+
+    @property
+    def num_restarts(self) -> int:
+        return max(0, self.num_starts - 1)
 
 
 @dataclass
@@ -82,7 +86,9 @@ class Supervisor:
             raise self._failure.result()
         finally:
             self._is_running = False
-            self.fail_all("The server is stopping. Send the request again, to another server if there is one.")
+            self.fail_all(
+                "The server is stopping. Send the request again, to another server if there is one."
+            )
             for seat in self.seats:
                 if seat.task:
                     seat.task.cancel()
@@ -122,7 +128,9 @@ class Supervisor:
         self._act()
 
     def inject(self, injection: Injection) -> None:
-        busiest = max(self.policy.replicas, key=lambda replica: (len(replica.loads), replica.state == State.READY))
+        busiest = max(
+            self.policy.replicas, key=lambda replica: (len(replica.loads), replica.state == State.READY)
+        )
         target = busiest.index if injection.seed is None else None
         self.injections.add(injection, target)
         self._tell(Arm(injection), target)
@@ -150,7 +158,7 @@ class Supervisor:
                 self._recall(flight, flight.tracks)
                 flight.replica = None
             case StartEngine(replica):
-                self.seats[replica].num_restarts += 1
+                self.seats[replica].num_starts += 1
                 self._occupy(replica, self._live(replica))
             case RetireEngine(replica):
                 self._vacate(replica)
@@ -159,7 +167,9 @@ class Supervisor:
                 self._reject(self.journal.flights[request], verdict, kind)
             case GiveUp():
                 last = self.incidents.recent[-1]
-                self._give_up(StartupError(f"{RESTART_BUDGET} engines in a row were of no use; the last: {last.cause}."))
+                self._give_up(
+                    StartupError(f"{RESTART_BUDGET} engines in a row were of no use; the last: {last.cause}.")
+                )
 
     def _occupy(self, replica: int, work: Coroutine[None, None, None]) -> None:
         def report_bug(task: "asyncio.Task[None]") -> None:
@@ -201,7 +211,9 @@ class Supervisor:
     async def _bury(self, replica: int) -> None:
         seat = self.seats[replica]
         if seat.engine and not await seat.engine.stop():
-            raise StartupError(f"Engine processes {seat.engine.pids} will not die; restart this machine or its driver.")
+            raise StartupError(
+                f"Engine processes {seat.engine.pids} will not die; restart this machine or its driver."
+            )
         seat.engine = None
         self.policy.engine_gone(replica, time.monotonic())
         self._act()
@@ -249,7 +261,9 @@ class Supervisor:
     def _record(self, track: Track, output: Output, now: float) -> None:
         flight = track.flight
         if track.record(output):
-            self.policy.progressed(flight.number, now, is_token=bool(output.token_ids or output.finish_reason))
+            self.policy.progressed(
+                flight.number, now, is_token=bool(output.token_ids or output.finish_reason)
+            )
             flight.news.set()
         if track.finish_reason:
             self.journal.recall([track])
@@ -274,7 +288,11 @@ class Supervisor:
     def _on_death(self, replica: int, death: Death) -> None:
         fault = death.fault
         if self.baseline is None and fault.kind != FaultKind.KILLED:
-            message = fault.cause if death.is_hopeless else f"The engine did not start ({fault.kind}: {fault.cause})."
+            message = (
+                fault.cause
+                if death.is_hopeless
+                else f"The engine did not start ({fault.kind}: {fault.cause})."
+            )
             self._give_up(StartupError(message))
         affected = self._vacate(replica)
         for flight in affected:
@@ -283,7 +301,9 @@ class Supervisor:
             self.features.clear()
         suspects = self.policy.engine_failed(replica, fault.kind, time.monotonic())
         if not self._failure.done():
-            self._open_incident(replica, fault, affected, [f for f in affected if f.number in suspects], death)
+            self._open_incident(
+                replica, fault, affected, [f for f in affected if f.number in suspects], death
+            )
         self._occupy(replica, self._bury(replica))
 
     def _open_incident(
@@ -308,7 +328,9 @@ class Supervisor:
     def _dispatch(self, flight: Flight, replica: int) -> None:
         self.totals.resumed += flight.was_interrupted
         flight.was_interrupted = False
-        self._tell(Submit(self.journal.check_out(flight, replica), self.features.complete(flight.units)), replica)
+        self._tell(
+            Submit(self.journal.check_out(flight, replica), self.features.complete(flight.units)), replica
+        )
 
     def _recall(self, flight: Flight, tracks: list[Track]) -> None:
         if job_ids := self.journal.recall(tracks):
@@ -318,7 +340,7 @@ class Supervisor:
         if verdict == Verdict.GUILTY:
             self._close(flight, self._convict(flight, kind, self.incidents.recent[-1].cause))
             return
-        message = f"The engine failed {MAX_REPLAYS_WITHOUT_PROGRESS} times in a row under this request; try it again later."
+        message = f"The engine failed {MAX_REPLAYS_WITHOUT_PROGRESS} times under this request; try it later."
         self._close(flight, Problem(Code.ENGINE_UNAVAILABLE, message))
 
     def _convict(self, flight: Flight, kind: FaultKind, cause: str) -> Problem:

@@ -97,7 +97,9 @@ class PagedCache:
         for read in reads:
             count = read.stop - read.start
             if count >= min_rows:
-                gathers.append(Gather(slice(row, row + count), read, upload(np.array(read.pages), self.device)))
+                gathers.append(
+                    Gather(slice(row, row + count), read, upload(np.array(read.pages), self.device))
+                )
             row += count
         return gathers
 

@@ -1,0 +1,74 @@
+"""The `selfright` command. A command's module is imported only to run it, so --help needs no torch."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ..contract.errors import StartupError
+from .flags import Parser, add_settings, suggestion
+
+
+class Command(NamedTuple):
+    summary: str
+    usage: str
+    add_arguments: Callable[[Parser], None]
+
+
+def _add_check_arguments(parser: Parser) -> None:
+    parser.add_argument("--gpu-memory", metavar="SIZE", help="Plan for cards of this size, such as 40GiB.")
+    add_settings(parser)
+
+
+def _add_replay_arguments(parser: Parser) -> None:
+    parser.add_argument("file", metavar="FILE", help="A file from --incident-dir.")
+    parser.add_argument("--model", help="The model, if it is not where it was.")
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], help="Another device than the server's.")
+    parser.add_argument("--trust-remote-code", action="store_true", help="As for serve.")
+
+
+COMMANDS = {
+    "serve": Command("Serve a model.", "[MODEL] [flags]", add_settings),
+    "check": Command(
+        "Say what a model needs and whether the flags fit.", "MODEL [flags]", _add_check_arguments
+    ),
+    "replay": Command("Run an incident's requests on a new engine.", "FILE", _add_replay_arguments),
+}
+
+
+def parser_for(name: str) -> Parser:
+    command = COMMANDS[name]
+    parser = Parser(prog=f"selfright {name}", usage=f"%(prog)s {command.usage}", description=command.summary)
+    command.add_arguments(parser)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name not in COMMANDS:
+        return _answer_without_command(name)
+    namespace: argparse.Namespace = parser_for(name).read(rest)
+    try:
+        exit_code: int = importlib.import_module(f".{name}", __package__).run(namespace)
+    except StartupError as error:
+        print(f"selfright {name}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return exit_code
+
+
+def _answer_without_command(word: str) -> int:
+    if word == "--version":
+        from importlib.metadata import version
+
+        print(f"selfright {version('selfright')}")
+    elif word in ("-h", "--help"):
+        print("usage: selfright COMMAND [--help] | --version\n")
+        print("An OpenAI-compatible server whose streams survive the death of its engine.\n")
+        print("\n".join(f"  {name:8}{command.summary}" for name, command in COMMANDS.items()))
+    else:
+        print(f"selfright: there is no command {word}; {suggestion(word, COMMANDS)}", file=sys.stderr)
+        return 2
+    return 0

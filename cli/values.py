@@ -1,0 +1,115 @@
+"""A setting's value as people type it, such as 4GiB, 32k, image=1 or a JSON list."""
+
+import json
+import re
+from typing import Any, get_args, get_origin
+
+import msgspec
+
+from ..contract.errors import StartupError, shown
+from ..contract.settings import NGRAM
+from .flags import Field, choices_of
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([kKmMgGtT])(i?)([bB]?)")
+_SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+_SPECULATIVE_NAMES = {
+    "model": "speculative_model",
+    "num_speculative_tokens": "num_speculative_tokens",
+    "prompt_lookup_max": "ngram_prompt_lookup_max",
+    "prompt_lookup_min": "ngram_prompt_lookup_min",
+    "draft_tensor_parallel_size": "speculative_draft_tensor_parallel_size",
+    "max_model_len": "speculative_max_model_len",
+    "disable_by_batch_size": "speculative_disable_by_batch_size",
+}
+
+
+def convert(field: Field, value: Any, origin: str) -> Any:
+    try:
+        converted = msgspec.convert(_read(field, value), field.annotation, strict=False)
+        _check(field.name, converted)
+    except (ValueError, msgspec.ValidationError) as error:
+        choices = choices_of(field)
+        reason = f"choose from {', '.join(choices)}" if choices else str(error).replace("`", "")
+        quoted = "not valid" if field.name == "api_key" else shown(value)
+        raise StartupError(f"{origin} is {quoted}: {reason}. {field.description}") from None
+    return converted
+
+
+def read_size(text: str) -> int | str:
+    """As in vLLM, 1k is 1000 and 1K is 1024; 1KB and 1KiB are the same two. Other text is left as it is."""
+    if not (match := _SIZE.fullmatch(text.strip())):
+        return text
+    number, prefix, binary, unit = match.groups()
+    base = 1024 if binary or (prefix.isupper() and not unit) else 1000
+    return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1))
+
+
+def unfold_speculative_config(value: Any, origin: str) -> dict[str, Any]:
+    try:
+        config = _read_object(value)
+    except ValueError as error:
+        raise StartupError(f"{origin} is {shown(value)}: {error}.") from None
+    method = config.pop("method", "draft_model")
+    if method not in ("ngram", NGRAM, "draft_model"):
+        raise StartupError(f"{origin} has the method {shown(method)}; use ngram or draft_model.")
+    if method != "draft_model" or config.get("model") == "ngram":
+        config["model"] = NGRAM
+    if unknown := sorted(config.keys() - _SPECULATIVE_NAMES.keys()):
+        raise StartupError(
+            f"{origin} has {shown(unknown[0])}; it takes method, {', '.join(_SPECULATIVE_NAMES)}."
+        )
+    if "model" not in config:
+        raise StartupError(f'{origin} needs a draft "model", or "method": "ngram".')
+    return {_SPECULATIVE_NAMES[name]: each for name, each in config.items()}
+
+
+def _read(field: Field, value: Any) -> Any:
+    if field.is_list:
+        items = value if isinstance(value, list) else [value]
+        if len(items) == 1 and isinstance(items[0], str) and items[0].startswith("["):
+            return _read_json(items[0])
+        return re.split(r"\s*,\s*", value.strip()) if isinstance(value, str) else value
+    if get_origin(field.kind) is dict:
+        return _read_object(value)
+    if field.kind == str | None and value == [NGRAM.strip("[]")]:  # YAML reads [ngram] as a list
+        return NGRAM
+    if not isinstance(value, str):
+        return value
+    if field.kind is bool:
+        return _SWITCH_WORDS.get(value.strip().lower(), value.strip())
+    return read_size(value) if int in (field.kind, *get_args(field.kind)) else value
+
+
+def _read_object(value: Any) -> dict[str, Any]:
+    """JSON, `a=1,b=2`, or a YAML mapping whose scalars are still text."""
+    if isinstance(value, str) and "=" in value and not value.lstrip().startswith("{"):
+        value = {name.strip(): each for name, _, each in (pair.partition("=") for pair in value.split(","))}
+    document = _read_json(value) if isinstance(value, str) else _typed(value)
+    if not isinstance(document, dict):
+        raise ValueError("expected a JSON object")
+    return document
+
+
+def _typed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _typed(member) for name, member in value.items()}
+    if isinstance(value, list):
+        return [_typed(item) for item in value]
+    try:
+        return json.loads(value.lower())
+    except ValueError:
+        return value
+
+
+def _read_json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise ValueError(f"it is not valid JSON ({error}); put single quotes around it in a shell") from None
+
+
+def _check(name: str, value: Any) -> None:
+    if name == "api_key" and not all(key and key == key.strip() for key in value):
+        raise ValueError("a key must not be empty, nor begin or end with a space")
+    if name == "limit_mm_per_prompt" and any(count for kind, count in value.items() if kind != "image"):
+        raise ValueError("only image can be limited, and no other kind is served")

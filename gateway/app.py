@@ -1,0 +1,112 @@
+"""Every route. Those that only look at the server are answered here, and never wait behind other work."""
+
+import time
+from functools import partial
+from importlib.resources import files
+
+import msgspec
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from ..contract.errors import Code, Refusal, shown
+from ..contract.faults import INJECTABLE_KINDS, Injection
+from . import status
+from .generation import Generation
+from .intake import read_body
+from .middleware import Doorkeeper
+from .responses import json_response
+from .service import Service
+
+_SERVICE = web.AppKey("service", Service)
+
+
+def build_app(service: Service) -> web.Application:
+    doorkeeper, generation = Doorkeeper(service), Generation(service)
+    app = web.Application(middlewares=[doorkeeper.handle])
+    app[_SERVICE] = service
+    app.on_response_prepare.append(doorkeeper.add_headers)
+    app.add_routes(
+        [
+            web.post("/v1/chat/completions", partial(generation.generate, "chat")),
+            web.post("/v1/completions", partial(generation.generate, "completions")),
+            web.post("/tokenize", partial(generation.answer, "tokenize")),
+            web.post("/detokenize", partial(generation.answer, "detokenize")),
+            web.get("/openapi.json", partial(generation.answer, "openapi")),
+            web.get("/v1/models", _list_models),
+            web.get("/v1/models/{name:.+}", _show_model),
+            web.get("/health/live", _live),
+            web.get("/health/ready", _ready),
+            web.get("/health", _ready),
+            web.get("/metrics", _metrics),
+            web.get("/status", _status),
+            web.get("/", _page),
+        ]
+    )
+    if service.settings.enable_fault_injection:
+        app.add_routes([web.post("/admin/faults", _inject), web.delete("/admin/faults", _disarm)])
+    return app
+
+
+async def _live(request: web.Request) -> web.Response:
+    return json_response({"state": request.app[_SERVICE].state})
+
+
+async def _ready(request: web.Request) -> web.Response:
+    state = request.app[_SERVICE].state
+    return json_response({"state": state}, 200 if state in ("ready", "recovering") else 503)
+
+
+async def _metrics(request: web.Request) -> web.Response:
+    body = generate_latest(request.app[_SERVICE].metrics.registry)
+    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
+async def _status(request: web.Request) -> web.Response:
+    return json_response(status.describe(request.app[_SERVICE]))
+
+
+async def _page(request: web.Request) -> web.Response:
+    return web.Response(
+        text=files(__package__).joinpath("status.html").read_text("utf-8"), content_type="text/html"
+    )
+
+
+async def _list_models(request: web.Request) -> web.Response:
+    return json_response({"object": "list", "data": list((await _models(request.app[_SERVICE])).values())})
+
+
+async def _show_model(request: web.Request) -> web.Response:
+    models, name = await _models(request.app[_SERVICE]), request.match_info["name"]
+    if name not in models:
+        raise Refusal(
+            Code.MODEL_NOT_FOUND, f"The model {shown(name)} is not served here; see /v1/models.", "model"
+        )
+    return json_response(models[name])
+
+
+async def _models(service: Service) -> dict[str, dict[str, object]]:
+    async with service.queueing(time.monotonic()):
+        await service.wait_until_open()
+    facts = {"created": int(service.started_at), "max_model_len": service.card.limits.max_model_len}
+    return {
+        name: {"id": name, "object": "model", "owned_by": "selfright", **facts}
+        for name in service.settings.model_names
+    }
+
+
+async def _inject(request: web.Request) -> web.Response:
+    try:
+        injection = msgspec.json.decode(await read_body(request), type=Injection)
+    except (msgspec.DecodeError, ValueError):
+        injection = None
+    if injection is None or injection.kind not in INJECTABLE_KINDS:
+        kinds = ", ".join(INJECTABLE_KINDS)
+        message = f'Send {{"kind": K}} or {{"kind": K, "seed": INTEGER}}, where K is one of {kinds}.'
+        raise Refusal(Code.INVALID_VALUE, message, "kind")
+    request.app[_SERVICE].supervisor.inject(injection)
+    return json_response({"armed": injection})
+
+
+async def _disarm(request: web.Request) -> web.Response:
+    request.app[_SERVICE].supervisor.disarm()
+    return json_response({"armed": None})

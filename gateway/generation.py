@@ -1,0 +1,116 @@
+"""The routes that go through the guards. `generate` is one request's whole life."""
+
+import asyncio
+import math
+import time
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+
+import structlog
+from aiohttp import web
+
+from ..contract.checks import Answered, Checked, Route
+from ..contract.errors import Code, Refusal, shown
+from .events import EventStream
+from .intake import Intake
+from .middleware import HEADERS, REQUEST_ID, STREAM
+from .reply import Reply
+from .responses import json_response
+from .service import Service
+from .wire import ChatWire, CompletionWire, Wire
+
+TIMEOUT_HEADER = "X-Selfright-Timeout"
+
+log = structlog.get_logger()
+
+
+class Generation:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._intake = Intake(service)
+
+    async def answer(self, route: Route, request: web.Request) -> web.Response:
+        """For a route that needs no engine."""
+        with self._service.admission.enter() as ticket:
+            answered = await self._intake.check(request, route, ticket, time.monotonic())
+        assert isinstance(answered, Answered)
+        return json_response(answered.body)
+
+    async def generate(self, route: Route, request: web.Request) -> web.StreamResponse:
+        service, arrived_at, request_id = self._service, time.monotonic(), request[REQUEST_ID]
+        with service.admission.enter() as ticket:
+            async with self._deadline(request):
+                checked = await self._intake.check(request, route, ticket, arrived_at)
+                assert isinstance(checked, Checked)
+                options = checked.options
+                request[HEADERS]["X-Selfright-Seed"] = str(checked.jobs[0].seed)
+                flight = service.supervisor.submit(request_id, checked, ticket.release)
+                del checked  # its images are the journal's to keep or to let go
+                try:
+                    reply = Reply(service, flight, options, arrived_at)
+                    kind = ChatWire if route == "chat" else CompletionWire
+                    wire = kind(
+                        request_id, service.settings.model_names[0], reply, options, service.card.vocabulary
+                    )
+                    response = await (
+                        _stream(request, reply, wire) if options.stream else _gather(reply, wire)
+                    )
+                finally:
+                    service.supervisor.end(flight)  # a caller who hangs up cancels this handler
+        self._note_success(request_id, reply, time.monotonic() - arrived_at)
+        return response
+
+    @asynccontextmanager
+    async def _deadline(self, request: web.Request) -> AsyncIterator[None]:
+        limits = [
+            (self._service.settings.request_timeout, "--request-timeout"),
+            (_asked_s(request), TIMEOUT_HEADER),
+        ]
+        limit_s, source = min(((s, name) for s, name in limits if s), default=(None, ""))
+        try:
+            async with asyncio.timeout(limit_s):
+                yield
+        except TimeoutError:
+            message = f"The request took more than {limit_s:g} s. Ask for fewer tokens, or raise {source}."
+            raise Refusal(Code.REQUEST_TIMEOUT, message) from None
+
+    def _note_success(self, request_id: str, reply: Reply, duration_s: float) -> None:
+        self._service.metrics.latency.observe(duration_s)
+        if not self._service.settings.disable_log_requests:
+            log.info(
+                "request finished",
+                request_id=request_id,
+                prompt_tokens=reply.num_prompt_tokens,
+                completion_tokens=reply.num_completion_tokens,
+                first_token_s=round(reply.first_token_s or 0, 3),
+                duration_s=round(duration_s, 3),
+            )
+
+
+async def _stream(request: web.Request, reply: Reply, wire: Wire) -> web.StreamResponse:
+    stream = request[STREAM] = EventStream(request)
+    async with aclosing(reply.deltas()) as updates:
+        async for deltas in updates:
+            opening = [] if stream.is_open else wire.opening_chunks()
+            await stream.send(opening + [chunk for delta in deltas for chunk in wire.chunks(delta)])
+    await stream.send(wire.closing_chunks(), is_last=True)
+    return stream.response
+
+
+async def _gather(reply: Reply, wire: Wire) -> web.StreamResponse:
+    return json_response(wire.whole([delta async for deltas in reply.deltas() for delta in deltas]))
+
+
+def _asked_s(request: web.Request) -> float | None:
+    if (text := request.headers.get(TIMEOUT_HEADER)) is None:
+        return None
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 1e7:
+        message = (
+            f"{TIMEOUT_HEADER} is {shown(text)}, but it must be a positive number of seconds, such as 30."
+        )
+        raise Refusal(Code.INVALID_VALUE, message, TIMEOUT_HEADER)
+    return seconds

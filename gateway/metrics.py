@@ -1,0 +1,115 @@
+"""Prometheus metrics. Load and latency have vLLM's names, which autoscalers and dashboards already read."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from ..contract.errors import Code
+from ..contract.faults import FaultKind
+from ..supervisor.supervisor import Supervisor
+from .admission import Admission
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+
+
+class Metrics:
+    """What the supervisor counts already is read from it at each scrape."""
+
+    def __init__(self, model_name: str, supervisor: Supervisor, admission: Admission) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+        self._model_name = model_name
+        self._supervisor = supervisor
+        self._admission = admission
+
+        def counter(name: str, about: str) -> Counter:
+            return Counter(name, about, ["model_name"], registry=registry).labels(model_name)
+
+        def seconds(name: str, about: str) -> Histogram:
+            return Histogram(name, about, ["model_name"], registry=registry, buckets=_SECONDS).labels(
+                model_name
+            )
+
+        self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens of requests that got an answer.")
+        self.generation_tokens = counter("vllm:generation_tokens", "Tokens given to callers.")
+        self.first_token = seconds("vllm:time_to_first_token_seconds", "From arrival to the first token.")
+        self.inter_token = seconds("vllm:inter_token_latency_seconds", "Between two outputs of a choice.")
+        self.latency = seconds("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
+        labels = ["model_name", "finished_reason"]
+        successes = Counter("vllm:request_success", "Choices that finished.", labels, registry=registry)
+        self._successes = {reason: successes.labels(model_name, reason) for reason in ("stop", "length")}
+        rejections = Counter(
+            "selfright_guard_rejections", "Requests that got an error.", ["code"], registry=registry
+        )
+        self.rejections = {code: rejections.labels(code) for code in Code}
+        about = "From a fault until its engine works again."
+        recovery = Histogram("selfright_recovery_seconds", about, registry=registry, buckets=_SECONDS)
+        supervisor.incidents.on_recovery = recovery.observe
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    @property
+    def num_running(self) -> int:
+        return sum(seat.load.num_running for seat in self._supervisor.seats)
+
+    @property
+    def num_waiting(self) -> int:
+        """Choices in an engine's queue or waiting for an engine, and requests that are being checked."""
+        flights = self._supervisor.journal.flights.values()
+        unplaced = sum(len(flight.live_tracks) for flight in flights if flight.replica is None)
+        unchecked = max(0, len(self._admission.holders) - len(flights))
+        return unchecked + unplaced + sum(seat.load.num_waiting for seat in self._supervisor.seats)
+
+    @property
+    def cache_usage(self) -> float:
+        return sum(seat.load.cache_usage for seat in self._supervisor.seats) / len(self._supervisor.seats)
+
+    def note_finish(self, finish_reason: str) -> None:
+        self._successes["length" if finish_reason == "length" else "stop"].inc()
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._load()
+        yield from self._engines()
+        yield from self._recovery()
+
+    def _load(self) -> Iterator[Metric]:
+        tally = self._supervisor.totals.engine
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        for kind, name, about, value in (
+            (gauge, "num_requests_running", "Choices that an engine is running.", self.num_running),
+            (gauge, "num_requests_waiting", "Choices that wait for their turn.", self.num_waiting),
+            (gauge, "kv_cache_usage_perc", "The share of the cache in use, from 0 to 1.", self.cache_usage),
+            (counter, "num_preemptions", "Choices that gave up their pages to others.", tally.preemptions),
+            (counter, "prefix_cache_queries", "Prompt tokens looked up in the cache.", tally.prefix_queries),
+            (counter, "prefix_cache_hits", "Prompt tokens found in the cache.", tally.prefix_hits),
+            (counter, "spec_decode_num_draft_tokens", "Tokens guessed.", tally.draft_tokens),
+            (counter, "spec_decode_num_accepted_tokens", "Tokens guessed right.", tally.accepted_tokens),
+        ):
+            family = kind(f"vllm:{name}", about, labels=["model_name"])
+            family.add_metric([self._model_name], value)
+            yield family
+        usage = len(self._admission.holders) / max(1, self._admission.num_slots)
+        yield gauge("selfright_queue_usage_ratio", "The share of request slots that are taken.", usage)
+
+    def _engines(self) -> Iterator[Metric]:
+        labels = ["engine"]
+        up = GaugeMetricFamily("selfright_engine_up", "Whether the engine is ready.", labels=labels)
+        restarts = CounterMetricFamily("selfright_engine_restarts", "Engines replaced.", labels=labels)
+        running = GaugeMetricFamily("selfright_engine_running", "Choices that it is running.", labels=labels)
+        for index, seat in enumerate(self._supervisor.seats):
+            up.add_metric([str(index)], seat.ready is not None)
+            restarts.add_metric([str(index)], seat.num_restarts)
+            running.add_metric([str(index)], seat.load.num_running)
+        yield from (up, restarts, running)
+
+    def _recovery(self) -> Iterator[Metric]:
+        faults = CounterMetricFamily("selfright_engine_faults", "Faults, cured or not.", labels=["kind"])
+        for kind in FaultKind:
+            faults.add_metric([kind], self._supervisor.incidents.counts[kind])
+        totals = self._supervisor.totals
+        yield faults
+        yield CounterMetricFamily(
+            "selfright_requests_resumed", "Requests replayed after a fault.", totals.resumed
+        )
+        yield CounterMetricFamily("selfright_requests_quarantined", "Requests convicted.", totals.quarantined)

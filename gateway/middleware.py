@@ -1,0 +1,117 @@
+"""What every request passes on its way in and out: an id, CORS, the key, and one shape for errors."""
+
+import asyncio
+import contextlib
+import hmac
+import re
+import uuid
+
+import structlog
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from ..contract.errors import Code, Problem, Refusal, shown
+from .events import EventStream
+from .responses import error_document, error_response
+from .service import Service
+
+REQUEST_ID = web.RequestKey("request_id", str)
+HEADERS = web.RequestKey("headers", dict[str, str])  # for the response, whichever it turns out to be
+STREAM = web.RequestKey("stream", EventStream)
+
+_OPEN_PATHS = {"/", "/health", "/health/live", "/health/ready", "/metrics"}
+_SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+
+log = structlog.get_logger()
+
+
+class Doorkeeper:
+    def __init__(self, service: Service) -> None:
+        self._metrics = service.metrics
+        self._logs_requests = not service.settings.disable_log_requests
+        self._keys = [_as_bytes(key) for key in service.settings.api_key]
+        self._origins = service.settings.allowed_origins
+
+    @web.middleware
+    async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        given_id = request.headers.get("X-Request-Id", "")
+        request_id = request[REQUEST_ID] = given_id if _SAFE_ID.fullmatch(given_id) else uuid.uuid4().hex
+        request[HEADERS] = {"X-Request-Id": request_id} | self._cors_headers(request)
+        if request.method == "OPTIONS" and "Access-Control-Allow-Origin" in request[HEADERS]:
+            return _preflight(request)
+        try:
+            self._authenticate(request)
+            return await handler(request)
+        except Refusal as refusal:
+            problem = refusal.problem
+        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+            problem = _routing_problem(request, error)
+        except (asyncio.CancelledError, ConnectionError) as error:
+            if self._logs_requests:
+                log.info("caller hung up", request_id=request_id)
+            raise asyncio.CancelledError from error
+        except Exception:
+            log.exception("request failed", request_id=request_id)
+            problem = Problem(Code.INTERNAL_ERROR, f"The server failed; its log has request {request_id}.")
+        return await self._refuse(request, problem)
+
+    async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(request.get(HEADERS, {}))
+
+    def _authenticate(self, request: web.Request) -> None:
+        if not self._keys or request.path in _OPEN_PATHS:
+            return
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        matches = [hmac.compare_digest(_as_bytes(given.strip()), key) for key in self._keys]
+        if scheme.lower() != "bearer" or not any(matches):
+            message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY."
+            raise Refusal(Code.INVALID_API_KEY, message)
+
+    def _cors_headers(self, request: web.Request) -> dict[str, str]:
+        if not self._origins:
+            return {}
+        origin = "*" if "*" in self._origins else request.headers.get("Origin")
+        if origin is None or origin not in self._origins:
+            return {"Vary": "Origin"}
+        exposed = "X-Request-Id, X-Selfright-Seed, Retry-After"
+        return {
+            "Vary": "Origin",
+            "Access-Control-Allow-Origin": origin,
+            "Access-Control-Expose-Headers": exposed,
+        }
+
+    async def _refuse(self, request: web.Request, problem: Problem) -> web.StreamResponse:
+        self._metrics.rejections[problem.code].inc()
+        if self._logs_requests:
+            # Not the message, which may quote the prompt.
+            log.info("request refused", request_id=request[REQUEST_ID], code=problem.code.value)
+        stream: EventStream | None = request.get(STREAM)
+        if stream is None or not stream.is_open:
+            return error_response(problem)
+        with contextlib.suppress(ConnectionError):
+            await stream.send([error_document(problem)], is_last=True)
+        return stream.response
+
+
+def _preflight(request: web.Request) -> web.Response:
+    asked = request.headers.get("Access-Control-Request-Headers", "")
+    headers = {
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
+        "Access-Control-Allow-Headers": ", ".join(_SAFE_ID.findall(asked)),
+        "Access-Control-Max-Age": "600",
+    }
+    return web.Response(status=204, headers=headers)
+
+
+def _routing_problem(request: web.Request, error: web.HTTPException) -> Problem:
+    if isinstance(error, web.HTTPMethodNotAllowed):
+        allowed = request[HEADERS]["Allow"] = ", ".join(sorted(error.allowed_methods))
+        return Problem(
+            Code.METHOD_NOT_ALLOWED, f"{shown(request.path)} takes {allowed}, not {request.method}."
+        )
+    message = f"There is no route {shown(request.path)}. A client's base URL ends in /v1; see /openapi.json."
+    return Problem(Code.ROUTE_NOT_FOUND, message)
+
+
+def _as_bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

@@ -1,0 +1,92 @@
+"""A reply in the making: it follows a flight, and gives its choices' deltas as they come."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator
+
+from ..contract.checks import ReplyOptions, Verify
+from ..contract.errors import Refusal
+from ..supervisor.journal import Flight
+from .choice import Choice, Delta
+from .service import Service
+
+_QUIET_S = 15.0
+
+
+class Reply:
+    def __init__(self, service: Service, flight: Flight, options: ReplyOptions, arrived_at: float) -> None:
+        vocabulary = service.card.vocabulary
+        self.choices = [
+            Choice(index, track, options, vocabulary) for index, track in enumerate(flight.tracks)
+        ]
+        self.first_token_s: float | None = None
+        self._service = service
+        self._flight = flight
+        self._options = options
+        self._arrived_at = arrived_at
+        self._last_token_at: dict[int, float] = {}
+        self._prompts = [track for track in flight.tracks if track.job.choice_index == 0]
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        return sum(len(track.job.prompt_ids) for track in self._prompts)
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return sum(track.num_cached_tokens or 0 for track in self._prompts)
+
+    @property
+    def num_completion_tokens(self) -> int:
+        return sum(choice.num_tokens for choice in self.choices)
+
+    async def deltas(self) -> AsyncGenerator[list[Delta], None]:
+        """Raises Refusal if the request fails. A quiet spell gives an empty delta."""
+        flight, unfinished = self._flight, self.choices
+        while unfinished:
+            flight.news.clear()
+            if deltas := [delta for choice in unfinished if (delta := choice.read())]:
+                for delta in deltas:
+                    await self._settle(delta)
+                unfinished = [choice for choice in unfinished if not choice.finish_reason]
+                yield deltas
+                await asyncio.sleep(0)  # catching up must not hold up other callers
+            elif flight.problem:
+                raise Refusal.of(flight.problem)
+            elif not flight.has_started:
+                async with self._service.queueing(self._arrived_at):
+                    await flight.news.wait()
+            elif not await _is_set_within(flight.news, _QUIET_S):
+                yield [Delta(unfinished[0].index)]
+
+    async def _settle(self, delta: Delta) -> None:
+        choice = self.choices[delta.index]
+        if not delta.is_echo:
+            self._measure(delta)
+        if not delta.finish_reason:
+            return
+        self._service.supervisor.stop_track(choice.track)
+        if self._options.expectation and delta.finish_reason != "length":
+            async with self._service.queueing(time.monotonic()):
+                await self._service.guards.ask(
+                    Verify(self._options.expectation, choice.content, choice.tool_calls)
+                )
+        self._service.metrics.note_finish(delta.finish_reason)
+
+    def _measure(self, delta: Delta) -> None:
+        metrics, now = self._service.metrics, time.monotonic()
+        if self.first_token_s is None:
+            self.first_token_s = now - self._arrived_at
+            metrics.first_token.observe(self.first_token_s)
+            metrics.prompt_tokens.inc(self.num_prompt_tokens)
+        if delta.index in self._last_token_at:
+            metrics.inter_token.observe(now - self._last_token_at[delta.index])
+        self._last_token_at[delta.index] = now
+        metrics.generation_tokens.inc(len(delta.tokens))
+
+
+async def _is_set_within(event: asyncio.Event, timeout_s: float) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await event.wait()
+    return event.is_set()
