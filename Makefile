@@ -28,9 +28,10 @@ types: $(VENV)/.installed-dev
 	@mkdir -p build/typecheck/selfright
 	@for package in $(PACKAGES); do ln -sfn ../../../$$package build/typecheck/selfright/$$package; done
 	MYPYPATH=build/typecheck $(BIN)/mypy -p selfright
+	$(BIN)/mypy bench
 
 layers: $(VENV)/.installed-dev
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -40,5 +41,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	@touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet "torch==$(TORCH)" -e ".[dev]"
+	$(BIN)/pip install --quiet "torch==$(TORCH)" -e ".[dev,ray,bench]"
 	@touch $@ $(VENV)/.installed

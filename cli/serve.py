@@ -18,12 +18,10 @@ from ..contract.errors import StartupError
 from ..contract.settings import Settings
 from ..gateway.app import build_app
 from ..gateway.service import Service
-from ..supervisor.hosts import Host
-from ..supervisor.launcher import Launcher
-from ..supervisor.local import LocalHost
 from ..supervisor.recorder import Recorder
 from ..supervisor.supervisor import Supervisor
 from . import network
+from .hosts import place
 from .logs import configure_logs
 from .sources import read_settings
 
@@ -50,8 +48,8 @@ def run(namespace: argparse.Namespace) -> int:
 
 async def _serve(settings: Settings, listener: socket.socket) -> None:
     tls = network.tls_context(settings)
-    launcher = Launcher(settings, ("guard", "engine"))
-    supervisor = Supervisor(_hosts(settings, launcher))
+    launcher, hosts = await place(settings)
+    supervisor = Supervisor(hosts)
     if settings.incident_dir:
         supervisor.on_incident = Recorder(Path(settings.incident_dir), launcher, supervisor.injections).record
     service = Service(settings, launcher, supervisor)
@@ -80,13 +78,6 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         await service.close()
         await launcher.close()
     log.info("stopped")
-
-
-def _hosts(settings: Settings, launcher: Launcher) -> list[Host]:
-    first_slots = range(
-        0, settings.data_parallel_size * settings.tensor_parallel_size, settings.tensor_parallel_size
-    )
-    return [LocalHost(launcher, settings, first_slot) for first_slot in first_slots]
 
 
 async def _work(service: Service, url: str) -> None:

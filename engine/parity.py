@@ -50,7 +50,11 @@ def check_parity(model: LanguageModel, checkpoint: Any) -> None:
 
 def _reference(text_model: Any, inputs: Tensor, image_states: Tensor | None) -> Tensor:
     """transformers' answer, in float32 on the CPU."""
-    extra = {} if image_states is None else {"cross_attention_states": image_states.float().cpu()[None]}
+    extra = {}
+    if image_states is not None:
+        # Without a mask, transformers' SDPA would attend to the image causally.
+        mask = torch.zeros(1, 1, len(inputs), len(image_states))
+        extra = {"cross_attention_states": image_states.float().cpu()[None], "cross_attention_mask": mask}
     with _first_layers_in_float32(text_model):
         output = text_model(inputs_embeds=inputs.float().cpu()[None], use_cache=False, **extra)
     hidden: Tensor = output.last_hidden_state[0]

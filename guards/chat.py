@@ -104,7 +104,8 @@ class ChatGuard:
                 raise Refusal(
                     Code.IMAGE_EXCEEDS_BATCH_BUDGET,
                     f"The image costs {cost} tokens, and one step holds {budget}. Send a smaller image or "
-                    'detail "low", or start with a larger --max-num-batched-tokens or --enable-chunked-prefill.',
+                    'detail "low", or start with a larger --max-num-batched-tokens or with '
+                    "--enable-chunked-prefill.",
                     attachment.param,
                 )
             num_tokens += cost
@@ -125,7 +126,7 @@ class ChatGuard:
         if len(rest) != len(layouts):
             raise Refusal(
                 Code.INVALID_VALUE,
-                f"The chat template placed {len(rest)} of the {len(layouts)} images. Put them in user messages.",
+                f"The template placed {len(rest)} of {len(layouts)} images. Put them in user messages.",
                 "messages",
             )
         return first + "".join(layout.text + after for layout, after in zip(layouts, rest, strict=True))
