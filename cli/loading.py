@@ -10,6 +10,7 @@ import tqdm
 from ..contract.launching import Prepare, Role
 from ..contract.model import ModelCard
 from ..engine.blueprint import Blueprint
+from ..engine.conflicts import find_conflicts
 from ..engine.files import commit_of, fetch_weights
 from ..engine.main import EngineTemplate
 from ..guards.guard import Guard
@@ -27,7 +28,7 @@ def load(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard, Ro
     progress("reading the model's configuration")
     blueprint = Blueprint.read(settings)
     guard = guard_for(blueprint)
-    warnings: tuple[str, ...] = ()
+    warnings = tuple(conflict.message for conflict in find_conflicts(blueprint))
     roles: dict[Role, Callable[[socket], None]] = {"guard": partial(run_worker, guard)}
     if "engine" in order.roles:
         progress("fetching the weights")

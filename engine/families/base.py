@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import PIL.Image
 from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import Tensor, nn
@@ -68,6 +69,9 @@ class VisionFamily(Family, ABC):
     @abstractmethod
     def encoder_shape(self, unit: ImageUnit) -> tuple[int, int]:
         """How many sequences the tower runs for this unit, and their length in patches."""
+
+    def costliest_layout(self) -> ImageLayout:
+        return self.lay_out(PIL.Image.new("RGB", self.costliest_image_size()), cheapest=False)
 
     def tower(self, model: Any) -> nn.Module:
         """The module whose children and own parameters, but for the language model, are all `encode` uses."""
