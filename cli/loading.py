@@ -7,16 +7,17 @@ from socket import socket
 import torch
 import tqdm
 
+from ..contract.errors import StartupError
 from ..contract.launching import Prepare, Role
 from ..contract.model import ModelCard
 from ..engine.blueprint import Blueprint
-from ..engine.conflicts import find_conflicts
 from ..engine.files import commit_of, fetch_weights
 from ..engine.main import EngineTemplate
 from ..guards.guard import Guard
 from ..guards.loading import load_guard
 from ..guards.worker import run_worker
 from ..supervisor.forkserver import Roles, forks
+from .conflicts import find_conflicts
 
 _SPAWN_ALLOWANCE_S = 120.0
 
@@ -26,9 +27,11 @@ def load(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard, Ro
     tqdm.tqdm.monitor_interval = 0  # nor does its thread
     settings = order.settings
     progress("reading the model's configuration")
-    blueprint = Blueprint.read(settings)
+    blueprint = Blueprint.read(settings, is_local="engine" in order.roles)
+    conflicts = find_conflicts(blueprint)
+    if errors := [conflict.message for conflict in conflicts if conflict.is_fatal]:
+        raise StartupError(" ".join(errors))
     guard = guard_for(blueprint)
-    warnings = tuple(conflict.message for conflict in find_conflicts(blueprint))
     roles: dict[Role, Callable[[socket], None]] = {"guard": partial(run_worker, guard)}
     if "engine" in order.roles:
         progress("fetching the weights")
@@ -40,10 +43,10 @@ def load(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard, Ro
     card = ModelCard(
         vocabulary=guard.codec.vocabulary,
         limits=blueprint.limits,
-        accepts_images=blueprint.target.vision is not None and settings.max_images > 0,
+        accepts_images=blueprint.takes_images,
         start_allowance_s=_start_allowance_s(blueprint) + (0 if forks(order) else _SPAWN_ALLOWANCE_S),
         commit=commit_of(settings.model, blueprint.target.folder),
-        warnings=warnings,
+        warnings=tuple(conflict.message for conflict in conflicts),
     )
     return card, roles
 

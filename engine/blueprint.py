@@ -1,18 +1,20 @@
 """All that can be known about a server before any weight is read."""
 
 import copy
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import msgspec
 import torch
 from transformers import AutoConfig
 
 from ..contract.errors import StartupError
 from ..contract.model import Limits
 from ..contract.settings import Settings
-from .device import Gpus, choose_device, find_gpus, first_line
+from .device import Device, Gpus, choose_device, find_gpus, first_line, presume_device
 from .families import family_for
 from .families.base import Family, VisionFamily
 from .files import find_descriptions
@@ -26,6 +28,22 @@ _DTYPES = {
     "float16": torch.float16,
     "bfloat16": torch.bfloat16,
 }
+
+
+class ImageCost(NamedTuple):
+    size: tuple[int, int]
+    num_tokens: int
+    encoder_shape: tuple[int, int]  # of its largest unit
+
+
+class Counts(NamedTuple):
+    """Of the weights outside the decoder's layers."""
+
+    embeddings: int
+    head: int
+    is_tied: bool
+    tower_matrices: int
+    tower_rest: int
 
 
 @dataclass(frozen=True)
@@ -69,6 +87,23 @@ class Architecture:
         with torch.device("meta"):
             return self.family.auto_class.from_config(copy.deepcopy(self.family.config))
 
+    @cached_property
+    def counts(self) -> Counts:
+        skeleton = self.skeleton
+        table, head = skeleton.get_input_embeddings().weight, skeleton.get_output_embeddings().weight
+        tower = set(self.vision.tower(skeleton).modules()) if self.vision else set()
+        tower -= set(skeleton.get_decoder().modules())
+        matrices = sum(module.weight.numel() for module in tower if type(module) is torch.nn.Linear)
+        whole = sum(weight.numel() for module in tower for weight in module.parameters(recurse=False))
+        return Counts(table.numel(), head.numel(), head is table, matrices, whole - matrices)
+
+    @cached_property
+    def costliest_image(self) -> ImageCost:
+        assert self.vision is not None
+        layout = self.vision.costliest_layout()
+        encoder_shape = max(map(self.vision.encoder_shape, layout.units), key=math.prod)
+        return ImageCost(self.vision.costliest_image_size(), sum(layout.lengths), encoder_shape)
+
     @property
     def stored_dtype(self) -> torch.dtype:
         dtype: torch.dtype = self.family.config.dtype or self.text_config.dtype or torch.float32
@@ -88,35 +123,73 @@ class Blueprint:
     settings: Settings
     target: Architecture
     draft: Architecture | None
-    gpus: Gpus
-    limits: Limits
-    dtype: torch.dtype
+    device: Device
+    gpus: Gpus | None  # None if the engines run elsewhere, so that this machine says nothing about them
 
     @classmethod
-    def read(cls, settings: Settings, gpus: Gpus | None = None) -> "Blueprint":
+    def read(cls, settings: Settings, gpus: Gpus | None = None, *, is_local: bool = True) -> "Blueprint":
         """`gpus` describes cards that are not here."""
         target = Architecture.read(settings.model, settings.revision, settings)
         draft = None
         if settings.draft_model:
             draft = Architecture.read(settings.draft_model, None, settings, is_draft=True)
-        gpus = Gpus([]) if settings.device == "cpu" else gpus or find_gpus()
-        device = "cpu" if settings.device == "cpu" else choose_device(settings.device, gpus)
-        max_model_len = settings.max_model_len or target.context_length
-        max_num_seqs, budget = (64, 512) if device == "cpu" else (256, 8192)
+        if not is_local:
+            return cls(settings, target, draft, presume_device(settings.device), None)
+        if settings.device == "cpu":
+            return cls(settings, target, draft, "cpu", Gpus([]))
+        gpus = gpus or find_gpus()
+        return cls(settings, target, draft, choose_device(settings.device, gpus), gpus)
+
+    def changed(self, **settings: Any) -> "Blueprint":
+        """The same models on the same machine, with other flags."""
+        return replace(self, settings=msgspec.structs.replace(self.settings, **settings))
+
+    @cached_property
+    def limits(self) -> Limits:
+        settings = self.settings
+        max_model_len = settings.max_model_len or self.target.context_length
+        max_num_seqs, budget = (64, 512) if self.device == "cpu" else (256, 8192)
         if not settings.enable_chunked_prefill:
             budget = max(budget, max_model_len)
-        limits = Limits(
-            device,
+        return Limits(
+            self.device,
             max_model_len,
             settings.max_num_seqs or max_num_seqs,
             settings.max_num_batched_tokens or budget,
         )
-        return cls(settings, target, draft, gpus, limits, _choose_dtype(settings, device, target, gpus))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.settings.dtype != "auto":
+            return _DTYPES[self.settings.dtype]
+        if self.device == "cpu":
+            return torch.float32
+        lacks_bfloat16 = self.gpus is not None and not self.gpus.has_bfloat16
+        return (
+            torch.float16 if lacks_bfloat16 or self.target.stored_dtype == torch.float16 else torch.bfloat16
+        )
+
+    @property
+    def takes_images(self) -> bool:
+        return self.target.vision is not None and self.settings.max_images > 0
+
+    @property
+    def num_local_ranks(self) -> int:
+        """How many engine processes share this machine. Ray spreads replicas over its cluster."""
+        settings = self.settings
+        num_replicas = 1 if settings.distributed_executor_backend == "ray" else settings.data_parallel_size
+        return settings.tensor_parallel_size * num_replicas
+
+    @property
+    def max_sampled_rows(self) -> int:
+        """The most rows of logits in one step."""
+        num_drafts = self.settings.num_speculative_tokens if self.settings.speculative_model else 0
+        return min(self.limits.max_num_seqs * (1 + num_drafts), self.limits.max_num_batched_tokens)
 
     @property
     def page_size(self) -> int:
         # The flash kernels take pages only in multiples of 256 tokens.
-        return 32 if self.limits.device == "cpu" else 256
+        return 32 if self.device == "cpu" else 256
 
     @property
     def cross_slots_per_image(self) -> int:
@@ -124,15 +197,7 @@ class Blueprint:
 
     @property
     def packs_halves(self) -> bool:
-        return self.limits.device == "cpu" and self.settings.dtype == "auto" and has_float16_products()
+        return self.device == "cpu" and self.settings.dtype == "auto" and has_float16_products()
 
     def placer(self, device: torch.device) -> Placer:
         return Placer(device, self.dtype, self.packs_halves)
-
-
-def _choose_dtype(settings: Settings, device: str, target: Architecture, gpus: Gpus) -> torch.dtype:
-    if settings.dtype != "auto":
-        return _DTYPES[settings.dtype]
-    if device == "cpu":
-        return torch.float32
-    return torch.bfloat16 if gpus.has_bfloat16 and target.stored_dtype != torch.float16 else torch.float16

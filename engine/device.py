@@ -20,6 +20,9 @@ _KIND_OF_CUDA_CODE = {700: FaultKind.ILLEGAL_ADDRESS, 710: FaultKind.DEVICE_ASSE
 _STICKY_CUDA_CODES = {214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 999}
 
 
+Device = Literal["cpu", "cuda"]
+
+
 class Gpus(NamedTuple):
     memory_bytes: list[int]
     has_bfloat16: bool = True
@@ -48,23 +51,37 @@ def find_gpus() -> Gpus:
 
 def _ask_cuda() -> Gpus:
     try:
-        torch.ones(1, device="cuda").add(1).item()
+        torch.cuda.init()
         cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     except (RuntimeError, AssertionError) as error:
         return Gpus([], problem=first_line(error))
+    try:
+        torch.ones(1, device="cuda").add(1).item()
+    except RuntimeError as error:
+        # A launcher that replaces another finds the card filled by the engine, which is no defect.
+        if not _is_out_of_memory(error):
+            return Gpus([], problem=first_line(error))
     return Gpus([card.total_memory for card in cards], all(card.major >= 8 for card in cards))
 
 
-def choose_device(wanted: str, gpus: Gpus, dev: Path = Path("/dev")) -> Literal["cpu", "cuda"]:
+def choose_device(wanted: str, gpus: Gpus, dev: Path = Path("/dev")) -> Device:
     if gpus.memory_bytes:
         return "cuda"
-    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if wanted == "cuda" or (any(dev.glob("nvidia[0-9]*")) and not is_hidden):
+    if wanted == "cuda" or _shows_gpu(dev):
         raise StartupError(
             f"torch cannot use a GPU here ({gpus.problem}). Install a CUDA build of torch that matches the "
             "driver that nvidia-smi shows, or update the driver, or pass --device cpu."
         )
     return "cpu"
+
+
+def presume_device(wanted: str, dev: Path = Path("/dev")) -> Device:
+    """The device of engines that another process starts, without asking any driver."""
+    return "cuda" if wanted == "cuda" or (wanted == "auto" and _shows_gpu(dev)) else "cpu"
+
+
+def _shows_gpu(dev: Path) -> bool:
+    return any(dev.glob("nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
 
 
 def claim(device: str, slot: int, num_slots: int) -> torch.device:
@@ -96,13 +113,16 @@ def diagnose(error: Exception, device: torch.device) -> Fault:
         torch.ones(1, device=device).add(1).item()
     except RuntimeError as hidden:
         return Fault(_KIND_OF_CUDA_CODE.get(getattr(hidden, "error_code", 0), FaultKind.DEVICE_ERROR), cause)
-    is_out_of_memory = (
+    return Fault(FaultKind.OOM if _is_out_of_memory(error) else FaultKind.EXCEPTION, cause)
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return (
         isinstance(error, torch.OutOfMemoryError | MemoryError)
-        or code == _CUDA_OUT_OF_MEMORY
+        or getattr(error, "error_code", None) == _CUDA_OUT_OF_MEMORY
         # The CPU allocator and cuBLAS say so only in words.
         or re.search("can't allocate memory|ALLOC_FAILED", str(error)) is not None
     )
-    return Fault(FaultKind.OOM if is_out_of_memory else FaultKind.EXCEPTION, cause)
 
 
 def first_line(error: BaseException) -> str:

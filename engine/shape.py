@@ -32,9 +32,7 @@ class Shape:
     @property
     def num_weights(self) -> int:
         """In the layers' matrices."""
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
-        per_layer = self.hidden_size * (attention + 3 * self.intermediate_size)
-        return per_layer * (self.num_layers + self.num_cross_layers)
+        return Share(self).num_layer_weights * (self.num_layers + self.num_cross_layers)
 
 
 @dataclass(frozen=True)
@@ -62,3 +60,9 @@ class Share:
     def columns(self) -> slice:
         size = self.shape.intermediate_size
         return slice(size * self.rank // self.num_ranks, size * (self.rank + 1) // self.num_ranks)
+
+    @property
+    def num_layer_weights(self) -> int:
+        """In one layer's matrices."""
+        attention = 2 * (len(self.heads) + len(self.kv_heads)) * self.shape.head_dim
+        return self.shape.hidden_size * (attention + 3 * (self.columns.stop - self.columns.start))

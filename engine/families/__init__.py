@@ -29,6 +29,7 @@ FAMILIES: dict[str, type[Family]] = {
 
 _TEXT_TYPES = [model_type for model_type, family in FAMILIES.items() if family is Family]
 _BUILT_IN_DECODERS = ["mllama_text_model", "qwen2_5_vl_text", "qwen3_vl_text"]
+_LENGTH_DEPENDENT_ROPES = ("dynamic", "longrope")
 
 
 def family_for(folder: Path, config: Any, processor_kwargs: dict[str, Any]) -> Family:
@@ -41,10 +42,25 @@ def family_for(folder: Path, config: Any, processor_kwargs: dict[str, Any]) -> F
             f"{name} has a language model of type {decoder_type}, which is not supported. "
             f"Choose one built on {', '.join(_TEXT_TYPES)}."
         )
+    _check_decoder(name, config.get_text_config())
     family = FAMILIES[config.model_type](folder, config, processor_kwargs)
     if processor_kwargs and isinstance(family, VisionFamily):
         _try_settings(family, processor_kwargs)
     return family
+
+
+def _check_decoder(name: str, text_config: Any) -> None:
+    """Refuse the variations that our layers lack. The parity check's short prompt would miss some."""
+    rope = text_config.rope_parameters
+    if rope["rope_type"] in _LENGTH_DEPENDENT_ROPES:
+        reason = f"{rope['rope_type']} rotary scaling, which makes cached keys depend on the text's length"
+    elif rope.get("partial_rotary_factor", 1) != 1:
+        reason = "a partial_rotary_factor, which rotates only part of each head"
+    elif text_config.hidden_act not in ("silu", "swish"):
+        reason = f"the activation {text_config.hidden_act} instead of silu"
+    else:
+        return
+    raise StartupError(f"{name} is not supported with {reason}; choose a model from docs/models.md.")
 
 
 def _try_settings(family: VisionFamily, processor_kwargs: dict[str, Any]) -> None:

@@ -1,0 +1,131 @@
+"""`selfright check`: what a model needs and whether the flags fit. It reads no weights and needs no GPU."""
+
+import argparse
+import os
+
+# These are read when their libraries are imported, below.
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ..contract.errors import StartupError, shown
+from ..contract.settings import Settings
+from ..engine.blueprint import Blueprint
+from ..engine.device import Gpus
+from ..engine.files import commit_of, fetch_weights
+from ..engine.footprint import Footprint
+from ..engine.sizing import bytes_per_slot
+from .conflicts import Conflict, divides_heads, find_conflicts, size_text
+from .loading import guard_for
+from .sources import read_settings
+from .values import read_size
+
+_CARDS_A_REPLICA = 8  # as many as one machine usually has
+_ROWS = {
+    "layers": "Weights: layers",
+    "embeddings": "Weights: embeddings and head",
+    "tower": "Weights: vision tower",
+    "draft": "Weights: draft model",
+    "cache": "Cache: tokens",
+    "image_cache": "Cache: images",
+    "working": "Working memory (estimate)",
+}
+
+
+def run(namespace: argparse.Namespace) -> int:
+    settings, notices = read_settings(vars(namespace), os.environ)
+    blueprint = Blueprint.read(settings, _described_cards(namespace.gpu_memory, settings))
+    conflicts = find_conflicts(blueprint) + _problems_with_files(blueprint)
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    dtype = str(blueprint.dtype).removeprefix("torch.")
+    model_type = blueprint.target.family.config.model_type
+    console.print(f"{settings.model}: {model_type} on {blueprint.device} in {dtype}", soft_wrap=True)
+    if divides_heads(blueprint):
+        footprint = Footprint.of(blueprint)
+        console.print(_memory_table(blueprint, footprint))
+        console.print("\n".join(_what_fits(blueprint, footprint)), end="\n\n", soft_wrap=True)
+    for notice in notices:
+        console.print(f"Note: {notice}", soft_wrap=True)
+    for message, is_fatal in conflicts:
+        label, colour = ("Error", "red") if is_fatal else ("Warning", "yellow")
+        console.print(f"{label}: {message}", style=colour, soft_wrap=True)
+    is_refused = any(conflict.is_fatal for conflict in conflicts)
+    console.print(
+        f"selfright serve {'cannot' if is_refused else 'can'} start with these flags.", style="bold"
+    )
+    return int(is_refused)
+
+
+def _described_cards(text: str | None, settings: Settings) -> Gpus | None:
+    if text is None:
+        return None
+    size = read_size(text)
+    if not isinstance(size, int) or size < 1:
+        raise StartupError(f"--gpu-memory is {shown(text)}; give a size with its unit, such as 40GiB.")
+    if settings.device == "cpu":
+        raise StartupError(
+            "--gpu-memory describes a card, which --device cpu would not use; drop one of them."
+        )
+    return Gpus([size] * max(_CARDS_A_REPLICA, settings.tensor_parallel_size) * settings.data_parallel_size)
+
+
+def _problems_with_files(blueprint: Blueprint) -> list[Conflict]:
+    problems = []
+    try:
+        guard_for(blueprint)
+    except StartupError as error:
+        problems.append(Conflict(str(error)))
+    model, folder = blueprint.settings.model, blueprint.target.folder
+    if commit_of(model, folder) is None:  # a folder, for which fetching only looks at the files' names
+        try:
+            fetch_weights(model, folder, None)
+        except StartupError as error:
+            # People plan with the configuration files before they download the rest.
+            problems.append(Conflict(str(error), is_fatal=False))
+    return problems
+
+
+def _memory_table(blueprint: Blueprint, footprint: Footprint) -> Table:
+    unit = "rank" if blueprint.device == "cpu" else "card"
+    last = blueprint.settings.tensor_parallel_size - 1
+    table = Table("Memory", box=box.SIMPLE_HEAD)
+    titles = [f"{unit} 0", f"{unit} 1" if last == 1 else f"{unit}s 1 to {last}, each"]
+    for title in titles[: len(footprint.ranks)]:
+        table.add_column(title, justify="right")
+    for field, label in _ROWS.items():
+        sizes = [getattr(rank, field) for rank in footprint.ranks]
+        if any(sizes):
+            table.add_row(label, *(size_text(size) if size else "-" for size in sizes))
+    whole = "the machine's " if blueprint.device == "cpu" else ""
+    table.add_row(
+        f"Headroom, of {whole}{size_text(footprint.memory_bytes)}",
+        *map(size_text, footprint.headroom_bytes),
+        style="bold",
+    )
+    return table
+
+
+def _what_fits(blueprint: Blueprint, footprint: Footprint) -> list[str]:
+    capacity, length = footprint.capacity, blueprint.limits.max_model_len
+    token_bytes, image_row_bytes = bytes_per_slot(blueprint)
+    lines = [
+        f"The cache holds {capacity.num_tokens} tokens, at {size_text(token_bytes)} each.",
+        f"Requests of the full {length} tokens that fit at once: "
+        f"{capacity.num_pages // capacity.pages_for(length)}.",
+    ]
+    if not blueprint.takes_images:
+        return lines
+    (width, height), num_tokens, _ = blueprint.target.costliest_image
+    cost = f"The costliest image, {width}x{height}, takes {num_tokens} token{'s' * (num_tokens > 1)}"
+    if not image_row_bytes:
+        return [*lines, f"{cost}, or {size_text(num_tokens * token_bytes)} of the cache."]
+    num_pages = capacity.cross_pages_for(1)
+    return [
+        *lines,
+        f"{cost} and {size_text(num_pages * capacity.page_size * image_row_bytes)} of the image cache, "
+        f"which holds {capacity.num_cross_pages // num_pages} of them.",
+    ]

@@ -1,0 +1,78 @@
+"""Finds the flags under which a model fits its memory, by trying them on its footprint."""
+
+import itertools
+import math
+from typing import Any
+
+from ..engine.blueprint import Blueprint
+from ..engine.footprint import Footprint
+from ..engine.sizing import MIN_PAGES, bytes_for_one_request
+from .flags import flag_of
+
+Changes = dict[str, Any]
+
+_MIB = 2**20
+_SHORTEST_CONTEXT = 2048
+_SMALL_STEP = {"max_num_seqs": 16, "max_num_batched_tokens": 2048}
+
+
+def can_start(footprint: Footprint) -> bool:
+    return footprint.capacity.num_pages >= MIN_PAGES and min(footprint.headroom_bytes) >= 0
+
+
+def fits(blueprint: Blueprint) -> bool:
+    """Whether it starts, with room for a request of full length."""
+    footprint = Footprint.of(blueprint)
+    return can_start(footprint) and footprint.capacity.num_tokens >= blueprint.limits.max_model_len
+
+
+def tensor_parallel_sizes(blueprint: Blueprint) -> list[int]:
+    num_heads = blueprint.target.shape.num_heads
+    return [size for size in range(1, num_heads + 1) if num_heads % size == 0]
+
+
+def find_cure(blueprint: Blueprint) -> str | None:
+    """Flags that fit: on the fewest cards, and then with the longest context."""
+    choices = _more_ranks(blueprint), _narrower(blueprint), _shorter(blueprint), _smaller_steps(blueprint)
+    for parts in itertools.product(*([{}, *each] for each in choices)):
+        changes = {name: value for part in parts for name, value in part.items()}
+        for cache in ({}, *_exact_cache(blueprint.changed(**changes))):
+            if fits(blueprint.changed(**changes, **cache)):
+                return " ".join(_as_flag(*change) for change in (changes | cache).items())
+    return None
+
+
+def _more_ranks(blueprint: Blueprint) -> list[Changes]:
+    assert blueprint.gpus is not None
+    current = blueprint.settings.tensor_parallel_size
+    most = len(blueprint.gpus.memory_bytes) // (blueprint.num_local_ranks // current)
+    return [{"tensor_parallel_size": n} for n in tensor_parallel_sizes(blueprint) if current < n <= most]
+
+
+def _narrower(blueprint: Blueprint) -> list[Changes]:
+    if blueprint.dtype.itemsize == 2:
+        return []
+    return [{"dtype": "bfloat16" if blueprint.device == "cpu" else "auto"}]
+
+
+def _shorter(blueprint: Blueprint) -> list[Changes]:
+    powers = (2**exponent for exponent in reversed(range((blueprint.limits.max_model_len - 1).bit_length())))
+    return [{"max_model_len": length} for length in powers if length >= _SHORTEST_CONTEXT]
+
+
+def _smaller_steps(blueprint: Blueprint) -> list[Changes]:
+    changes = {name: most for name, most in _SMALL_STEP.items() if getattr(blueprint.limits, name) > most}
+    if not blueprint.settings.enable_chunked_prefill:
+        changes.pop("max_num_batched_tokens", None)  # it would refuse the long prompts that are to fit
+    return [changes] if changes else []
+
+
+def _exact_cache(blueprint: Blueprint) -> list[Changes]:
+    # Left to itself, a card's cache already takes all that --gpu-memory-utilization allows.
+    if blueprint.device == "cuda" and blueprint.settings.kv_cache_memory_bytes is None:
+        return []
+    return [{"kv_cache_memory_bytes": math.ceil(bytes_for_one_request(blueprint) / _MIB) * _MIB}]
+
+
+def _as_flag(name: str, value: Any) -> str:
+    return f"{flag_of(name)} {f'{value // _MIB}MiB' if name.endswith('_bytes') else value}"
