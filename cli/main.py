@@ -1,6 +1,7 @@
 """The `selfright` command. A command's module is imported only to run it, so --help needs no torch."""
 
 import argparse
+import contextlib
 import importlib
 import sys
 from collections.abc import Callable, Sequence
@@ -21,6 +22,23 @@ def _add_check_arguments(parser: Parser) -> None:
     add_settings(parser)
 
 
+def _add_chaos_arguments(parser: Parser) -> None:
+    add = parser.add_argument_group("chaos", "--seed picks the requests and the faults.").add_argument
+    add("--duration", type=_positive, default=60, metavar="SECONDS", help="Of faults. Default: 60.")
+    add("--users", type=int, choices=range(1, 65), default=8, metavar="N", help="At once. Default: 8.")
+    add("--patience", type=_positive, default=600, metavar="SECONDS", help="For anything. Default: 600.")
+    add("--out", metavar="FOLDER", help="For the timeline, history and log. Default: chaos-SEED.")
+    add("--history", metavar="FILE", help="Run nothing, and judge this saved history again.")
+    add_settings(parser)
+
+
+def _positive(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < 1e7:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
 def _add_replay_arguments(parser: Parser) -> None:
     parser.add_argument("file", metavar="FILE", help="A file from --incident-dir.")
     parser.add_argument("--model", help="The model, if it is not where it was.")
@@ -32,6 +50,9 @@ COMMANDS = {
     "serve": Command("Serve a model.", "[MODEL] [flags]", add_settings),
     "check": Command(
         "Say what a model needs and whether the flags fit.", "MODEL [flags]", _add_check_arguments
+    ),
+    "chaos": Command(
+        "Break a server under load, and check its promises.", "[MODEL] [flags]", _add_chaos_arguments
     ),
     "replay": Command("Run an incident's requests on a new engine.", "FILE", _add_replay_arguments),
 }
@@ -72,3 +93,7 @@ def _answer_without_command(word: str) -> int:
         print(f"selfright: there is no command {word}; {suggestion(word, COMMANDS)}", file=sys.stderr)
         return 2
     return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -38,7 +38,6 @@ class Engine:
         self._sequences: dict[int, Sequence] = {}
         self._report = Report()
         self._canary_due = time.monotonic() + _CANARY_INTERVAL_S
-        self._ooms_alone = 0
 
     def run(self) -> None:
         while True:
@@ -103,7 +102,8 @@ class Engine:
             if fault.kind != FaultKind.OOM:
                 raise
         else:
-            self._ooms_alone = 0
+            for sequence in step.sequences:
+                sequence.num_ooms_alone = 0
             self._scheduler.budget.note_success()
             return
         # Outside the handler, where the traceback no longer holds the step's tensors.
@@ -167,11 +167,10 @@ class Engine:
             if sequence.finish_reason:
                 self._report_progress(sequence)
         self._scheduler.budget.shrink_below(step.num_tokens, len(step.sequences))
-        is_smallest = len(step.sequences) == 1 and step.num_tokens <= 1
-        self._ooms_alone = self._ooms_alone + 1 if is_smallest else 0
-        if self._ooms_alone >= _OOMS_ALONE_TO_CONVICT:
-            self._convict(step.sequences[0], FaultKind.OOM, "it does not fit in memory even alone")
-            self._ooms_alone = 0
+        first, *others = step.sequences
+        first.num_ooms_alone += not others and step.num_tokens <= 1
+        if first.num_ooms_alone >= _OOMS_ALONE_TO_CONVICT:
+            self._convict(first, FaultKind.OOM, "it does not fit in memory even alone")
             self._scheduler.budget.restore()
 
     def _convict(self, sequence: Sequence, kind: FaultKind, cause: str) -> None:

@@ -55,6 +55,7 @@ class Sequence:
         self.num_published_pages = 0
         self.has_cross_states = False
         self.last_step = 0
+        self.num_ooms_alone = 0  # in a row, in the smallest of steps
         self.nan_at: int | None = None  # the length at which its logits were last not finite
 
         self._digests: list[bytes] = []

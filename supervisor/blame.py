@@ -7,21 +7,23 @@ A device error surfaces later than its cause, so only running suspects apart can
 - After a second, the step's requests are split in two groups, and each is tried alone on the engine.
   A new token acquits a request. A group that fails is split again.
 - A request that fails alone, again and again in the same way, is convicted. Each of those engines had just
-  passed its canary, and the more faults have lately gone unexplained, the more proof it takes.
+  passed its canary, and the more such faults have lately gone unexplained, the more proof it takes.
 - Requests that are acquitted apart and yet fail together again are kept apart until they finish.
 """
 
 from collections import deque
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import NamedTuple
 
 from ..contract.faults import FaultKind
 
-MAX_REPLAYS_WITHOUT_PROGRESS = 24
+MAX_REPLAYS_WITHOUT_PROGRESS = 32
 _SOLO_FAULTS_TO_CONVICT = 2
 _MORE_FOR_KILLS = 3  # the kernel's out-of-memory killer looks like an operator, but so does an operator
-_MOST_FOR_NOISE = 3
+_MOST_FOR_NOISE = 8
 _NOISE_WINDOW_S = 30.0
+_NOISE_WINDOW_RESTARTS = 20  # for a large model, whose faults cannot come quickly
 
 
 class Verdict(Enum):
@@ -38,15 +40,21 @@ class Record:
     was_acquitted: bool = False
 
 
+class _PastFault(NamedTuple):
+    at: float
+    kind: FaultKind | None  # None if the engine itself was unwell
+    suspects: set[int]  # those that have made no progress since
+
+
 class Blame:
     def __init__(self) -> None:
+        self.restart_s = 0.0
         self.records: dict[int, Record] = {}
         self.on_trial: set[int] = set()
         self._groups: deque[set[int]] = deque()
         self._accused: set[int] = set()  # everyone in a group or on trial
         self._quarrels: list[tuple[set[int], set[int]]] = []
-        # Recent faults, each with those of its suspects that have made no progress since.
-        self._faults: deque[tuple[float, set[int]]] = deque(maxlen=64)
+        self._faults: deque[_PastFault] = deque(maxlen=64)
 
     @property
     def is_open(self) -> bool:
@@ -81,8 +89,8 @@ class Blame:
         record = self.records[request]
         if record.strikes:
             record.strikes = record.solo_strikes = 0
-            for _, suspects in self._faults:
-                suspects.discard(request)
+            for fault in self._faults:
+                fault.suspects.discard(request)
         record.has_spoken |= is_token
         if is_token and request in self._accused:
             record.was_acquitted = True
@@ -90,7 +98,7 @@ class Blame:
 
     def note_unhealthy_engine(self, now: float) -> None:
         """A fault that no request can have caused, which casts doubt on the evidence so far."""
-        self._faults.append((now, set()))
+        self._faults.append(_PastFault(now, None, set()))
         for record in self.records.values():
             record.solo_strikes = 0
 
@@ -104,7 +112,7 @@ class Blame:
         verdicts = {
             request: verdict for request in suspects if (verdict := self._judge(request, was_trial, now))
         }
-        self._faults.append((now, set(suspects)))
+        self._faults.append(_PastFault(now, kind, set(suspects)))
         if was_trial or any(self.records[request].strikes > 1 for request in suspects):
             self._split(suspects - verdicts.keys())
         for request, verdict in verdicts.items():
@@ -134,7 +142,11 @@ class Blame:
 
     def _judge(self, request: int, was_trial: bool, now: float) -> Verdict | None:
         record = self.records[request]
-        noise = sum(not suspects and now - at < _NOISE_WINDOW_S for at, suspects in self._faults)
+        since = now - max(_NOISE_WINDOW_S, _NOISE_WINDOW_RESTARTS * self.restart_s)
+        noise = sum(
+            fault.at > since and fault.kind in (None, record.solo_kind) and not fault.suspects
+            for fault in self._faults
+        )
         needed = _SOLO_FAULTS_TO_CONVICT + min(noise, _MOST_FOR_NOISE)
         needed += _MORE_FOR_KILLS if record.solo_kind == FaultKind.KILLED else 0
         if was_trial and record.solo_strikes >= needed:
@@ -145,7 +157,11 @@ class Blame:
         for request in suspects:
             self._release(request)
         ordered = sorted(suspects, key=lambda request: (self.records[request].strikes, request))
-        left, right = set(ordered[: len(ordered) // 2]), set(ordered[len(ordered) // 2 :])
+        # Streams that were doing well until newcomers joined them are likely innocent, and go first.
+        left = {request for request in suspects if self.records[request].has_spoken}
+        if not left or left == suspects:
+            left = set(ordered[: len(ordered) // 2])
+        right = suspects - left
         if all(any(self.records[request].was_acquitted for request in side) for side in (left, right)):
             self._quarrels.append((set(left), set(right)))
         self.accuse(left)

@@ -23,6 +23,10 @@ class Engine(Protocol):
     @property
     def pids(self) -> list[int]: ...
 
+    @property
+    def node(self) -> str | None:
+        """The machine that those processes are on, if it is not this one."""
+
     def send(self, message: Submit | Cancel | Arm) -> None: ...
 
     async def receive(self) -> Event:

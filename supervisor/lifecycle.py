@@ -38,6 +38,7 @@ class Replica:
         self.num_useless = 0
         self.step: frozenset[int] | None = None  # the requests in the step that is running
         self.loads: dict[int, int] = {}  # the requests that it has, with their numbers of jobs
+        self.started_at = 0.0
         self._start_at = float("-inf")
         self._ready_at = 0.0
         self._has_worked = False
@@ -54,8 +55,9 @@ class Replica:
     def is_due(self, now: float) -> bool:
         return self.state in (State.WAITING, State.FENCED) and now >= self._start_at
 
-    def start(self) -> None:
+    def start(self, now: float) -> None:
         self._enter(State.STARTING)
+        self.started_at = now
         self._has_worked = False
 
     def become_ready(self, now: float) -> None:

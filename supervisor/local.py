@@ -53,6 +53,8 @@ class LocalHost:
 
 
 class LocalEngine:
+    node = None
+
     def __init__(
         self, ranks: list[Child], first_slot: int, baseline: Baseline | None, watchdog: Watchdog
     ) -> None:

@@ -110,6 +110,7 @@ class Policy:
 
     def engine_ready(self, replica: int, now: float) -> None:
         self.replicas[replica].become_ready(now)
+        self._blame.restart_s = now - self.replicas[replica].started_at
         if self.replicas[replica] is self._court and self._lost_since is not None:
             self._recess = _Recess(now - self._lost_since, now + _LONGEST_RECESS_S)
             self._lost_since = None
@@ -146,7 +147,7 @@ class Policy:
         self._replace_next()
         for replica in self.replicas:
             if replica.is_due(now):
-                replica.start()
+                replica.start(now)
                 self._actions.append(StartEngine(replica.index))
         ready = [replica for replica in self.replicas if replica.state == State.READY]
         if self._blame.has_accused and not self._blame.is_open and not self._blame.on_trial:

@@ -1,0 +1,219 @@
+"""The promises, each as a function from a history to what breaks it."""
+
+import statistics
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+from ..contract.errors import Code
+from ..contract.faults import FaultKind
+from .differences import differences, is_tie, references
+from .history import Attempt, History
+
+_LONGEST_EXCUSED_OUTAGE_S = 8.0  # the server's five seconds, and time for the samples
+_MEMORY_GROWTH, _MEMORY_SLACK_BYTES = 1.1, 16 * 2**20
+_IDLE_GAUGES = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
+_CURED_IN_PLACE = (FaultKind.OOM, FaultKind.NAN)
+
+
+def every_request_ends_once(history: History) -> Iterator[str]:
+    for name, attempt in _named(history):
+        num_choices = history.cases[attempt.case].body.get("n", 1)
+        counts = [len(said.finish_reasons) for said in attempt.choices.values()]
+        if len(attempt.endings) != 1 or attempt.endings[0] in ("cut off", "timed out"):
+            yield f"{name} ended with {attempt.endings}"
+        elif attempt.endings == ["done"] and counts != [1] * num_choices:
+            yield f"the {num_choices} choices of {name} finished {counts} times"
+
+
+def answers_equal_the_undisturbed(history: History) -> Iterator[str]:
+    undisturbed = references(history)
+    tied = {(each.attempt, each.choice) for each in differences(history) if is_tie(history, each)}
+    for number, (name, attempt) in enumerate(_named(history)):
+        if attempt.purpose == "reference":
+            deserved = history.cases[attempt.case].refusal or "done"
+            if attempt.endings != [deserved]:
+                yield f"undisturbed, {name} ended with {attempt.endings} and not {deserved}"
+        elif attempt.purpose == "load":
+            excused = {index for index in attempt.choices if (number, index) in tied}
+            yield from (f"{name} {how}" for how in _deviations(attempt, undisturbed[attempt.case], excused))
+
+
+def only_poison_is_quarantined(history: History) -> Iterator[str]:
+    for name, attempt in _named(history):
+        if (attempt.purpose in ("poison", "retry")) != (Code.REQUEST_QUARANTINED in attempt.endings):
+            yield f"{name} ended with {attempt.endings}"
+
+
+def health_tells_the_truth(history: History) -> Iterator[str]:
+    last_up_at: float | None = None
+    num_restarts = 0
+    for sample in history.samples:
+        if history.draining_at is not None and sample.at >= history.draining_at:
+            if sample.health == 200 and sample.at > history.draining_at + 1:
+                yield f"/health said 200 at {sample.at} s, during the drain"
+            continue
+        was_down = sample.num_ready == 0 and sample.num_restarts == num_restarts
+        last_up_at, num_restarts = last_up_at if was_down else sample.at, sample.num_restarts
+        is_open = history.ready_at is not None and sample.at > history.ready_at
+        if sample.live != 200:
+            yield f"/health/live said {sample.live} at {sample.at} s"
+        if sample.health != 200 and sample.num_ready and is_open:
+            yield f"/health said {sample.health} at {sample.at} s, with an engine ready"
+        # An engine may have become ready just after the sample counted them.
+        is_long_down = last_up_at is None or sample.at - last_up_at > _LONGEST_EXCUSED_OUTAGE_S
+        if sample.health == 200 and is_long_down and not _is_up_soon_after(history, sample.at):
+            yield f"/health said 200 at {sample.at} s, long after any engine was ready"
+
+
+def metrics_match_what_happened(history: History) -> Iterator[str]:
+    if history.after is None:
+        return
+    for series, (fewest, most) in _expected_counts(history).items():
+        if not fewest <= (count := _total(history.after.metrics, series)) <= most:
+            yield f"{series} is {count:g}, but must be from {fewest:g} to {most:g}"
+
+
+def nothing_leaks(history: History) -> Iterator[str]:
+    if history.before and (after := history.after):
+        if after.num_descriptors > history.before.num_descriptors:
+            yield f"descriptors went from {history.before.num_descriptors} to {after.num_descriptors}"
+        if len(after.stray_processes) > len(history.before.stray_processes):
+            yield f"/status does not know the processes {after.stray_processes}"
+        yield from (
+            f"{name} is {after.metrics[name]:g} when idle" for name in _IDLE_GAUGES if after.metrics[name]
+        )
+    if remains := history.remains:
+        if remains.exit_code != 0:
+            yield f"after SIGTERM the server's exit status was {remains.exit_code}"
+        if remains.processes or remains.files:
+            yield f"the server left {[*remains.processes, *remains.files]} behind"
+
+
+def memory_is_flat(history: History) -> Iterator[str]:
+    for process, (early, late) in memory_trend(history).items():
+        if late > early * _MEMORY_GROWTH + _MEMORY_SLACK_BYTES:
+            yield f"the {process} grew from {early / 1e6:.0f} to {late / 1e6:.0f} MB"
+
+
+def the_run_is_complete(history: History) -> Iterator[str]:
+    yield from history.mishaps
+
+
+CHECKERS: tuple[Callable[[History], Iterator[str]], ...] = (
+    the_run_is_complete,
+    every_request_ends_once,
+    answers_equal_the_undisturbed,
+    only_poison_is_quarantined,
+    health_tells_the_truth,
+    metrics_match_what_happened,
+    nothing_leaks,
+    memory_is_flat,
+)
+
+
+class Verdict(NamedTuple):
+    outcome: Literal["pass", "fail", "unknown"]
+    findings: dict[str, list[str]]  # by promise
+    summary: str
+
+
+def judge(history: History) -> Verdict:
+    """A run in which no fault met a request has proved nothing."""
+    findings = {checker.__name__.replace("_", " "): list(checker(history)) for checker in CHECKERS}
+    metrics = history.after.metrics if history.after else {}
+    num_resumed = _total(metrics, "selfright_requests_resumed_total")
+    num_ties = sum(is_tie(history, difference) for difference in differences(history))
+    summary = (
+        f"{len(history.attempts)} requests, {_total(metrics, 'selfright_engine_faults_total'):.0f} faults, "
+        f"{_total(metrics, 'selfright_engine_restarts_total'):.0f} restarts, {num_resumed:.0f} resumptions, "
+        f"{_total(metrics, 'selfright_requests_quarantined_total'):.0f} quarantined, {num_ties} verified ties"
+    )
+    for process, (early, late) in memory_trend(history).items():
+        summary += f", {process} {early / 1e6:.0f} to {late / 1e6:.0f} MB"
+    is_proof = num_resumed > 0 and history.remains is not None
+    return Verdict("fail" if any(findings.values()) else "pass" if is_proof else "unknown", findings, summary)
+
+
+def memory_trend(history: History) -> dict[str, tuple[int, int]]:
+    """Resident bytes in the second and the last quarter of the run, while an engine was ready."""
+    ready = [sample for sample in history.samples if sample.num_ready and sample.launcher_bytes]
+    if not (quarter := len(ready) // 4):
+        return {}
+    early, late = ready[quarter : 2 * quarter], ready[-quarter:]
+    return {
+        "gateway": (
+            statistics.median_low(sample.gateway_bytes for sample in early),
+            statistics.median_low(sample.gateway_bytes for sample in late),
+        ),
+        # It is small while it loads again, so its median would mislead.
+        "launcher": (
+            max(sample.launcher_bytes for sample in ready[: 2 * quarter]),
+            max(sample.launcher_bytes for sample in late),
+        ),
+    }
+
+
+def _named(history: History) -> Iterator[tuple[str, Attempt]]:
+    for number, attempt in enumerate(history.attempts):
+        yield f"request {number} ({history.cases[attempt.case].name}, at {attempt.began_at} s)", attempt
+
+
+def _deviations(attempt: Attempt, reference: Attempt, excused: set[int]) -> Iterator[str]:
+    has_hung_up = attempt.endings == ["hung up"]
+    if not has_hung_up and attempt.endings != reference.endings:
+        yield f"ended with {attempt.endings} and not {reference.endings}"
+        return
+    for index in reference.choices.keys() & attempt.choices.keys() - excused:
+        said, expected = attempt.choices[index], reference.choices[index]
+        is_start = (
+            expected.text.startswith(said.text)
+            and expected.token_ids[: len(said.token_ids)] == said.token_ids
+        )
+        if not (is_start if has_hung_up else said == expected):
+            yield f"said {said.text!r} and not {expected.text!r}"
+    if not has_hung_up and not excused and attempt.usage != reference.usage:
+        yield f"has the usage {attempt.usage} and not {reference.usage}"
+
+
+def _is_up_soon_after(history: History, at: float) -> bool:
+    following = next((sample for sample in history.samples if sample.at > at), None)
+    before = next(sample for sample in history.samples if sample.at == at)
+    return following is not None and (following.num_ready > 0 or following.num_restarts > before.num_restarts)
+
+
+def _expected_counts(history: History) -> dict[str, tuple[float, float]]:
+    assert history.after is not None
+    assert history.census_at is not None
+    metrics = history.after.metrics
+    attempts = [attempt for attempt in history.attempts if attempt.began_at < history.census_at]
+    blows = [blow for blow in history.blows if blow.at < history.census_at]
+    expected: dict[str, tuple[float, float]] = {}
+    for kind in FaultKind:
+        bounds = [blow.causes[kind] for blow in blows if kind in blow.causes]
+        expected[f"selfright_engine_faults_total/{kind}"] = (
+            sum(b[0] for b in bounds),
+            sum(b[1] for b in bounds),
+        )
+    endings = Counter(ending for attempt in attempts for ending in attempt.endings)
+    expected |= {f"selfright_guard_rejections_total/{code}": (endings[code], endings[code]) for code in Code}
+
+    num_fatal = sum(
+        _total(metrics, f"selfright_engine_faults_total/{k}") for k in FaultKind if k not in _CURED_IN_PLACE
+    )
+    num_engines = sum(series.startswith("selfright_engine_up/") for series in metrics)
+    num_restarts = num_fatal + num_engines * sum(blow.name == "reload" for blow in blows)
+    num_poisons = sum(attempt.purpose == "poison" for attempt in attempts)
+    heard = sum(len(said.token_ids) for attempt in attempts for said in attempt.choices.values())
+    bodies = [history.cases[attempt.case].body for attempt in attempts if attempt.endings == ["hung up"]]
+    unheard = sum(body["max_tokens"] * body.get("n", 1) for body in bodies)
+    return expected | {
+        "selfright_engine_up": (num_engines, num_engines),
+        "selfright_engine_restarts_total": (num_restarts, num_restarts),
+        "selfright_requests_quarantined_total": (num_poisons, num_poisons),
+        "vllm:generation_tokens_total": (heard, heard + unheard),
+    }
+
+
+def _total(metrics: dict[str, float], series: str) -> float:
+    return sum(value for name, value in metrics.items() if name == series or name.startswith(f"{series}/"))

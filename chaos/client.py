@@ -1,0 +1,81 @@
+"""Sends one case, in one manner, and writes down all that comes back. It judges nothing."""
+
+import asyncio
+import json
+from typing import Any
+
+import aiohttp
+
+from .history import Attempt, History, Manner, Purpose, Said
+from .subject import Subject
+
+_EVENTS_BEFORE_HANGING_UP = 3
+_SLOW_READ_S = 0.02
+
+
+class Client:
+    def __init__(self, subject: Subject, history: History, timeout_s: float) -> None:
+        self._subject = subject
+        self._history = history
+        self._timeout = aiohttp.ClientTimeout(total=timeout_s)
+
+    async def send(self, case: int, purpose: Purpose, manner: Manner, lane: int, **fields: object) -> Attempt:
+        attempt = Attempt(case=case, purpose=purpose, manner=manner, lane=lane, began_at=self._subject.now())
+        self._history.attempts.append(attempt)
+        route, body = self._history.cases[case].route, self._history.cases[case].body | fields
+        if manner != "whole":
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
+        try:
+            async with self._subject.http.post(
+                self._subject.url + route, json=body, timeout=self._timeout
+            ) as reply:
+                if reply.content_type == "text/event-stream":
+                    await self._listen(attempt, reply)
+                else:
+                    self._hear(attempt, await reply.json())
+                    attempt.endings += ["done"] if reply.status == 200 else []
+        except TimeoutError:
+            attempt.endings.append("timed out")
+        except (aiohttp.ClientError, ValueError):
+            attempt.endings.append("cut off")
+        attempt.ended_at = self._subject.now()
+        return attempt
+
+    async def _listen(self, attempt: Attempt, reply: aiohttp.ClientResponse) -> None:
+        async for line in reply.content:
+            if not (data := line.removeprefix(b"data: ").strip()):
+                continue
+            if data == b"[DONE]":
+                has_failed = attempt.endings and attempt.endings[-1] != "done"
+                attempt.endings += [] if has_failed else ["done"]
+                continue
+            self._hear(attempt, json.loads(data))
+            if attempt.manner == "slow":
+                await asyncio.sleep(_SLOW_READ_S)
+            if (
+                attempt.manner == "hang_up"
+                and len(attempt.heard_at) > _EVENTS_BEFORE_HANGING_UP
+                and not attempt.endings
+            ):
+                attempt.endings.append("hung up")
+                reply.close()
+                return
+
+    def _hear(self, attempt: Attempt, event: dict[str, Any]) -> None:
+        attempt.heard_at.append(self._subject.now())
+        if "error" in event:
+            attempt.endings.append(event["error"]["code"])
+            return
+        if usage := event.get("usage"):
+            attempt.usage = usage["prompt_tokens"], usage["completion_tokens"]
+        for choice in event["choices"]:
+            said = attempt.choices.setdefault(choice["index"], Said())
+            said.text += choice.get("text") or _words(choice.get("delta") or choice.get("message") or {})
+            said.token_ids += choice.get("token_ids", [])
+            said.finish_reasons += [choice["finish_reason"]] if choice["finish_reason"] else []
+
+
+def _words(message: dict[str, Any]) -> str:
+    functions = [call["function"] for call in message.get("tool_calls", [])]
+    calls = [function.get("name", "") + function["arguments"] for function in functions]
+    return "".join([message.get("reasoning") or "", message.get("content") or "", *calls])

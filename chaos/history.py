@@ -1,0 +1,117 @@
+"""Everything that a chaos run saw. The checkers and the timeline read this and nothing else.
+
+Times are seconds since the server was started.
+"""
+
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from ..contract.errors import StartupError
+
+VERSION = 1
+
+Manner = Literal["whole", "stream", "slow", "hang_up"]
+Purpose = Literal["reference", "load", "poison", "retry", "probe"]
+
+
+class Case(msgspec.Struct, frozen=True):
+    """A request that is sent many times."""
+
+    name: str
+    route: str
+    body: dict[str, Any]
+    refusal: str | None = None  # the error code that it deserves
+
+
+class Said(msgspec.Struct):
+    """One choice."""
+
+    text: str = ""
+    token_ids: list[int] = []
+    finish_reasons: list[str] = []  # exactly one, if all is well
+
+
+class Attempt(msgspec.Struct, kw_only=True, omit_defaults=True):
+    case: int
+    purpose: Purpose
+    manner: Manner
+    lane: int
+    began_at: float
+    ended_at: float = 0.0
+    # In order, each of: "done", an error code, "hung up", "cut off", "timed out".
+    endings: list[str] = []
+    choices: dict[int, Said] = {}
+    usage: tuple[int, int] | None = None  # prompt and completion tokens
+    heard_at: list[float] = []
+    probe_of: tuple[int, int] | None = None  # the attempt and choice whose difference it tests for a tie
+
+
+class Blow(msgspec.Struct, frozen=True):
+    """One act of the nemesis, with the fewest and most faults of each kind that it may cause."""
+
+    name: str
+    at: float
+    ended_at: float
+    causes: dict[str, tuple[int, int]] = {}
+
+
+class Sample(msgspec.Struct, frozen=True):
+    at: float
+    live: int  # the statuses of /health/live and /health; 0 if there was no answer
+    health: int
+    num_ready: int  # engines, just before that
+    num_restarts: int
+    gateway_bytes: int
+    launcher_bytes: int
+
+
+class Census(msgspec.Struct, frozen=True):
+    """What an idle server holds."""
+
+    num_descriptors: int  # the gateway's, but for connections and those of its children
+    stray_processes: list[int]
+    metrics: dict[str, float]
+
+
+class Remains(msgspec.Struct, frozen=True):
+    exit_code: int | None
+    processes: list[int]
+    files: list[str]  # temporary, or shared memory
+
+
+class History(msgspec.Struct, kw_only=True):
+    version: int = VERSION
+    model: str
+    seed: int
+    cases: list[Case] = []
+    attempts: list[Attempt] = []
+    blows: list[Blow] = []
+    samples: list[Sample] = []
+    ready_at: float | None = None
+    draining_at: float | None = None
+    before: Census | None = None
+    after: Census | None = None
+    census_at: float | None = None  # of `after`
+    remains: Remains | None = None
+    mishaps: list[str] = []  # whatever cut the run short
+
+    def save(self, path: Path) -> None:
+        path.write_bytes(msgspec.json.encode(self))
+
+    @classmethod
+    def load(cls, path: Path) -> "History":
+        try:
+            data = path.read_bytes()
+            if (version := msgspec.json.decode(data, type=_Header).version) > VERSION:
+                raise StartupError(f"{path} has format version {version}; upgrade Selfright to read it.")
+            return msgspec.json.decode(data, type=cls)
+        except (OSError, msgspec.DecodeError) as error:
+            raise StartupError(
+                f"{path} cannot be read ({error}); give a chaos run's history.json."
+            ) from error
+
+
+class _Header(msgspec.Struct):
+    version: int

@@ -1,0 +1,175 @@
+"""One run: start a server, learn its undisturbed answers, break it under load, heal it, and drain it."""
+
+import asyncio
+import contextlib
+import random
+import signal
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import psutil
+
+from .client import Client
+from .differences import differences
+from .history import History, Manner, Sample
+from .nemesis import Nemesis
+from .subject import Mishap, Subject
+from .workload import Workload
+
+_SAMPLE_S = 0.25
+_REFERENCE_SHARE = 0.1  # of the duration
+_MAX_CASES = 200
+_MAX_PROBES = 64
+_MANNERS: tuple[Manner, ...] = ("stream",) * 6 + ("whole", "whole", "slow", "hang_up")
+_SETTLED_SAMPLES = 3
+# Logits that are recomputed differ by less than this.
+_TIE_IN_FLOAT32, _TIE_IN_HALF_PRECISION = 0.002, 0.25
+
+
+class Plan(NamedTuple):
+    duration_s: float
+    num_users: int
+    patience_s: float  # the longest that anything is waited for
+
+
+class Run:
+    def __init__(self, subject: Subject, history: History, plan: Plan, show: Callable[[str], None]) -> None:
+        self._subject = subject
+        self._history = history
+        self._plan = plan
+        self._show = show
+        self._client = Client(subject, history, plan.patience_s)
+        self._nemesis = Nemesis(subject, history, self._client, plan.patience_s)
+        self._phase = "starting the server"
+
+    async def perform(self) -> None:
+        subject, history = self._subject, self._history
+        sampler = asyncio.create_task(self._sample())
+        try:
+            await subject.until(subject.find_url, "the port to open", self._plan.patience_s)
+            await self._nemesis.spoil_start()
+            status = await self._settle()
+            history.ready_at = subject.now()
+            workload = Workload(history.seed, has_images=status["accepts_images"])
+            await self._learn(workload)
+            await self._settle()
+            history.before = await subject.census()
+            await self._storm(workload)
+            await self._probe_ties(await self._settle())
+            await self._settle()
+            history.after, history.census_at = await subject.census(), subject.now()
+            await self._drain()
+        except Mishap as mishap:
+            history.mishaps.append(str(mishap))
+        finally:
+            sampler.cancel()
+
+    async def _learn(self, workload: Workload) -> None:
+        self._phase = "learning the undisturbed answers"
+        cases, stop_at = self._history.cases, self._subject.now() + _REFERENCE_SHARE * self._plan.duration_s
+        for case in workload.cases():
+            if len(cases) >= _MAX_CASES or (
+                len(cases) >= workload.num_kinds and self._subject.now() > stop_at
+            ):
+                return
+            cases.append(case)
+            await self._client.send(len(cases) - 1, "reference", "whole", 0)
+
+    async def _storm(self, workload: Workload) -> None:
+        self._phase = "breaking it under load"
+        num_cases, is_over = len(self._history.cases), False
+
+        async def use(lane: int) -> None:
+            chance = random.Random(f"user {self._history.seed} {lane}")
+            while not is_over:
+                # Some prompts are found in the prefix cache, and some are not.
+                salt = chance.choice(["", f"{chance.random()}"])
+                await self._client.send(
+                    chance.randrange(num_cases), "load", chance.choice(_MANNERS), lane, cache_salt=salt
+                )
+
+        users = asyncio.gather(*map(use, range(self._plan.num_users)))
+        try:
+            await self._nemesis.run(workload, self._subject.now() + self._plan.duration_s)
+            is_over, self._phase = True, "letting it heal"
+            await users
+        finally:
+            users.cancel()
+
+    async def _probe_ties(self, status: dict[str, Any]) -> None:
+        """If a difference is a near-tie, the least nudge turns the undisturbed answer into the other."""
+        nudge = _TIE_IN_FLOAT32 if "float32" in status["engines"][0]["device"] else _TIE_IN_HALF_PRECISION
+        for difference in differences(self._history)[:_MAX_PROBES]:
+            bias = {str(difference.got): nudge, str(difference.expected): -nudge}
+            case = self._history.attempts[difference.attempt].case
+            probe = await self._client.send(case, "probe", "whole", 0, logit_bias=bias)
+            probe.probe_of = difference.attempt, difference.choice
+
+    async def _drain(self) -> None:
+        """SIGTERM while streams run, and one more fault."""
+        self._phase = "draining"
+        subject, history = self._subject, self._history
+        references = [attempt for attempt in history.attempts if attempt.purpose == "reference"]
+        longest = max(references, key=lambda attempt: attempt.usage[1] if attempt.usage else 0)
+        first = len(history.attempts)
+        lanes = range(self._plan.num_users)
+        streams = asyncio.gather(*(self._client.send(longest.case, "load", "stream", lane) for lane in lanes))
+
+        async def have_begun() -> bool:
+            begun = [attempt for attempt in history.attempts[first:] if attempt.heard_at or attempt.endings]
+            return len(begun) == len(lanes)
+
+        await subject.until(have_begun, "the last streams to begin", self._plan.patience_s)
+        history.draining_at = subject.now()
+        subject.gateway.send_signal(signal.SIGTERM)
+        await self._nemesis.spoil_drain()
+        await streams
+        history.remains = await subject.remains(self._plan.patience_s)
+
+    async def _settle(self) -> dict[str, Any]:
+        """Wait until the server is whole and idle, and its processes have stopped coming and going."""
+        seen: list[object] = []
+
+        async def look() -> dict[str, Any] | None:
+            status = await self._subject.status()
+            if status.get("state") != "ready" or any(
+                engine["state"] != "ready" for engine in status["engines"]
+            ):
+                return None
+            await asyncio.sleep(_SAMPLE_S)
+            seen.append((status["engines"], status["guard_pids"], status["launcher_pid"], status["load"]))
+            return status if seen[-_SETTLED_SAMPLES:] == seen[-1:] * _SETTLED_SAMPLES else None
+
+        return await self._subject.until(look, "the server to be ready", self._plan.patience_s)
+
+    async def _sample(self) -> None:
+        subject, history = self._subject, self._history
+        while True:
+            await asyncio.sleep(_SAMPLE_S)
+            if not subject.url:
+                continue
+            status = await subject.status()
+            engines = status.get("engines", [])
+            (live, _), (health, _) = (
+                await subject.ask("GET", "/health/live"),
+                await subject.ask("GET", "/health"),
+            )
+            history.samples.append(
+                Sample(
+                    at=subject.now(),
+                    live=live,
+                    health=health,
+                    num_ready=sum(engine["state"] == "ready" for engine in engines),
+                    num_restarts=sum(engine["restarts"] for engine in engines),
+                    gateway_bytes=_resident_bytes(subject.gateway.pid),
+                    launcher_bytes=_resident_bytes(status.get("launcher_pid")),
+                )
+            )
+            num_faults = status["totals"]["faults"] if status else 0
+            self._show(f"{self._phase}: {len(history.attempts)} requests, {num_faults} faults")
+
+
+def _resident_bytes(pid: int | None) -> int:
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).memory_info().rss if pid else 0
+    return 0

@@ -1,0 +1,153 @@
+"""The server under test, as it looks from outside: a port, a log and a tree of processes."""
+
+import asyncio
+import contextlib
+import json
+import os
+import subprocess
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import aiohttp
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from .history import Census, Remains
+
+Found = TypeVar("Found")
+
+_POLL_S = 0.02
+_ANSWER_TIMEOUT = aiohttp.ClientTimeout(total=30)
+_DESCRIPTORS_PER_CHILD = 3  # its channel, its output and its lifeline
+
+
+class Mishap(Exception):
+    """The run cannot go on."""
+
+
+class Subject:
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], log: Path, scratch: Path
+    ) -> None:
+        self.url = ""
+        self.http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        self._log = log
+        self._scratch = scratch
+        self._started_at = time.monotonic()
+        with log.open("wb") as file:
+            environment = {**environment, "TMPDIR": str(scratch)}
+            self.gateway = psutil.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                env=environment,
+                start_new_session=True,
+            )
+        self._family: set[psutil.Process] = set()
+        self._shared_memory: set[str] = set()
+
+    def now(self) -> float:
+        return round(time.monotonic() - self._started_at, 3)
+
+    async def until(self, look: Callable[[], Awaitable[Found | None]], what: str, timeout_s: float) -> Found:
+        deadline = self.now() + timeout_s
+        while not (found := await look()):
+            if self.gateway.poll() is not None:
+                raise Mishap(f"the server exited with status {self.gateway.returncode}: {self._last_words()}")
+            if self.now() > deadline:
+                raise Mishap(f"waited {timeout_s:g} s for {what}")
+            await asyncio.sleep(_POLL_S)
+        return found
+
+    async def find_url(self) -> str:
+        self.url = next((record["url"] for record in self._records() if record["event"] == "listening"), "")
+        return self.url
+
+    async def status(self) -> dict[str, Any]:
+        """Empty if there is no answer."""
+        _, body = await self.ask("GET", "/status")
+        return dict(json.loads(body or "{}"))
+
+    async def ask(self, method: str, route: str, body: object = None) -> tuple[int, str]:
+        try:
+            async with self.http.request(
+                method, self.url + route, json=body, timeout=_ANSWER_TIMEOUT
+            ) as response:
+                return response.status, await response.text()
+        except (aiohttp.ClientError, TimeoutError):
+            return 0, ""
+
+    def own(self, pid: int | None) -> psutil.Process | None:
+        """The process, if it is the server's own. A pid from another machine means nothing here."""
+        return next((process for process in self._descendants() if process.pid == pid), None)
+
+    def note_family(self) -> None:
+        """Remember the processes and their shared memory, to see later that all of it has gone."""
+        self._family = {process for process in self._family if process.is_running()} | set(
+            self._descendants()
+        )
+        for process in self._family:
+            with contextlib.suppress(OSError):
+                mapped = Path(f"/proc/{process.pid}/maps").read_text().split()
+                self._shared_memory.update(word for word in mapped if word.startswith("/dev/shm/"))
+
+    async def census(self) -> Census:
+        status, (_, metrics) = await self.status(), await self.ask("GET", "/metrics")
+        engine_pids = [pid for engine in status["engines"] for pid in engine["pids"]]
+        known = {status["launcher_pid"], *status["guard_pids"], *engine_pids}
+        present = {process.pid for process in self._descendants()}
+        num_connections = sum(
+            each.laddr[1] == self._port for each in self.gateway.net_connections("tcp") if each.laddr
+        )
+        return Census(
+            num_descriptors=self.gateway.num_fds()
+            - num_connections
+            - _DESCRIPTORS_PER_CHILD * len(present & known),
+            stray_processes=sorted(present - known),
+            metrics={
+                _series(sample.name, sample.labels): sample.value
+                for family in text_string_to_metric_families(metrics)
+                for sample in family.samples
+                if not sample.name.endswith("_bucket")
+            },
+        )
+
+    async def remains(self, timeout_s: float) -> Remains:
+        with contextlib.suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
+            await asyncio.to_thread(self.gateway.wait, timeout_s)
+        files = [*map(str, self._scratch.glob("selfright-*")), *filter(os.path.exists, self._shared_memory)]
+        return Remains(
+            self.gateway.returncode, [each.pid for each in self._family if each.is_running()], files
+        )
+
+    async def close(self) -> None:
+        await self.http.close()
+        if self.gateway.poll() is None:
+            self.gateway.kill()
+            self.gateway.wait()
+
+    @property
+    def _port(self) -> int:
+        return int(self.url.rpartition(":")[2])
+
+    def _descendants(self) -> list[psutil.Process]:
+        try:
+            return self.gateway.children(recursive=True)
+        except psutil.Error:
+            return []
+
+    def _records(self) -> list[dict[str, Any]]:
+        lines = self._log.read_text(errors="replace").split("\n")[:-1]
+        return [json.loads(line) for line in lines if line.startswith("{")]
+
+    def _last_words(self) -> str:
+        reasons = [record["reason"] for record in self._records() if record["event"] == "cannot serve"]
+        return str(reasons[-1]) if reasons else f"see {self._log}"
+
+
+def _series(name: str, labels: dict[str, str]) -> str:
+    """Such as `selfright_engine_faults_total/hang`."""
+    return "/".join([name, *(value for label, value in labels.items() if label != "model_name")])

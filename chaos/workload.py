@@ -1,0 +1,122 @@
+"""The seeded requests: text, images, schemas, tools, several choices, and some that must be refused."""
+
+import base64
+import io
+import itertools
+import random
+from collections.abc import Iterator
+from typing import Any
+
+from PIL import Image
+
+from .history import Case
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+POISON_SEEDS = 2**40  # and above; ordinary cases have lower ones
+
+_WORDS = ("boat", "keel", "storm", "crew", "harbour", "wave", "rope", "tide", "lantern", "café", "海", "⛵")
+_VESSEL = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 8},
+        "masts": {"type": "integer", "minimum": 0, "maximum": 9},
+        "hull": {"enum": ["wood", "steel"]},
+    },
+    "required": ["name", "masts", "hull"],
+    "additionalProperties": False,
+}
+
+
+class Workload:
+    def __init__(self, seed: int, *, has_images: bool) -> None:
+        self._random = random.Random(f"workload {seed}")
+        self._makers = [self._text, self._schema, self._choices, self._tool, self._bad, self._completion]
+        if has_images:
+            self._makers.insert(1, self._image)
+        self._poison_seeds = itertools.count(POISON_SEEDS)
+
+    @property
+    def num_kinds(self) -> int:
+        return len(self._makers)
+
+    def cases(self) -> Iterator[Case]:
+        """Each kind in turn, without end."""
+        return (make() for make in itertools.cycle(self._makers))
+
+    def poison(self) -> Case:
+        """Harmless, until a fault is tied to its seed."""
+        return Case(
+            "poison", CHAT, self._chat(self._sentence(), seed=next(self._poison_seeds)), "request_quarantined"
+        )
+
+    def _text(self) -> Case:
+        extra = self._random.choice(
+            [{}, {"stop": ["the", "rs"]}, {"frequency_penalty": 0.5, "min_tokens": 8}]
+        )
+        return Case("text", CHAT, self._chat(self._sentence(), **extra))
+
+    def _choices(self) -> Case:
+        return Case("choices", CHAT, self._chat(self._sentence(), n=3, temperature=1))
+
+    def _completion(self) -> Case:
+        # It repeats itself, which gives speculation something to guess.
+        return Case("completion", COMPLETIONS, self._sampling() | {"prompt": self._sentence() * 3})
+
+    def _schema(self) -> Case:
+        response_format = {"type": "json_schema", "json_schema": {"name": "vessel", "schema": _VESSEL}}
+        return Case(
+            "schema", CHAT, self._chat(self._sentence(), response_format=response_format, max_tokens=64)
+        )
+
+    def _tool(self) -> Case:
+        tools = [{"type": "function", "function": {"name": "launch", "parameters": _VESSEL}}]
+        return Case(
+            "tool", CHAT, self._chat(self._sentence(), tools=tools, tool_choice="required", max_tokens=80)
+        )
+
+    def _image(self) -> Case:
+        blur = Image.frombytes("RGB", (4, 4), self._random.randbytes(48)).resize(
+            (96, 64), Image.Resampling.BILINEAR
+        )
+        blur.save(file := io.BytesIO(), "JPEG")
+        url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+        return Case("image", CHAT, self._chat([_image_part(url), {"type": "text", "text": self._sentence()}]))
+
+    def _bad(self) -> Case:
+        code, fields = self._random.choice(
+            [
+                ("invalid_value", {"top_k": 0.5}),
+                ("token_id_out_of_range", {"logit_bias": {"99999999": 1}}),
+                ("context_length_exceeded", {"max_tokens": 10**9}),
+                ("invalid_schema", {"guided_json": {"properties": {"age": "old"}}}),
+                (
+                    "invalid_image",
+                    {"messages": [{"role": "user", "content": [_image_part("data:image/png;base64,AAAA")]}]},
+                ),
+            ]
+        )
+        return Case("bad", CHAT, self._chat(self._sentence()) | fields, code)
+
+    def _chat(self, content: object, **fields: object) -> dict[str, Any]:
+        return self._sampling() | {"messages": [{"role": "user", "content": content}], **fields}
+
+    def _sampling(self) -> dict[str, Any]:
+        return {
+            "seed": self._random.randrange(POISON_SEEDS),
+            "temperature": self._random.choice([0, 0.7, 1]),
+            "top_k": self._random.choice([0, 20]),
+            "top_p": 1,  # a tie at the edge of the nucleus could not be verified from outside
+            "max_tokens": self._random.randint(8, 48),
+            "return_token_ids": True,
+        }
+
+    def _sentence(self) -> str:
+        return (
+            "Tell a story about "
+            + " ".join(self._random.choices(_WORDS, k=self._random.randint(2, 24)))
+            + ". "
+        )
+
+
+def _image_part(url: str) -> dict[str, object]:
+    return {"type": "image_url", "image_url": {"url": url, "detail": "low"}}

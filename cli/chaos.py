@@ -1,0 +1,111 @@
+"""`selfright chaos`: break a server of our own under load, and check that it keeps its promises."""
+
+import argparse
+import json
+import os
+import secrets
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+import uvloop
+
+from ..chaos import timeline
+from ..chaos.checkers import Verdict, judge
+from ..chaos.history import History
+from ..chaos.run import Plan, Run
+from ..chaos.subject import Subject
+from ..contract.errors import StartupError
+from ..contract.settings import Settings
+from .flags import flag_of
+from .sources import read_settings
+
+_EXIT_CODES = {"pass": 0, "fail": 1, "unknown": 3}
+_SHOWN_FINDINGS = 5
+_LOGGED_PROGRESS_S = 10
+_FIXED = {
+    "host": "127.0.0.1",
+    "port": 0,
+    "api_key": (),
+    "ssl_certfile": None,
+    "ssl_keyfile": None,
+    "enable_fault_injection": True,
+}
+
+
+def run(namespace: argparse.Namespace) -> int:
+    if namespace.history:
+        return _report(judge(History.load(Path(namespace.history))))
+    settings = _settings(namespace)
+    seed = secrets.randbelow(10**6) if settings.seed is None else settings.seed
+    folder = Path(namespace.out or f"chaos-{seed}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StartupError(f"{folder} cannot be made ({error.strerror}); pass another --out.") from None
+    print(f"Seed {seed}: {namespace.duration:g} s of faults against {settings.model}", flush=True)
+    history = History(model=settings.model, seed=seed)
+    plan = Plan(namespace.duration, namespace.users, namespace.patience)
+    with tempfile.TemporaryDirectory() as scratch:
+        config = Path(scratch, "settings.json")
+        config.write_text(json.dumps(msgspec.to_builtins(settings), ensure_ascii=False), encoding="utf-8")
+        uvloop.run(_perform(config, history, plan, folder / "server.log"))
+    history.save(folder / "history.json")
+    verdict = judge(History.load(folder / "history.json"))
+    (folder / "timeline.html").write_text(timeline.render(history, verdict), encoding="utf-8")
+    print(f"\nThe timeline, the history and the server's log are in {folder}")
+    return _report(verdict)
+
+
+def _settings(namespace: argparse.Namespace) -> Settings:
+    if given := [name for name in _FIXED if name in namespace]:
+        raise StartupError(
+            f"The run starts its own server on a free loopback port; drop {flag_of(given[0])}."
+        )
+    settings, notices = read_settings(vars(namespace), os.environ)
+    for notice in notices:
+        print(notice, file=sys.stderr)
+    # With the usual ten seconds, waiting for hangs would take up most of a run.
+    hang_timeout = settings.hang_timeout if "hang_timeout" in namespace else 1.0
+    return msgspec.structs.replace(settings, **_FIXED, hang_timeout=hang_timeout)
+
+
+async def _perform(config: Path, history: History, plan: Plan, log: Path) -> None:
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith(("SELFRIGHT_", "VLLM_"))
+    }
+    command = [sys.executable, "-P", "-m", f"{__package__}.main", "serve", "--config", str(config)]
+    subject = Subject(command, environment, log, scratch=config.parent)
+    try:
+        await Run(subject, history, plan, _progress()).perform()
+    finally:
+        await subject.close()
+
+
+def _progress() -> Callable[[str], None]:
+    began_at = shown_at = time.monotonic()
+
+    def show(text: str) -> None:
+        nonlocal shown_at
+        line = f"{time.monotonic() - began_at:5.0f} s  {text}"
+        if sys.stdout.isatty():
+            print(f"\r\x1b[K{line}", end="", flush=True)
+        elif time.monotonic() - shown_at >= _LOGGED_PROGRESS_S:
+            shown_at = time.monotonic()
+            print(line, flush=True)
+
+    return show
+
+
+def _report(verdict: Verdict) -> int:
+    for promise, findings in verdict.findings.items():
+        print(f"  {'BROKEN' if findings else 'kept  '}  {promise}")
+        for finding in findings[:_SHOWN_FINDINGS]:
+            print(f"            {finding}")
+    print(f"{verdict.outcome.upper()}: {verdict.summary}")
+    if verdict.outcome == "unknown":
+        print("No fault met a running request, so nothing is proved; give a longer --duration.")
+    return _EXIT_CODES[verdict.outcome]

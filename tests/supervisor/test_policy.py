@@ -1,0 +1,171 @@
+"""The supervisor's state machine, over thousands of seeded schedules."""
+
+import math
+
+import pytest
+
+from selfright.contract.faults import FaultKind
+from selfright.supervisor.blame import Verdict
+from selfright.supervisor.lifecycle import RESTART_BUDGET, State
+from support.simulation import START_S, STEP_S, Request, World
+
+CRASHES = (FaultKind.ILLEGAL_ADDRESS, FaultKind.ABORT, FaultKind.HANG, FaultKind.KILLED)
+
+
+def crowd(world, count, at=1.0, num_tokens=40):
+    requests = [Request(num_tokens) for _ in range(count)]
+    for request in requests:
+        world.at(at, world.arrive, request)
+    return requests
+
+
+def endings(requests):
+    return {request.ending for request in requests}
+
+
+def mixed_world(seed):
+    """Innocents, poison, enemies, hang-ups, kills and reloads."""
+    chance = World(seed).random
+    world = World(seed, num_replicas=chance.choice([1, 1, 2, 3]), max_batch=chance.choice([2, 8, 64]))
+    for _ in range(chance.randint(1, 24)):
+        request, time = (
+            Request(chance.randint(1, 25), affinity=chance.choice([None, 1, 2])),
+            chance.uniform(0, 4),
+        )
+        request.kind = chance.choice(CRASHES)
+        if chance.random() < 0.1:
+            request.poison_at = chance.choice([0, chance.randrange(request.num_tokens)])
+        elif chance.random() < 0.05:
+            request.enemy = Request(chance.randint(1, 25))
+            world.at(time, world.arrive, request.enemy)
+        world.at(time, world.arrive, request)
+        if chance.random() < 0.1:
+            world.at(time + chance.uniform(0.001, 2), world.hang_up, request)
+    for _ in range(chance.randint(0, 5)):
+        world.at(chance.uniform(0, 6), world.kill, chance.randrange(len(world.flakiness)))
+    for _ in range(chance.randint(0, 2)):
+        world.at(chance.uniform(0, 6), world.policy.reload_requested)
+    return world
+
+
+@pytest.mark.parametrize("first_seed", range(0, 3000, 500))
+def test_in_any_schedule_poison_is_convicted_and_everyone_else_finishes(first_seed):
+    for seed in range(first_seed, first_seed + 500):
+        world = mixed_world(seed).run()
+        assert not world.has_given_up, seed
+        for request in world.requests:
+            deserved = "finished" if request.poison_at is None else Verdict.GUILTY
+            assert request.ending in (deserved, "left"), (seed, request)
+        assert not any(replica.loads for replica in world.policy.replicas), seed
+
+
+@pytest.mark.parametrize("size", [1, 2, 8, 64, 256])
+@pytest.mark.parametrize("poison_at", [0, 10])
+def test_restarts_grow_with_the_logarithm_of_the_batch(size, poison_at):
+    for seed in range(5):
+        world = World(seed, max_batch=size)
+        requests = crowd(world, size, num_tokens=15)
+        poison = requests.pop(world.random.randrange(size))
+        poison.poison_at = poison_at
+        world.run()
+        assert poison.ending == Verdict.GUILTY
+        assert endings(requests) <= {"finished"}
+        assert world.deaths.total() <= math.log2(size) + 3
+
+
+def test_requests_that_fail_only_together_both_finish():
+    for seed in range(50):
+        world = World(seed)
+        requests = crowd(world, world.random.choice([2, 5, 16]), num_tokens=200)
+        first, second = world.random.sample(requests, 2)
+        first.enemy = second
+        assert endings(world.run().requests) == {"finished"}
+        assert world.deaths.total() <= 12
+
+
+def test_random_kills_convict_nobody():
+    for seed in range(300):
+        world, time = World(seed), 0.0
+        crowd(world, world.random.choice([1, 2, 16]), num_tokens=300)
+        for _ in range(30):
+            time += world.random.expovariate(1 / 1.5)
+            world.at(time + 1, world.kill, 0)
+        world.at(0, world.arrive, Request(2500))  # so that no engine dies idle
+        assert endings(world.run().requests) == {"finished"}, seed
+
+
+@pytest.mark.parametrize("flakiness", [0.02, 0.3, 1.0])
+def test_a_bad_device_convicts_nobody(flakiness):
+    for seed in range(100):
+        world = World(seed)
+        crowd(world, world.random.choice([2, 16]), num_tokens=30)
+        world.at(1.1, world.flakiness.__setitem__, 0, flakiness)
+        assert Verdict.GUILTY not in endings(world.run().requests), seed
+        assert world.has_given_up or flakiness < 1
+
+
+def test_engines_that_never_work_are_retried_with_backoff_and_then_given_up():
+    world = World(0)
+    world.flakiness[0] = 1.0
+    crowd(world, 1)
+    assert world.run().has_given_up
+    assert world.deaths[0] == RESTART_BUDGET
+    assert world.now > 3 * RESTART_BUDGET * START_S
+
+
+def test_a_stream_of_poison_neither_spends_the_budget_nor_starves_others():
+    world = World(0)
+    streams = crowd(world, 4, at=0.5, num_tokens=500)
+    poisons = [Request(5, poison_at=0) for _ in range(200)]
+    for index, poison in enumerate(poisons):
+        world.at(1 + index * 0.5, world.arrive, poison)
+    (latecomer,) = crowd(world, 1, at=3.2, num_tokens=20)
+    world.run()
+    assert not world.has_given_up
+    assert endings(poisons) == {Verdict.GUILTY}
+    assert endings([*streams, latecomer]) == {"finished"}
+    # The poison goes on for 100 s, and alone the streams would take 10.
+    assert max(stream.ended_at for stream in streams) < 4 * 500 * STEP_S
+    assert latecomer.ended_at < 20
+
+
+def test_a_new_poison_request_takes_down_one_replica_only():
+    for seed in range(100):
+        world = World(seed, num_replicas=3)
+        innocents = crowd(world, world.random.randint(0, 20), num_tokens=200)
+        world.at(1.5, world.arrive, poison := Request(5, poison_at=0))
+        world.run()
+        assert poison.ending == Verdict.GUILTY
+        assert endings(innocents) <= {"finished"}
+        assert len(world.deaths) == 1, seed
+
+
+def test_streams_move_to_a_healthy_replica_without_waiting_for_the_restart():
+    world = World(0, num_replicas=2)
+    streams = crowd(world, 4, num_tokens=50)
+    world.at(1.5, world.kill, 0)
+    world.run()
+    assert max(stream.ended_at for stream in streams) < 1 + 50 * STEP_S + START_S / 2
+
+
+def test_a_replica_that_keeps_failing_is_fenced_and_tried_again_later():
+    world, seen = World(0, num_replicas=2), []
+    world.flakiness[1] = 1.0
+    served_meanwhile = crowd(world, 4, at=30)
+    world.at(40, lambda: seen.append(world.policy.replicas[1].state))
+    world.at(41, world.flakiness.__setitem__, 1, 0.0)
+    world.run()
+    assert seen == [State.FENCED]
+    assert all(request.ended_at < 40 for request in served_meanwhile)
+    assert world.policy.replicas[1].state == State.READY
+
+
+def test_a_reload_rolls_the_replicas_one_at_a_time():
+    world = World(0, num_replicas=3)
+    streams = crowd(world, 9, num_tokens=200)
+    world.at(1.4, setattr, world, "fewest_ready", 3)
+    world.at(1.5, world.policy.reload_requested)
+    world.run()
+    assert world.fewest_ready == 2
+    assert all(replica.started_at >= 1.5 for replica in world.policy.replicas)
+    assert endings(streams) == {"finished"}

@@ -1,0 +1,166 @@
+"""The supervisor's real policy in a made-up world of engines, requests and faults, on a made-up clock."""
+
+import heapq
+import itertools
+import random
+from collections import Counter
+from dataclasses import dataclass, field
+
+from selfright.contract.faults import FaultKind
+from selfright.supervisor.policy import Dispatch, GiveUp, Policy, Reject, RetireEngine, StartEngine, Withdraw
+
+STEP_S = 0.02
+START_S = 0.3
+_TICK_S = 0.05
+_LONGEST_S = 3600
+
+
+@dataclass(eq=False)
+class Request:
+    num_tokens: int
+    poison_at: int | None = None  # it breaks any step that would give it this token
+    enemy: "Request | None" = None  # it breaks any step that it shares with that one
+    kind: FaultKind = FaultKind.ILLEGAL_ADDRESS
+    affinity: int | None = None
+    number: int = -1
+    progress: int = 0
+    ending: object = None  # "finished", "left", "abandoned" or a Verdict
+    ended_at: float | None = None
+
+
+@dataclass
+class Engine:
+    is_ready: bool = False
+    requests: list = field(default_factory=list)
+
+
+class World:
+    def __init__(self, seed, num_replicas=1, max_batch=64):
+        self.random = random.Random(seed)
+        self.policy = Policy(num_replicas)
+        self.now = 0.0
+        self.requests = []
+        self.deaths = Counter()  # by replica
+        self.has_given_up = False
+        self.flakiness = [0.0] * num_replicas  # the chance that any step fails, the canary's two included
+        self.fewest_ready = num_replicas  # since it was last reset
+        self._engines = [None] * num_replicas
+        self._max_batch = max_batch
+        self._agenda, self._order = [], itertools.count()
+        self._num_scripted = 0
+
+    def at(self, time, action, *arguments):
+        def scripted():
+            self._num_scripted -= 1
+            action(*arguments)
+
+        self._num_scripted += 1
+        self._plan(time - self.now, scripted)
+
+    def run(self):
+        """Until the script is done, every request has ended and every engine is ready."""
+        self._tick()
+        while not self.has_given_up and not self._is_settled():
+            self.now, _, action = heapq.heappop(self._agenda)
+            assert self.now < _LONGEST_S, "the world never settled"
+            action()
+            for decision in self.policy.decide(self.now):
+                self._perform(decision)
+            self.fewest_ready = min(self.fewest_ready, sum(bool(e and e.is_ready) for e in self._engines))
+        return self
+
+    def arrive(self, request):
+        request.number = len(self.requests)
+        self.requests.append(request)
+        self.policy.arrived(request.number, 1, request.affinity)
+
+    def hang_up(self, request):
+        if request.ending is None:
+            self.policy.left(request.number)
+            self._end(request, "left")
+
+    def kill(self, replica, kind=FaultKind.KILLED):
+        if self._engines[replica]:
+            self._engines[replica] = None
+            self.deaths[replica] += 1
+            self.policy.engine_failed(replica, kind, self.now)
+            self._bury(replica)
+
+    def _is_settled(self):
+        is_whole = all(
+            e and e.is_ready for e, flaky in zip(self._engines, self.flakiness, strict=True) if not flaky
+        )
+        return not self._num_scripted and is_whole and all(request.ending for request in self.requests)
+
+    def _plan(self, delay_s, action):
+        heapq.heappush(self._agenda, (self.now + delay_s, next(self._order), action))
+
+    def _tick(self):
+        self._plan(_TICK_S, self._tick)
+
+    def _bury(self, replica):
+        self._plan(0.01, lambda: self.policy.engine_gone(replica, self.now))
+
+    def _perform(self, decision):
+        match decision:
+            case StartEngine(replica):
+                assert self._engines[replica] is None
+                engine = self._engines[replica] = Engine()
+                self._plan(START_S, lambda: self._become_ready(replica, engine))
+            case RetireEngine(replica):
+                self._engines[replica] = None
+                self._bury(replica)
+            case Dispatch(number, replica):
+                request, engine = self.requests[number], self._engines[replica]
+                assert engine.is_ready
+                assert request.ending is None
+                assert not any(other and request in other.requests for other in self._engines)
+                engine.requests.append(request)
+            case Withdraw(number, replica):
+                self._engines[replica].requests.remove(self.requests[number])
+            case Reject(number, verdict, _):
+                self._end(self.requests[number], verdict)
+            case GiveUp():
+                self.has_given_up = True
+
+    def _end(self, request, ending):
+        assert request.ending is None, "a request ended twice"
+        request.ending, request.ended_at = ending, self.now
+        for engine in self._engines:
+            if engine and request in engine.requests:
+                engine.requests.remove(request)
+
+    def _flakes(self, replica):
+        return self.random.random() < self.flakiness[replica]
+
+    def _become_ready(self, replica, engine):
+        if self._engines[replica] is not engine:
+            return
+        if self._flakes(replica) or self._flakes(replica):
+            self.kill(replica, FaultKind.CANARY)
+            return
+        engine.is_ready = True
+        self.policy.engine_ready(replica, self.now)
+        self._plan(0, lambda: self._begin_step(replica, engine))
+
+    def _begin_step(self, replica, engine):
+        if self._engines[replica] is engine:
+            step = engine.requests[: self._max_batch]
+            self.policy.step_began(replica, frozenset(request.number for request in step) or None)
+            self._plan(STEP_S, lambda: self._end_step(replica, engine, step))
+
+    def _end_step(self, replica, engine, step):
+        if self._engines[replica] is not engine:
+            return
+        kinds = [each.kind for each in step if each.progress == each.poison_at or each.enemy in step]
+        if kinds or (step and self._flakes(replica)):
+            self.kill(replica, kinds[0] if kinds else FaultKind.DEVICE_ERROR)
+            return
+        for request in step:
+            if request in engine.requests:
+                request.progress += 1
+                self.policy.progressed(request.number, self.now, is_token=True)
+                if request.progress == request.num_tokens:
+                    self.policy.left(request.number)
+                    self._end(request, "finished")
+        self._begin_step(replica, engine)
