@@ -1,8 +1,9 @@
 """Tensor parallelism. Rank 0 leads: it schedules, embeds and samples. The others only run their layers."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 
 import msgspec
@@ -33,13 +34,16 @@ class Ranks:
         # A file needs no socket, and the collectives' own sockets stay on loopback.
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-            init_method=f"file://{rendezvous_path}",
-            rank=rank,
-            world_size=num_ranks,
-            timeout=_TIMEOUT,
-        )
+        # Or torch's monitor of NCCL would keep polling that file, which is removed once the engine is ready.
+        os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
+        with _starting_patient_threads():
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+                init_method=f"file://{rendezvous_path}",
+                rank=rank,
+                world_size=num_ranks,
+                timeout=_TIMEOUT,
+            )
         self._device = device
 
     def sum(self, part: Tensor) -> Tensor:
@@ -91,3 +95,18 @@ class Ranks:
             dist.broadcast(torch.frombuffer(tail, dtype=torch.uint8), 0)
             head += tail
         return bytes(head[8:stop])
+
+
+@contextlib.contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """Threads started within this do not preempt others when they wake.
+
+    gloo's socket thread spins until it gets a lock. If it has just preempted the lock's holder, it spins
+    for a whole time slice, which on a rank with one core makes each collective several times slower.
+    """
+    with contextlib.ExitStack() as undo:
+        with contextlib.suppress(OSError):  # some sandboxes have no scheduling policies
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
