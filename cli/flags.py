@@ -7,9 +7,34 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, get_args, get_origin, get_type_hints
 
 from ..contract.settings import Settings
-from .vllm_flags import VLLM_SWITCHES, VLLM_VALUES
+from .vllm_flags import VLLM_LISTS, VLLM_SWITCHES, VLLM_VALUES
 
-_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"]}
+_SHORT_FLAGS = {
+    "tensor_parallel_size": ["-tp"],
+    "data_parallel_size": ["-dp"],
+    "pipeline_parallel_size": ["-pp"],
+    "quantization": ["-q"],
+    "compilation_config": ["-O"],
+}
+_PLACEHOLDERS = {  # by the last word of a setting's name
+    "bytes": "SIZE",
+    "certfile": "FILE",
+    "dir": "FOLDER",
+    "domains": "HOST",
+    "host": "ADDRESS",
+    "key": "KEY",
+    "keyfile": "FILE",
+    "model": "MODEL",
+    "name": "NAME",
+    "origins": "ORIGIN",
+    "timeout": "SECONDS",
+    "utilization": "SHARE",
+}
+_EPILOG = (
+    "Every flag can also be a variable, such as SELFRIGHT_MAX_MODEL_LEN=8192, or a line of the --config "
+    "file, such as `max-model-len: 8192`. A flag beats a variable, which beats the file. vLLM's other "
+    "flags are accepted with a notice, or refused if ignoring them would change what is served."
+)
 
 
 class Field(NamedTuple):
@@ -54,8 +79,10 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, arguments: Sequence[str]) -> argparse.Namespace:
         dashed = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), each) for each in arguments]
-        namespace, rest = self.parse_known_args(dashed)
-        if flags := [each.partition("=")[0] for each in rest if each.startswith("-")]:
+        namespace, rest = self.parse_known_args(_fold_dotted(dashed))
+        flags = [each.partition("=")[0] for each in rest if each.startswith("-")]
+        # What has one dash and is longer than a short flag may be a key.
+        if flags := [each for each in flags if each.startswith("--") or len(each) <= len("-tp8")]:
             self.error(f"there is no flag {flags[0]}; {suggestion(flags[0], self._option_string_actions)}")
         if rest:
             # Not quoted, since it may be a key that has lost its flag.
@@ -66,17 +93,29 @@ class Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}\n")
 
 
+def _fold_dotted(arguments: list[str]) -> list[str]:
+    """vLLM's `--limit-mm-per-prompt.image 2` becomes `--limit-mm-per-prompt=image=2`."""
+    members: dict[str, list[str]] = {}
+    others, remaining = [], iter(arguments)
+    for argument in remaining:
+        if match := re.fullmatch(r"(--[\w-]+)\.([\w.]+)(?:=(.*))?", argument):
+            flag, name, value = match.groups()
+            members.setdefault(flag, []).append(f"{name}={next(remaining, '') if value is None else value}")
+        else:
+            others.append(argument)
+    return others + [f"{flag}={','.join(pairs)}" for flag, pairs in members.items()]
+
+
 def add_settings(parser: Parser) -> None:
     """Only flags that are given reach the namespace, as text. `sources.py` converts them."""
-    parser.argument_default = argparse.SUPPRESS
+    parser.argument_default, parser.epilog = argparse.SUPPRESS, _EPILOG
     parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="A hub name or a folder.")
     parser.add_argument("--config", metavar="FILE", help="A YAML file of flags and their values.")
     groups = {
         name: parser.add_argument_group(name) for name in dict.fromkeys(f.group for f in FIELDS.values())
     }
     for field in FIELDS.values():
-        names = [flag_of(field.name), *_SHORT_FLAGS.get(field.name, [])]
-        groups[field.group].add_argument(*names, help=describe(field), **_form(field))
+        groups[field.group].add_argument(*_spellings(field.name), help=describe(field), **_form(field))
     groups["speculation"].add_argument(
         "--speculative-config",
         metavar="JSON",
@@ -85,7 +124,13 @@ def add_settings(parser: Parser) -> None:
     for name in VLLM_SWITCHES:
         parser.add_argument(flag_of(name), action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
     for name in VLLM_VALUES:
-        parser.add_argument(flag_of(name), nargs="+", help=argparse.SUPPRESS)
+        parser.add_argument(
+            *_spellings(name), nargs="+" if name in VLLM_LISTS else None, help=argparse.SUPPRESS
+        )
+
+
+def _spellings(name: str) -> list[str]:
+    return [flag_of(name), *_SHORT_FLAGS.get(name, [])]
 
 
 def describe(field: Field) -> str:
@@ -102,9 +147,11 @@ def choices_of(field: Field) -> list[str]:
 def _form(field: Field) -> dict[str, Any]:
     if field.kind is bool:
         return {"action": argparse.BooleanOptionalAction}
+    placeholder = _PLACEHOLDERS.get(field.name.rpartition("_")[2])
     if field.is_list:
-        return {"action": "extend", "nargs": "+", "metavar": "TEXT"}
+        return {"action": "extend", "nargs": "+", "metavar": placeholder or "TEXT"}
     if choices := choices_of(field):
         return {"metavar": "{" + ",".join(choices) + "}"}
-    kinds = {field.kind, *get_args(field.kind)}
-    return {"metavar": "JSON" if get_origin(field.kind) is dict else "TEXT" if str in kinds else "N"}
+    if get_origin(field.kind) is dict:
+        return {"metavar": "JSON"}
+    return {"metavar": placeholder or ("TEXT" if str in (field.kind, *get_args(field.kind)) else "N")}

@@ -1,5 +1,6 @@
 """Settings from their sources. A flag beats a SELFRIGHT_* variable, which beats the --config file."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 import yaml
 
-from ..contract.errors import StartupError
+from ..contract.errors import StartupError, shown
 from ..contract.settings import Settings
 from .flags import FIELDS, flag_of, suggestion
 from .values import convert, unfold_speculative_config
@@ -18,6 +19,11 @@ _PREFIX = "SELFRIGHT_"
 _NAMES = (*FIELDS, "speculative_config", *VLLM_SWITCHES, *VLLM_VALUES)
 # Kubernetes makes such variables for every Service whose name begins with ours.
 _SERVICE_LINK = re.compile(r"\w*(_SERVICE_(HOST|PORT\w*)|_PORT_\d+_(TCP|UDP)\w*)=.*|\w*_PORT=(tcp|udp)://.*")
+_YAML_HINTS = {
+    "\t": "indent with spaces, not tabs",
+    "\N{NO-BREAK SPACE}": "replace its no-break spaces with plain ones",
+    "```": "remove the ``` lines",
+}
 
 
 class Given(NamedTuple):
@@ -30,7 +36,7 @@ def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> t
     notices: list[str] = []
     config = flags.get("config") or environment.get(f"{_PREFIX}CONFIG")
     layers = [
-        _from_file(Path(config)) if config else {},
+        _from_file(Path(config), notices) if config else {},
         _from_environment(environment, notices),
         _from_flags(flags),
     ]
@@ -44,14 +50,17 @@ def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> t
                 values[name] = convert(FIELDS[name], value, origin)
             else:
                 notices.append(notice_for(name, value))
-    if "model" not in values:
-        _refuse_swallowed_model(flags)
+    _refuse_swallowed_model(flags, has_model="model" in values)
     return msgspec.convert(values, Settings), notices
 
 
 def _from_flags(flags: Mapping[str, Any]) -> dict[str, Given]:
     layer = {name: Given(value, flag_of(name)) for name, value in flags.items() if name in _NAMES}
-    if model := flags.get("model_argument"):
+    if (model := flags.get("model_argument")) is not None:
+        if model.lower() in ("true", "false"):
+            raise StartupError(
+                f"A switch takes no value: drop {model!r}, and write --no-FLAG to turn one off."
+            )
         if flags.get("model", model) != model:
             raise StartupError("The model is given twice, as MODEL and as --model; give it once.")
         layer["model"] = Given(model, "MODEL")
@@ -78,34 +87,70 @@ def _from_environment(environment: Mapping[str, str], notices: list[str]) -> dic
     return layer
 
 
-def _from_file(path: Path) -> dict[str, Given]:
-    try:
-        # Every scalar stays text, as on a command line: YAML would make 0123 a number and `no` false.
-        document = yaml.load(path.expanduser().read_bytes(), yaml.BaseLoader) or {}
-    except OSError as error:
-        raise StartupError(f"--config {path} cannot be read ({error.strerror}); check the path.") from None
-    except yaml.YAMLError as error:
-        # Not YAML's own message, which quotes the line, and so perhaps a key.
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", "save it as UTF-8")
-        where = f" at line {mark.line + 1}" if mark else ""
-        raise StartupError(f"{path} is not valid YAML{where}: {problem}.") from None
-    if not isinstance(document, dict):
-        raise StartupError(f"{path} must hold lines such as `max-model-len: 8192`.")
+def _from_file(path: Path, notices: list[str]) -> dict[str, Given]:
     layer = {}
-    for key, value in document.items():
+    for key, value in _read_yaml(path).items():
         name = key.lstrip("-").replace("-", "_")
         if name not in _NAMES:
             known = [each.replace("_", "-") for each in FIELDS]
-            raise StartupError(f"{path} sets {key!r}, which is no setting; {suggestion(key, known)}")
+            word = re.split(r"[\s:=]", key)[0]  # the rest may be a value, and so a key
+            raise StartupError(f"{path} sets {shown(word)}, which is no setting; {suggestion(word, known)}")
         if value not in ("", "null", "~"):
             layer[name] = Given(value, f"{key} in {path}")
+        elif name == "api_key":  # YAML reads a key that begins with #, ! or & as nothing
+            raise StartupError(f"{key} in {path} is empty; put the key in quotes, or remove the line.")
+    if not layer:
+        notices.append(f"{path} sets nothing")
     return layer
 
 
-def _refuse_swallowed_model(flags: Mapping[str, Any]) -> None:
-    """In `--api-key KEY owner/model`, the model would become a second key."""
+class _TextLoader(yaml.BaseLoader):
+    """Every scalar stays text, as on a command line: YAML would make 0123 a number and `no` false."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value).lstrip("-").replace("-", "_")) in seen:
+                raise yaml.MarkedYAMLError(problem="this name was set before", problem_mark=key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = path.expanduser().read_bytes()
+        document = yaml.load(content, _TextLoader) or {}
+    except OSError as error:
+        raise StartupError(f"--config {path} cannot be read ({error.strerror}); check the path.") from None
+    except yaml.YAMLError as error:
+        raise StartupError(f"{path} is not valid YAML{_describe_flaw(error, content)}.") from None
+    if not isinstance(document, dict):
+        raise StartupError(f"{path} must hold lines such as `max-model-len: 8192`.")
+    return document
+
+
+def _describe_flaw(error: yaml.YAMLError, content: bytes) -> str:
+    """Not YAML's own message, which quotes the line, and so perhaps a key."""
+    if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
+        return ": save it as UTF-8 text"
+    problem = re.sub(r" '[^']{3,}'", "", error.problem or "")
+    hints = [hint for telltale, hint in _YAML_HINTS.items() if telltale.encode() in content]
+    return "; ".join([f" at line {error.problem_mark.line + 1}: {problem}", *hints])
+
+
+def _refuse_swallowed_model(flags: Mapping[str, Any], *, has_model: bool) -> None:
+    """In `--api-key KEY owner/model`, the model would become a second key, and one that anyone can guess."""
+    if "model" in flags or "model_argument" in flags:
+        return
     for name, values in flags.items():
-        if isinstance(values, list) and len(values) > 1 and ("/" in values[-1] or Path(values[-1]).is_dir()):
+        if not isinstance(values, list) or len(values) < 2:
+            continue
+        is_likely = _looks_like_model(values[-1])
+        if (is_likely or not has_model) if name == "api_key" else (is_likely and not has_model):
             raise StartupError(
                 f"{flag_of(name)} takes several values, so give MODEL before it, or use --model."
             )
+
+
+def _looks_like_model(text: str) -> bool:
+    return ("/" in text and "://" not in text) or os.path.isdir(text)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from decimal import Decimal
 from typing import Any, get_args, get_origin
 
 import msgspec
@@ -12,6 +13,13 @@ from .flags import Field, choices_of
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([kKmMgGtT])(i?)([bB]?)")
 _SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+_PLAIN_TYPES = {
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "str": "one value",
+    "array": "a list",
+}
 _SPECULATIVE_NAMES = {
     "model": "speculative_model",
     "num_speculative_tokens": "num_speculative_tokens",
@@ -29,10 +37,17 @@ def convert(field: Field, value: Any, origin: str) -> Any:
         _check(field.name, converted)
     except (ValueError, msgspec.ValidationError) as error:
         choices = choices_of(field)
-        reason = f"choose from {', '.join(choices)}" if choices else str(error).replace("`", "")
+        reason = f"choose from {', '.join(choices)}" if choices else _in_plain_words(str(error))
         quoted = "not valid" if field.name == "api_key" else shown(value)
         raise StartupError(f"{origin} is {quoted}: {reason}. {field.description}") from None
     return converted
+
+
+def _in_plain_words(complaint: str) -> str:
+    """Of msgspec's, such as "Expected `int | null`, got `str`" and "Expected `float` <= 1.0"."""
+    if not (match := re.match(r"Expected `(\w+)[^`]*`( [<>]=? \S+)?", complaint)):
+        return complaint
+    return f"expected {_PLAIN_TYPES.get(match[1], match[1])}{match[2] or ''}"
 
 
 def read_size(text: str) -> int | str:
@@ -41,7 +56,7 @@ def read_size(text: str) -> int | str:
         return text
     number, prefix, binary, unit = match.groups()
     base = 1024 if binary or (prefix.isupper() and not unit) else 1000
-    return int(float(number) * base ** ("kmgt".index(prefix.lower()) + 1))
+    return int(Decimal(number) * base ** ("kmgt".index(prefix.lower()) + 1))
 
 
 def unfold_speculative_config(value: Any, origin: str) -> dict[str, Any]:
@@ -65,10 +80,7 @@ def unfold_speculative_config(value: Any, origin: str) -> dict[str, Any]:
 
 def _read(field: Field, value: Any) -> Any:
     if field.is_list:
-        items = value if isinstance(value, list) else [value]
-        if len(items) == 1 and isinstance(items[0], str) and items[0].startswith("["):
-            return _read_json(items[0])
-        return re.split(r"\s*,\s*", value.strip()) if isinstance(value, str) else value
+        return _read_list(field, value)
     if get_origin(field.kind) is dict:
         return _read_object(value)
     if field.kind == str | None and value == [NGRAM.strip("[]")]:  # YAML reads [ngram] as a list
@@ -78,6 +90,18 @@ def _read(field: Field, value: Any) -> Any:
     if field.kind is bool:
         return _SWITCH_WORDS.get(value.strip().lower(), value.strip())
     return read_size(value) if int in (field.kind, *get_args(field.kind)) else value
+
+
+def _read_list(field: Field, value: Any) -> Any:
+    """Several values, a JSON list, or one text with commas."""
+    items = value if isinstance(value, list) else [value]
+    if len(items) != 1 or not isinstance(items[0], str):
+        return value
+    if items[0].startswith("["):
+        return _read_json(items[0])
+    if field.name == "api_key" and isinstance(value, list):
+        return value  # so that there is a way to give a key with a comma in it
+    return re.split(r"\s*,\s*", items[0].strip())
 
 
 def _read_object(value: Any) -> dict[str, Any]:
@@ -109,7 +133,9 @@ def _read_json(text: str) -> Any:
 
 
 def _check(name: str, value: Any) -> None:
-    if name == "api_key" and not all(key and key == key.strip() for key in value):
+    if name in ("model", "served_model_name") and "" in (value if isinstance(value, tuple) else [value]):
+        raise ValueError("a name must not be empty")
+    if name == "api_key" and not (value and all(key and key == key.strip() for key in value)):
         raise ValueError("a key must not be empty, nor begin or end with a space")
     if name == "limit_mm_per_prompt" and any(count for kind, count in value.items() if kind != "image"):
         raise ValueError("only image can be limited, and no other kind is served")

@@ -34,7 +34,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         "auto"
     )
     seed: Annotated[
-        int | None, _about("model", "Makes the seeds chosen for unseeded requests repeatable.")
+        Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None,
+        _about("model", "Makes the seeds chosen for unseeded requests repeatable."),
     ] = None
     chat_template: Annotated[str | None, _about("model", "A Jinja template, or a file with one.")] = None
     generation_config: Annotated[

@@ -1,0 +1,155 @@
+"""The command line: vLLM's lines, mistakes, and --help."""
+
+import re
+import shlex
+import subprocess
+import sys
+from importlib.metadata import version
+
+import msgspec
+import pytest
+
+from selfright.cli.flags import FIELDS, flag_of
+from selfright.cli.main import main, parser_for
+from selfright.cli.sources import read_settings
+from selfright.contract.errors import StartupError
+from selfright.contract.settings import Settings
+
+
+def read(line):
+    return read_settings(vars(parser_for("serve").read(shlex.split(line))), {})
+
+
+@pytest.mark.parametrize(
+    ("line", "expected", "ignored"),
+    [
+        (
+            "org/model --enforce-eager --max-num-seqs 32 --tensor-parallel-size 8",
+            {"enforce_eager": True, "max_num_seqs": 32, "tensor_parallel_size": 8},
+            [],
+        ),
+        (
+            "--port=5020 --model=org/model --seed 1234 --tensor-parallel-size=4 --max-model-len=8192 "
+            "--max-num-batched-tokens=8192 --max-log-len=100 --limit_mm_per_prompt 'image=1' --enforce-eager "
+            "--max-num-seqs 8 --gpu-memory-utilization 0.99 --served-model-name one two",
+            {
+                "port": 5020,
+                "seed": 1234,
+                "tensor_parallel_size": 4,
+                "max_model_len": 8192,
+                "max_num_batched_tokens": 8192,
+                "limit_mm_per_prompt": {"image": 1},
+                "enforce_eager": True,
+                "max_num_seqs": 8,
+                "gpu_memory_utilization": 0.99,
+                "served_model_name": ("one", "two"),
+            },
+            ["--max-log-len"],
+        ),
+        (
+            "org/model --dtype auto --tensor_parallel_size 8 --max-num-seqs 32 --enforce-eager "
+            "--gpu_memory_utilization 0.95 --max_model_len 8192 --max_seq_len_to_capture 8192 "
+            '--speculative_model "[ngram]" --num_speculative_tokens 5 --ngram_prompt_lookup_max 4 '
+            "--use_v2_block_manager",
+            {
+                "tensor_parallel_size": 8,
+                "max_num_seqs": 32,
+                "enforce_eager": True,
+                "gpu_memory_utilization": 0.95,
+                "max_model_len": 8192,
+                "speculative_model": "[ngram]",
+            },
+            ["--max-seq-len-to-capture", "--use-v2-block-manager"],
+        ),
+        (
+            "org/model --tensor_parallel_size 8 --enforce-eager --max_model_len 8192 "
+            "--speculative_model org/small --num_speculative_tokens 5 --use_v2_block_manager "
+            "--speculative_draft_tensor_parallel_size 1",
+            {
+                "tensor_parallel_size": 8,
+                "enforce_eager": True,
+                "max_model_len": 8192,
+                "speculative_model": "org/small",
+            },
+            ["--use-v2-block-manager", "--speculative-draft-tensor-parallel-size"],
+        ),
+        (
+            "--swap-space 4 org/model -tp 2 -dp=3 -pp 1 -O3 --no-enable_prefix_caching --kv-cache-dtype auto",
+            {"tensor_parallel_size": 2, "data_parallel_size": 3, "enable_prefix_caching": False},
+            ["--swap-space", "--pipeline-parallel-size", "--compilation-config", "--kv-cache-dtype"],
+        ),
+        (
+            "--limit-mm-per-prompt.image 2 org/model --limit_mm_per_prompt.video=0 "
+            "--speculative-config.method ngram --speculative-config.prompt_lookup_max 7",
+            {
+                "limit_mm_per_prompt": {"image": 2, "video": 0},
+                "speculative_model": "[ngram]",
+                "ngram_prompt_lookup_max": 7,
+            },
+            [],
+        ),
+    ],
+)
+def test_vllm_lines(line, expected, ignored):
+    settings, notices = read(line)
+    assert settings == msgspec.structs.replace(Settings(model="org/model"), **expected)
+    assert [notice.split()[0] for notice in notices] == ignored
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("-q awq", "--quantization is not supported: serve the unquantised model"),
+        ("--enable-lora", "--enable-lora is not supported: merge"),
+        ("--load-format dummy", "--load-format is not supported"),
+        ("--ssl-cert-reqs 2", "--ssl-cert-reqs is not supported"),
+        ("a/b --model c/d", "given twice"),
+        ("''", "MODEL is '': a name must not be empty"),
+        ("--enforce-eager false", "A switch takes no value"),
+        ("--served-model-name one org/model", "give MODEL before it"),
+        ("--api-key secret gpt2", "give MODEL before it"),
+    ],
+)
+def test_a_line_that_would_serve_something_else_is_refused(line, message):
+    with pytest.raises(StartupError, match=message):
+        read(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("serve --max-modle-len 5", "there is no flag --max-modle-len; did you mean --max-model-len?"),
+        ("serve --apikey=secret", "did you mean --api-key?"),
+        ("serve --api_kye secret", "did you mean --api-key?"),
+        ("serve org/model secret", "belong to no flag"),
+        ("serve org/model --api-key one -secret", "belong to no flag"),
+        ("serve --zzz", "--help lists what there is"),
+    ],
+)
+def test_a_mistake_gets_one_line_which_quotes_no_key(line, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(line.split())
+    [said] = capsys.readouterr().err.splitlines()
+    assert message in said
+    assert "secret" not in said
+
+
+def test_version_and_a_mistyped_command(capsys):
+    assert (main(["--version"]), main(["sevre"])) == (0, 2)
+    said = capsys.readouterr()
+    assert said.out == f"selfright {version('selfright')}\n"
+    assert "did you mean serve?" in said.err
+
+
+def test_help_is_grouped_and_imports_nothing_heavy():
+    script = "from selfright.cli.main import main; main(['serve', '--help'])"
+    result = subprocess.run(
+        [sys.executable, "-P", "-X", "importtime", "-c", script], capture_output=True, text=True, check=True
+    )
+    imported = set(re.findall(r"\| +(\w+)", result.stderr))
+    assert "argparse" in imported
+    assert imported.isdisjoint({"torch", "transformers", "numpy", "aiohttp", "pydantic"})
+    groups = dict(re.findall(r"^(\w+):\n((?:  .*\n)+)", result.stdout, re.MULTILINE))
+    for field in FIELDS.values():
+        assert f"  {flag_of(field.name)}" in groups[field.group]
+    assert "--swap-space" not in result.stdout
