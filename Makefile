@@ -1,7 +1,10 @@
+# `make serve` and `make test` install what they need in .venv. ARGS go to the server or to pytest.
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
+# Set TORCH_INDEX_URL to take another build of torch than the default one, such as the CPU's.
+INSTALL_TORCH := $(if $(TORCH_INDEX_URL),$(BIN)/pip install --index-url "$(TORCH_INDEX_URL)" "torch==$(TORCH)")
 PACKAGES := chaos cli contract engine gateway guards supervisor
 
 .PHONY: serve test lint types layers test-gpu format
@@ -10,7 +13,7 @@ serve: $(VENV)/.installed
 	$(BIN)/selfright serve $(ARGS)
 
 test: lint types layers
-	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -q -rsfE -n 2 --dist loadfile $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)
@@ -33,13 +36,20 @@ types: $(VENV)/.installed-dev
 layers: $(VENV)/.installed-dev
 	$(BIN)/lint-imports --no-logo
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+# pip is the target because a failed `venv` leaves a python behind, but no pip.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "Selfright needs Python 3.11 or newer, and $(PYTHON) is $$($(PYTHON) -V 2>/dev/null || echo missing)." \
+			"Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; exit 1; }
+	@$(PYTHON) -m venv $(VENV) || { \
+		echo "Could not make $(VENV). On Debian and Ubuntu, install python3-venv." >&2; exit 1; }
 
-$(VENV)/.installed: pyproject.toml | $(BIN)/python
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(INSTALL_TORCH)
 	$(BIN)/pip install "torch==$(TORCH)" -e .
 	@touch $@
 
-$(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(INSTALL_TORCH)
 	$(BIN)/pip install --quiet "torch==$(TORCH)" -e ".[dev,ray,bench]"
 	@touch $@ $(VENV)/.installed

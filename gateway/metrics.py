@@ -10,7 +10,16 @@ from ..contract.faults import FaultKind
 from ..supervisor.supervisor import Supervisor
 from .admission import Admission
 
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+# These three have vLLM's edges too: a quantile over a fleet of both servers is wrong if they differ.
+_LONG_WAITS_S = (0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
+_FIRST_TOKEN_S = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, *_LONG_WAITS_S, 160, 640, 2560)
+_INTER_TOKEN_S = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, *_LONG_WAITS_S)
+_REQUEST_S = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+_RECOVERY_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+
+
+def total_of(counter: Counter) -> int:
+    return int(sum(sample.value for family in counter.collect() for sample in family.samples))
 
 
 class Metrics:
@@ -26,25 +35,24 @@ class Metrics:
         def counter(name: str, about: str) -> Counter:
             return Counter(name, about, ["model_name"], registry=registry).labels(model_name)
 
-        def seconds(name: str, about: str) -> Histogram:
-            return Histogram(name, about, ["model_name"], registry=registry, buckets=_SECONDS).labels(
-                model_name
-            )
+        def seconds(name: str, about: str, edges: tuple[float, ...]) -> Histogram:
+            family = Histogram(f"{name}_seconds", about, ["model_name"], registry=registry, buckets=edges)
+            return family.labels(model_name)
 
         self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens of requests that got an answer.")
         self.generation_tokens = counter("vllm:generation_tokens", "Tokens given to callers.")
-        self.first_token = seconds("vllm:time_to_first_token_seconds", "From arrival to the first token.")
-        self.inter_token = seconds("vllm:inter_token_latency_seconds", "Between two outputs of a choice.")
-        self.latency = seconds("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
+        self.first_token = seconds("vllm:time_to_first_token", "Arrival to first token.", _FIRST_TOKEN_S)
+        self.inter_token = seconds("vllm:inter_token_latency", "Between a choice's outputs.", _INTER_TOKEN_S)
+        self.latency = seconds("vllm:e2e_request_latency", "Arrival to last token.", _REQUEST_S)
         labels = ["model_name", "finished_reason"]
-        successes = Counter("vllm:request_success", "Choices that finished.", labels, registry=registry)
-        self._successes = {reason: successes.labels(model_name, reason) for reason in ("stop", "length")}
+        self.successes = Counter("vllm:request_success", "Choices that finished.", labels, registry=registry)
+        self._by_reason = {reason: self.successes.labels(model_name, reason) for reason in ("stop", "length")}
         rejections = Counter(
             "selfright_guard_rejections", "Requests that got an error.", ["code"], registry=registry
         )
         self.rejections = {code: rejections.labels(code) for code in Code}
         about = "From a fault until its engine works again."
-        recovery = Histogram("selfright_recovery_seconds", about, registry=registry, buckets=_SECONDS)
+        recovery = Histogram("selfright_recovery_seconds", about, registry=registry, buckets=_RECOVERY_S)
         supervisor.incidents.on_recovery = recovery.observe
         ProcessCollector(registry=registry)
         registry.register(self)
@@ -55,21 +63,25 @@ class Metrics:
 
     @property
     def num_waiting(self) -> int:
-        """Choices in an engine's queue or waiting for an engine, and requests that are being checked."""
+        """Choices that no engine is running, and requests that are being checked.
+
+        Counted from the journal, since an engine in a long step has not yet seen what arrived meanwhile.
+        """
         flights = self._supervisor.journal.flights.values()
-        unplaced = sum(len(flight.live_tracks) for flight in flights if flight.replica is None)
-        unchecked = max(0, len(self._admission.holders) - len(flights))
-        return unchecked + unplaced + sum(seat.load.num_waiting for seat in self._supervisor.seats)
+        num_live = sum(len(flight.live_tracks) for flight in flights)
+        num_unchecked = max(0, len(self._admission.holders) - len(flights))
+        return num_unchecked + max(0, num_live - self.num_running)
 
     @property
     def cache_usage(self) -> float:
         return sum(seat.load.cache_usage for seat in self._supervisor.seats) / len(self._supervisor.seats)
 
     def note_finish(self, finish_reason: str) -> None:
-        self._successes["length" if finish_reason == "length" else "stop"].inc()
+        self._by_reason["length" if finish_reason == "length" else "stop"].inc()
 
     def collect(self) -> Iterator[Metric]:
         yield from self._load()
+        yield from self._cache_size()
         yield from self._engines()
         yield from self._recovery()
 
@@ -91,6 +103,14 @@ class Metrics:
             yield family
         usage = len(self._admission.holders) / max(1, self._admission.num_slots)
         yield gauge("selfright_queue_usage_ratio", "The share of request slots that are taken.", usage)
+
+    def _cache_size(self) -> Iterator[Metric]:
+        """Inference gateways turn the cache's usage into free tokens with these two labels."""
+        labels = ["block_size", "num_gpu_blocks"]
+        family = GaugeMetricFamily("vllm:cache_config_info", "The size of an engine's cache.", labels=labels)
+        if baseline := self._supervisor.baseline:
+            family.add_metric([str(baseline.capacity.page_size), str(baseline.capacity.num_pages)], 1)
+        yield family
 
     def _engines(self) -> Iterator[Metric]:
         labels = ["engine"]

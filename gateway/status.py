@@ -1,10 +1,9 @@
 """The /status document. It never holds prompt text or keys."""
 
 import time
-from collections import Counter
 from importlib.metadata import version
 
-from ..contract.errors import Code
+from .metrics import total_of
 from .service import Service
 
 _VERSION = version("selfright")
@@ -12,11 +11,6 @@ _VERSION = version("selfright")
 
 def describe(service: Service) -> dict[str, object]:
     supervisor, metrics, settings = service.supervisor, service.metrics, service.settings
-    counts: Counter[str] = Counter()
-    for family in metrics.registry.collect():
-        counts.update(
-            {sample.labels.get("code", sample.name): int(sample.value) for sample in family.samples}
-        )
     card = getattr(service, "card", None)
     return {
         "state": service.state,
@@ -38,13 +32,13 @@ def describe(service: Service) -> dict[str, object]:
             "cache_tokens": supervisor.baseline and supervisor.baseline.capacity.num_tokens,
         },
         "totals": {
-            "prompt_tokens": counts["vllm:prompt_tokens_total"],
-            "generation_tokens": counts["vllm:generation_tokens_total"],
-            "finished": counts["vllm:request_success_total"],
+            "prompt_tokens": total_of(metrics.prompt_tokens),
+            "generation_tokens": total_of(metrics.generation_tokens),
+            "finished": total_of(metrics.successes),
             "resumed": supervisor.totals.resumed,
             "faults": supervisor.incidents.counts.total(),
         },
-        "refusals": {code: counts[code] for code in Code if counts[code]},
+        "refusals": {code: n for code, counter in metrics.rejections.items() if (n := total_of(counter))},
         "incidents": list(supervisor.incidents.recent),
         "quarantined": supervisor.quarantine.entries,
     }
