@@ -192,6 +192,10 @@ class Blueprint:
         return 32 if self.device == "cpu" else 256
 
     @property
+    def pictures_per_step(self) -> int:
+        return 1 if self.device == "cpu" else 8
+
+    @property
     def cross_slots_per_image(self) -> int:
         return self.target.vision.cross_slots_per_image if self.target.vision else 0
 

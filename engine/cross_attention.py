@@ -20,7 +20,7 @@ class CrossPass(NamedTuple):
 
     cache: PagedCache
     rows: Tensor
-    attention_gate: Tensor  # [rows, 1], 0 or 1
+    attention_gate: Tensor  # bool [rows, 1]
     mlp_gate: Tensor
     num_decoding: int  # the first rows, which the back end serves in one call
     plan: Plan | None
@@ -74,8 +74,10 @@ class CrossAttentionLayer:
         rows = hidden[context.rows]
         queries = self._queries(self._attention_norm(rows)).view(len(rows), -1, self._head_dim)
         attended = sum_ranks(self._output(self._attend(self._query_norm(queries), context).flatten(1)))
-        rows = rows + attended * (self._attention_gate * context.attention_gate)
-        rows = rows + sum_ranks(self._mlp(self._mlp_norm(rows))) * (self._mlp_gate * context.mlp_gate)
+        # Not a product with the gate, through which an overflow in a shut row would come as NaN.
+        rows = torch.where(context.attention_gate, rows + attended * self._attention_gate, rows)
+        mixed = sum_ranks(self._mlp(self._mlp_norm(rows)))
+        rows = torch.where(context.mlp_gate, rows + mixed * self._mlp_gate, rows)
         return hidden.index_copy_(0, context.rows, rows)
 
     def _attend(self, queries: Tensor, context: CrossPass) -> Tensor:

@@ -48,11 +48,14 @@ class Decoder:
     def cache_bytes(self) -> int:
         return sum(cache.storage.nbytes for cache in (self.cache, self.cross_cache) if cache)
 
+    def cache_shape(self, num_layers: int, num_pages: int, page_size: int) -> CacheShape:
+        heads = len(self.share.heads), len(self.share.kv_heads), self.share.shape.head_dim
+        return CacheShape(num_layers, num_pages, page_size, *heads)
+
     def allocate(self, backend: type[PagedCache], capacity: Capacity) -> None:
         def pool(num_layers: int, num_pages: int) -> PagedCache:
-            heads = len(self.share.heads), len(self.share.kv_heads), self.share.shape.head_dim
             cache = backend(
-                CacheShape(num_layers, num_pages, capacity.page_size, *heads), self.dtype, self.device
+                self.cache_shape(num_layers, num_pages, capacity.page_size), self.dtype, self.device
             )
             cache.clear([NULL_PAGE])
             return cache

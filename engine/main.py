@@ -2,7 +2,6 @@
 
 import socket
 import traceback
-from dataclasses import dataclass
 
 import torch
 from tokenizers import Tokenizer
@@ -13,36 +12,27 @@ from ..contract.frames import Channel
 from ..contract.messages import Baseline, CannotStart, Fired, Ready, Start, ToEngine
 from ..contract.model import Capacity, Vocabulary
 from ..contract.settings import NGRAM
-from .attention import backends_for
+from .attention.base import PagedCache
 from .blueprint import Blueprint
 from .budget import Budget
 from .canary import Canary, CanaryError
-from .decoder import FIRST_JOB_PAGE, Decoder
+from .decoder import FIRST_JOB_PAGE
 from .device import claim, diagnose
+from .fallback import Trials
+from .fast_paths import capture_graphs, choose_backend
 from .grammar import GrammarRuntime
 from .injection import Injector
 from .intake import Intake
 from .loop import Engine
 from .model import LanguageModel, map_checkpoint
 from .parity import ParityError, check_parity
+from .profiling import cuda_cache_bytes
 from .ranks import RankError, Ranks
 from .runner import Runner
 from .scheduler import Rules, Scheduler
-from .shape import Share
-from .sizing import capacity_within, cpu_cache_bytes
+from .sizing import MIN_PAGES, capacity_within, cpu_cache_bytes, empty_capacity
 from .speculation import DraftProposer, NgramProposer, Proposer
-from .vision import VisionTower
-
-
-@dataclass
-class Weights:
-    """One rank's. Only the leader has more than its decoder."""
-
-    decoder: Decoder
-    model: LanguageModel | None = None
-    tower: VisionTower | None = None
-    draft: LanguageModel | None = None
-    num_bytes: int = 0
+from .weights import Weights
 
 
 class EngineTemplate:
@@ -79,59 +69,54 @@ class EngineTemplate:
             channel.send(diagnose(cause, self._device))
 
     def _place(self, rank: int) -> Weights:
-        blueprint, checkpoint = self._blueprint, self._checkpoint
-        placer = blueprint.placer(self._device)
-        share = Share(blueprint.target.shape, rank, blueprint.settings.tensor_parallel_size)
-        weights = Weights(Decoder(checkpoint.get_decoder(), share, placer))
-        if rank == 0:
-            weights.model = LanguageModel(checkpoint, weights.decoder, placer)
-            if blueprint.target.vision:
-                weights.tower = VisionTower(blueprint.target.vision, checkpoint, placer)
-            if blueprint.draft and self._draft_checkpoint:
-                text_model = self._draft_checkpoint.get_decoder()
-                decoder = Decoder(text_model, Share(blueprint.draft.shape), placer, sees_images=False)
-                weights.draft = LanguageModel(self._draft_checkpoint, decoder, placer)
-        weights.num_bytes = placer.num_bytes
-        return weights
+        return Weights.place(self._blueprint, self._checkpoint, self._draft_checkpoint, rank, self._device)
 
     def _serve(self, channel: Channel, start: Start) -> None:
         blueprint, settings = self._blueprint, self._blueprint.settings
         num_ranks = settings.tensor_parallel_size
-        self._device = claim(blueprint.limits.device, start.slot, num_ranks * settings.data_parallel_size)
+        self._device = claim(blueprint.device, start.slot, num_ranks * settings.data_parallel_size)
         weights = self._placed[start.rank] if self._placed else self._place(start.rank)
         self._placed.clear()  # the other ranks' shares are not this process's to keep
 
-        ranks = None
+        ranks, trials = None, Trials(self._device)
         if start.rendezvous_path:
             ranks = Ranks(start.rank, num_ranks, start.rendezvous_path, self._device)
             weights.decoder.sum_ranks = ranks.sum
-        capacity = start.baseline.capacity if start.baseline else self._measure_capacity(ranks)
-        backend = backends_for(blueprint.limits.device, blueprint.dtype)[0]
-        weights.decoder.allocate(backend, capacity)
-        if weights.draft:
-            weights.draft.decoder.allocate(backend, capacity)
+            trials = Trials(self._device, ranks.least)
+        backend = choose_backend(blueprint, weights, trials)
+        if start.baseline:
+            capacity = start.baseline.capacity
+        else:
+            capacity = self._divide(trials.least(self._cache_bytes(weights, backend)))
+        weights.allocate(backend, capacity)
+        graphs = capture_graphs(blueprint, weights, capacity, trials)
+        run = graphs.run if graphs else weights.decoder.run
 
         if weights.model is None:
             assert ranks is not None
-            ranks.follow(weights.decoder.run, blueprint.dtype)
+            ranks.follow(run, blueprint.dtype)
             return
-        if ranks:
-            weights.model.run = ranks.lead(weights.model.run)
+        weights.model.run = ranks.lead(run) if ranks else run
         if start.baseline is None:
             self._check_parity(weights.model)
-        self._lead(channel, start, weights, capacity)
+        self._lead(channel, start, weights, capacity, backend.name + (", CUDA graphs" if graphs else ""))
 
-    def _measure_capacity(self, ranks: Ranks | None) -> Capacity:
+    def _cache_bytes(self, weights: Weights, backend: type[PagedCache]) -> int:
         blueprint = self._blueprint
-        num_bytes = blueprint.settings.kv_cache_memory_bytes
-        if num_bytes is None and self._device.type == "cpu":
-            num_bytes = cpu_cache_bytes(blueprint, self._cpu_weight_bytes)
-        elif num_bytes is None:
-            free, total = torch.cuda.mem_get_info()
-            num_bytes = free - int(total * (1 - blueprint.settings.gpu_memory_utilization))
-        capacity = capacity_within(blueprint, ranks.least(num_bytes) if ranks else num_bytes)
-        if capacity.num_pages < 1:
-            raise StartupError("No memory is left for the cache; `selfright check` shows what would fit.")
+        if blueprint.settings.kv_cache_memory_bytes:
+            return blueprint.settings.kv_cache_memory_bytes
+        if self._device.type == "cpu":
+            return cpu_cache_bytes(blueprint, self._cpu_weight_bytes)
+        weights.allocate(backend, empty_capacity(blueprint))
+        return cuda_cache_bytes(blueprint, weights)
+
+    def _divide(self, num_bytes: int) -> Capacity:
+        capacity = capacity_within(self._blueprint, num_bytes)
+        if capacity.num_pages < MIN_PAGES:
+            raise StartupError(
+                "No memory is left for the cache. Stop other programs that use the device, "
+                "or see what `selfright check` suggests."
+            )
         return capacity
 
     def _check_parity(self, model: LanguageModel) -> None:
@@ -143,7 +128,7 @@ class EngineTemplate:
                 "Try --dtype float32, or choose a model from docs/models.md."
             ) from error
 
-    def _lead(self, channel: Channel, start: Start, weights: Weights, capacity: Capacity) -> None:
+    def _lead(self, channel: Channel, start: Start, weights: Weights, capacity: Capacity, paths: str) -> None:
         assert weights.model is not None
         blueprint, settings, limits = self._blueprint, self._blueprint.settings, self._blueprint.limits
         runner = Runner(
@@ -163,7 +148,7 @@ class EngineTemplate:
 
         rules = Rules(
             max_num_seqs=limits.max_num_seqs,
-            pictures_per_step=1 if limits.device == "cpu" else 8,
+            pictures_per_step=blueprint.pictures_per_step,
             splits_prompts=settings.enable_chunked_prefill,
             caches_prefixes=settings.enable_prefix_caching,
             num_draft_tokens=runner.proposer.num_tokens,
@@ -171,11 +156,9 @@ class EngineTemplate:
         budget = Budget(limits.max_num_batched_tokens, limits.max_num_seqs)
         scheduler = Scheduler(capacity, FIRST_JOB_PAGE, budget, rules)
         intake = Intake(blueprint.target.family, self._grammars, blueprint.cross_slots_per_image > 0)
-        cache_bytes = weights.decoder.cache_bytes + (
-            weights.draft.decoder.cache_bytes if weights.draft else 0
-        )
+        cache_bytes = sum(decoder.cache_bytes for decoder in weights.decoders)
         dtype = str(blueprint.dtype).removeprefix("torch.")
-        description = f"{self._device}, {dtype}, {weights.decoder.cache.name}"
+        description = f"{self._device}, {dtype}, {paths}"
         channel.send(Ready(Baseline(capacity, canary.expected), weights.num_bytes, cache_bytes, description))
         Engine(channel, intake, scheduler, runner, canary).run()
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .attention.trial import relative_error
 from .decoder import CANARY_PAGE
 from .layout import CrossRead, Layout, Read
 from .model import LanguageModel
@@ -41,9 +42,7 @@ def check_parity(model: LanguageModel, checkpoint: Any) -> None:
         )
         parts.append(model.run(layout, inputs[start:stop], image_states if is_first else None))
 
-    ours = torch.cat(parts).float().cpu()
-    theirs = _reference(checkpoint.get_decoder(), inputs, image_states)
-    error = ((ours - theirs).norm(dim=-1) / theirs.norm(dim=-1)).max().item()
+    error = relative_error(torch.cat(parts), _reference(checkpoint.get_decoder(), inputs, image_states))
     if not error <= (1e-3 if decoder.dtype == torch.float32 else 0.1):
         raise ParityError(f"hidden states differ from transformers' by {error:.2%}")
 

@@ -57,7 +57,7 @@ class Share:
         return read[:: math.gcd(group_size, len(read))]
 
     @property
-    def columns(self) -> slice:
+    def columns(self) -> "slice[int, int, None]":
         size = self.shape.intermediate_size
         return slice(size * self.rank // self.num_ranks, size * (self.rank + 1) // self.num_ranks)
 

@@ -26,3 +26,9 @@ def upload(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
     """To the device without waiting for it: on CUDA, through pinned memory."""
     tensor = torch.as_tensor(values)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def upload_into(target: Tensor, values: NDArray[Any]) -> None:
+    """The same, into memory that a CUDA graph knows."""
+    tensor = torch.as_tensor(values)
+    target.copy_(tensor if target.is_cpu else tensor.pin_memory(), non_blocking=True)

@@ -39,9 +39,9 @@ class VisionTower:
         return count * length * (2 * self._num_weights + attention)
 
     def _place(self, module: nn.Module, skip: nn.Module) -> None:
-        for parameter in module.parameters(recurse=False):
+        for name, parameter in list(module.named_parameters(recurse=False)):
             self._num_weights += parameter.numel()
-            parameter.data = self._placer.tensor(parameter)
+            setattr(module, name, nn.Parameter(self._placer.tensor(parameter), requires_grad=False))
         for name, buffer in module.named_buffers(recurse=False):
             # Rotary frequencies must stay in float32.
             module._buffers[name] = buffer.to(self._placer.device)

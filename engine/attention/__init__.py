@@ -1,13 +1,18 @@
 """Attention over a paged cache. Every back end is a `PagedCache`."""
 
+from importlib.util import find_spec
+
 import torch
 
 from .bags import BagCache
 from .base import PagedCache
+from .varlen import FlashAttnCache, TorchVarlenCache
 
 
-def backends_for(device: str, dtype: torch.dtype) -> list[type[PagedCache]]:
-    """The back ends that may work here, fastest first. The last one works everywhere."""
-    if device == "cpu" and dtype == torch.float32:
-        return [BagCache, PagedCache]
-    return [PagedCache]
+def fast_backends(device: str, dtype: torch.dtype) -> list[type[PagedCache]]:
+    """Those that may work here, fastest first. `PagedCache` itself works everywhere."""
+    if device == "cpu":
+        return [BagCache] if dtype == torch.float32 else []
+    if dtype == torch.float32:
+        return []
+    return [FlashAttnCache, TorchVarlenCache] if find_spec("flash_attn") else [TorchVarlenCache]

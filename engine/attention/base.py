@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..layout import Read
@@ -51,10 +52,13 @@ class PagedCache:
             self.storage.flatten(3).index_fill_(2, upload(np.array(pages), self.device), 0)
 
     def locate(self, reads: list[Read]) -> Tensor:
+        return upload(self.slots_of(reads), self.device)
+
+    def slots_of(self, reads: list[Read]) -> NDArray[np.int64]:
         """The page and the offset in it of every row: [2, rows]."""
         size = self.shape.page_size
         slots = [(read.pages[at // size], at % size) for read in reads for at in range(read.start, read.stop)]
-        return upload(np.array(slots).T.copy(), self.device)
+        return np.array(slots).T.copy()
 
     def write(self, layer: int, slots: tuple[Tensor, ...], keys: Tensor, values: Tensor) -> None:
         self.keys[layer].index_put_(slots, keys)
@@ -78,13 +82,18 @@ class PagedCache:
         first = slots.start // size
         wanted = slice(slots.start - first * size, slots.stop - first * size)
         keys, values = self._gather(layer, pages[first : -(-slots.stop // size)])
+        if queries.is_cuda and len(queries) > 1:
+            # Only CUDA's flash kernel is sure to take grouped heads. Without it, or with a mask, SDPA could
+            # fall back to holding every score in memory.
+            group_size = self.shape.num_heads // self.shape.num_kv_heads
+            keys, values = keys.repeat_interleave(group_size, 1), values.repeat_interleave(group_size, 1)
         attended = F.scaled_dot_product_attention(
             queries.transpose(0, 1)[None],
             keys[wanted].transpose(0, 1)[None],
             values[wanted].transpose(0, 1)[None],
             attn_mask=mask,
             is_causal=causal,
-            enable_gqa=True,
+            enable_gqa=keys.shape[1] != queries.shape[1],
         )
         return attended[0].transpose(0, 1)
 

@@ -1,0 +1,83 @@
+"""How much of a card the cache may take: what is left after the costliest step that could ever come."""
+
+import torch
+
+from ..contract.errors import StartupError
+from ..contract.jobs import Job, Sampling
+from .blueprint import Blueprint
+from .device import first_line
+from .footprint import graph_bytes, runtime_bytes
+from .layout import CrossRead, Layout, Read
+from .pages import NULL_PAGE
+from .sampler import sample
+from .sequence import Sequence
+from .weights import Weights
+
+_DEPTH = 4  # layers reuse each other's memory. This reaches Llama 3.2 Vision's first cross-attention layer
+_MIN_LOGIT_ROWS = 128  # prompts are scored so many rows at a time
+
+
+def cuda_cache_bytes(blueprint: Blueprint, weights: Weights) -> int:
+    """Ranks call this together. Their decoders have pools with the reserved pages only."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    try:
+        run_costliest_step(blueprint, weights)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"The largest step does not fit on the card beside the weights ({first_line(error)}); lower "
+            "--max-num-batched-tokens or --max-num-seqs, or see what `selfright check` suggests."
+        ) from error
+    torch.cuda.synchronize()
+    peak_bytes = torch.cuda.max_memory_reserved()
+    torch.cuda.empty_cache()
+    free_bytes, card_bytes = torch.cuda.mem_get_info()
+    # Its share of the card, unless other processes have left less than that.
+    allowed_bytes = min(
+        int(card_bytes * blueprint.settings.gpu_memory_utilization) - runtime_bytes(blueprint),
+        free_bytes + torch.cuda.memory_reserved(),
+    )
+    return allowed_bytes - peak_bytes - graph_bytes(blueprint)
+
+
+def run_costliest_step(blueprint: Blueprint, weights: Weights) -> None:
+    """The costliest image, a full budget at the end of the longest context, and the dearest sampling."""
+    if weights.tower and blueprint.target.vision and blueprint.takes_images:
+        units = blueprint.target.vision.costliest_layout().units
+        weights.tower.encode(max(units, key=weights.tower.flops))
+
+    decoder, vision = weights.decoder, blueprint.target.vision
+    hidden_size = decoder.share.shape.hidden_size
+    layout = _largest_layout(blueprint)
+    num_rows = len(layout.positions[0])
+    width = vision.feature_width if vision else hidden_size
+    inputs = torch.zeros(num_rows, width, dtype=decoder.dtype, device=decoder.device)
+    image_states = inputs.new_zeros(layout.cross_loads[0].stop, hidden_size) if layout.cross_loads else None
+    hidden = decoder.run(layout, inputs, image_states)
+    if weights.draft:
+        draft_inputs = weights.draft.embed([0] * num_rows)
+        weights.draft.run(Layout(layout.reads, layout.positions, depth=_DEPTH), draft_inputs, None)
+
+    if weights.model:
+        num_sampled = max(blueprint.max_sampled_rows, min(_MIN_LOGIT_ROWS, num_rows))
+        logits = weights.model.logits(hidden[:1].repeat(num_sampled, 1))
+        job = Job(prompt_ids=[0], seed=0, max_tokens=1, sampling=Sampling(top_p=0.5), num_top_logprobs=1)
+        sample(logits, [Sequence(0, job)] * num_sampled, weights.model.num_logits)
+
+
+def _largest_layout(blueprint: Blueprint) -> Layout:
+    """All its pages are the null page: only the sizes matter."""
+    limits, size = blueprint.limits, blueprint.page_size
+
+    def read(start: int, stop: int) -> Read:
+        return Read([NULL_PAGE] * -(-stop // size), start, stop)
+
+    length, budget = limits.max_model_len, limits.max_num_batched_tokens
+    num_rows = min(budget, length * limits.max_num_seqs)
+    reads = [read(max(0, length - (num_rows - row)), length) for row in range(0, num_rows, length)]
+    positions = [position for each in reads for position in range(each.start, each.stop)]
+    loads, cross_reads = [], []
+    if blueprint.takes_images and blueprint.cross_slots_per_image:
+        loads = [read(0, blueprint.pictures_per_step * blueprint.cross_slots_per_image)]
+        cross_reads = [CrossRead(0, num_rows, loads[0].pages, 0, loads[0].stop, False)]
+    return Layout(reads, [positions], [NULL_PAGE], cross_reads, loads, _DEPTH)

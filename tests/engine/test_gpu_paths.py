@@ -1,0 +1,189 @@
+"""The CUDA back ends and graphs, run on the CPU against stand-ins that keep the real ones' rules."""
+
+import sys
+
+import pytest
+import torch
+
+from selfright.engine import fast_paths, graphs
+from selfright.engine.attention import fast_backends
+from selfright.engine.attention.bags import BagCache
+from selfright.engine.attention.base import CacheShape, PagedCache
+from selfright.engine.attention.trial import relative_error, try_backend
+from selfright.engine.attention.varlen import FlashAttnCache, TorchVarlenCache
+from selfright.engine.blueprint import Blueprint
+from selfright.engine.device import Gpus
+from selfright.engine.fallback import Trials
+from selfright.engine.graphs import DecodeGraphs
+from selfright.engine.parity import check_parity
+from selfright.engine.profiling import cuda_cache_bytes
+from selfright.engine.sizing import empty_capacity
+from support import pretend_gpu
+from support.decoders import BATCHES, CPU, PAGE, blueprint_of, decode_steps, error_against_sdpa, place
+
+KERNELS = [FlashAttnCache, TorchVarlenCache]
+GIB = 2**30
+
+
+@pytest.fixture(autouse=True)
+def stand_ins(monkeypatch):
+    pretend_gpu.install_torch_kernel()
+    monkeypatch.setitem(sys.modules, "flash_attn", pretend_gpu.flash_attn_module())
+    monkeypatch.setattr(graphs, "Recorder", pretend_gpu.Recorder)
+    with torch.inference_mode():
+        yield
+
+
+def on_cuda(blueprint, card_bytes=40 * GIB):
+    return Blueprint(blueprint.settings, blueprint.target, None, "cuda", Gpus([card_bytes]))
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("window", [None, 1, 24])
+def test_kernel_calls_equal_sdpa(backend, batch, window):
+    assert error_against_sdpa(backend, BATCHES[batch], window, (6, 2, 16), torch.float16, CPU) < 2e-3
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_a_cuda_servers_pages_and_dtype_suit_the_kernel(backend):
+    blueprint = on_cuda(blueprint_of("llama"))
+    shape = CacheShape(1, 4, blueprint.page_size, 8, 2, 8)
+    try_backend(backend, shape, blueprint.dtype, CPU)
+    with pytest.raises(AssertionError, match="multiple of 256"):
+        try_backend(backend, shape._replace(page_size=32), blueprint.dtype, CPU)
+    with pytest.raises(AssertionError, match="half precision"):
+        try_backend(backend, shape, torch.float32, CPU)
+
+
+def test_back_ends_are_offered_only_where_they_can_work(monkeypatch):
+    assert fast_backends("cuda", torch.bfloat16) == KERNELS
+    assert fast_backends("cuda", torch.float32) == []
+    assert fast_backends("cpu", torch.float32) == [BagCache]
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+    assert fast_backends("cuda", torch.float16) == [TorchVarlenCache]
+
+
+@pytest.mark.parametrize("name", ["mistral", "mllama"])
+@pytest.mark.parametrize("backend", KERNELS)
+def test_a_model_on_the_kernel_equals_transformers(name, backend):
+    weights, model = place(name, backend, dtype="float16")
+    check_parity(weights.model, model)
+
+
+class IgnoresWindows(TorchVarlenCache):
+    name = "careless"
+
+    def attend(self, layer, plan, queries, window):
+        return super().attend(layer, plan, queries, None)
+
+
+@pytest.mark.parametrize(
+    ("offered", "chosen"), [([IgnoresWindows, *KERNELS], FlashAttnCache), ([IgnoresWindows], PagedCache)]
+)
+def test_a_wrong_kernel_is_passed_over_with_a_warning(monkeypatch, capsys, offered, chosen):
+    monkeypatch.setattr(fast_paths, "fast_backends", lambda *_: offered)
+    weights, _ = place("llama", PagedCache, dtype="float16")
+    capsys.readouterr()  # the loading bar
+    assert fast_paths.choose_backend(on_cuda(blueprint_of("llama")), weights, Trials(CPU)) is chosen
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "careless attention failed" in warning
+
+
+def test_a_path_that_failed_on_another_rank_is_not_taken():
+    assert Trials(CPU).passes("a path", lambda: None)
+    assert not Trials(CPU, least=lambda own: min(own, 0)).passes("a path", lambda: None)
+
+
+def test_a_trial_that_loses_the_device_ends_the_engine():
+    def lose_device():
+        error = torch.AcceleratorError("an illegal memory access was encountered")
+        error.error_code = 700
+        raise error
+
+    with pytest.raises(torch.AcceleratorError):
+        Trials(CPU).passes("a path", lose_device)
+
+
+@pytest.mark.parametrize(("name", "num_axes"), [("qwen2", 1), ("qwen3_vl", 3), ("mllama", 1)])
+def test_padded_replays_equal_eager_passes(name, num_axes, monkeypatch):
+    decoder = place(name, TorchVarlenCache, dtype="float16")[0].decoder
+    eager = decode_steps(decoder.run, decoder, num_axes)
+    decoder.cache.storage[:, :, 2:] = torch.nan
+    replays = DecodeGraphs(decoder, max_rows=8, max_keys=3 * PAGE, max_image_keys=2 * PAGE)
+    assert replays.capture(Trials(CPU))
+
+    eager_sizes, run = [], decoder.run
+    monkeypatch.setattr(
+        decoder, "run", lambda *arguments: eager_sizes.append(len(arguments[1])) or run(*arguments)
+    )
+    assert relative_error(decode_steps(replays.run, decoder, num_axes), eager) < 0.01
+    assert eager_sizes == [311], "only the prompts should run eagerly"
+
+
+class Refuses:
+    def record(self, compute):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+
+class ReplaysNothing:
+    def record(self, compute):
+        output = compute()
+        return lambda: output
+
+
+@pytest.mark.parametrize("recorder", [Refuses, ReplaysNothing])
+def test_graphs_that_fail_give_way_to_eager_passes(recorder, monkeypatch, capsys):
+    monkeypatch.setattr(graphs, "Recorder", recorder)
+    decoder = place("llama", TorchVarlenCache, dtype="float16")[0].decoder
+    replays = DecodeGraphs(decoder, max_rows=8, max_keys=3 * PAGE, max_image_keys=0)
+    assert not replays.capture(Trials(CPU))
+    assert capsys.readouterr().err.count("CUDA graphs failed") == 1
+    assert torch.equal(decode_steps(replays.run, decoder), decode_steps(decoder.run, decoder))
+
+
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_enforce_eager_turns_graphs_off(is_eager):
+    blueprint = on_cuda(blueprint_of("llama")).changed(max_num_seqs=2, enforce_eager=is_eager)
+    weights, _ = place("llama", TorchVarlenCache, dtype="float16")
+    captured = fast_paths.capture_graphs(blueprint, weights, empty_capacity(blueprint), Trials(CPU))
+    assert (captured is None) == is_eager
+
+
+def pretend_card(monkeypatch, others_bytes):
+    """The allocator's counters on a 40 GiB card, where weights take 10 GiB and a step 3 GiB more."""
+    counters = {
+        "memory_reserved": 10 * GIB,
+        "max_memory_reserved": 13 * GIB,
+        "mem_get_info": (29 * GIB - others_bytes, 40 * GIB),
+    }
+    for name in ("empty_cache", "reset_peak_memory_stats", "synchronize", *counters):
+        monkeypatch.setattr(torch.cuda, name, lambda name=name: counters.get(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "utilization", "others_gib", "cache_gib"),
+    [("mllama", 0.9, 0, 22.25), ("qwen3_vl", 0.5, 18, 6.25), ("llava_next", 0.9, 18, 8)],
+)
+def test_the_cache_gets_what_the_costliest_step_leaves(name, utilization, others_gib, cache_gib, monkeypatch):
+    pretend_card(monkeypatch, others_gib * GIB)
+    blueprint = on_cuda(blueprint_of(name)).changed(
+        max_model_len=300, max_num_batched_tokens=400, gpu_memory_utilization=utilization, enforce_eager=True
+    )
+    weights, _ = place(name, TorchVarlenCache, dtype="float16")
+    weights.allocate(TorchVarlenCache, empty_capacity(blueprint))
+    rows = {}
+    for part, method in ((weights.tower, "encode"), (weights.decoder, "run"), (weights.model, "logits")):
+        monkeypatch.setattr(part, method, counting(getattr(part, method), rows))
+    assert cuda_cache_bytes(blueprint, weights) == cache_gib * GIB
+    image_rows = blueprint.cross_slots_per_image or blueprint.target.costliest_image.num_tokens
+    assert rows == {"encode": image_rows, "run": 400, "logits": 256}
+
+
+def counting(method, rows):
+    def counted(*arguments):
+        result = method(*arguments)
+        rows[method.__name__] = result.shape[0]
+        return result
+
+    return counted

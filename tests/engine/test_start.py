@@ -1,0 +1,84 @@
+"""What an engine proves before it serves: parity with transformers, and the first engine's canary."""
+
+import socket
+import threading
+
+import msgspec
+import pytest
+
+from selfright.cli.loading import guard_for
+from selfright.contract.faults import Fault, FaultKind
+from selfright.contract.frames import Channel
+from selfright.contract.messages import CannotStart, FromEngine, Ready, Start
+from selfright.engine import decoder, layers, main
+from selfright.engine.files import fetch_weights
+from selfright.engine.footprint import Footprint
+from support.decoders import CPU, blueprint_of
+from support.server import PATIENCE_S, SMOL_VLM
+
+
+@pytest.fixture(autouse=True)
+def keep_this_process_as_it_is(monkeypatch):
+    monkeypatch.setattr(main, "claim", lambda *_: CPU)
+
+
+def first_word(blueprint, baseline=None):
+    codec = guard_for(blueprint).codec
+    template = main.EngineTemplate(blueprint, codec.vocabulary, codec.tokenizer)
+    ours, theirs = socket.socketpair()
+    engine = threading.Thread(target=template.run, args=[theirs], daemon=True)
+    engine.start()
+    with theirs:
+        with ours:
+            channel = Channel(ours, FromEngine)
+            channel.send(Start(0, 0, None, baseline))
+            word = channel.receive()
+        engine.join(PATIENCE_S)
+    return word
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "part", "mistake"),
+    [
+        ("llama", layers, "_rotate", lambda heads, rotation: None),
+        ("mistral", decoder, "_window", lambda attention, config: None),
+        ("mllama", decoder, "plan_cross_pass", lambda cache, reads: None),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_forward_pass_that_is_wrong_is_refused(monkeypatch, name, module, part, mistake, dtype):
+    blueprint = blueprint_of(name, dtype=dtype)
+    assert isinstance(first_word(blueprint), Ready)
+    monkeypatch.setattr(module, part, mistake)
+    refusal = first_word(blueprint)
+    assert isinstance(refusal, CannotStart)
+    assert f"cannot run this {blueprint.target.family.config.architectures[0]} correctly" in refusal.message
+
+
+def test_a_later_engine_is_held_to_the_first():
+    blueprint = blueprint_of("llama")
+    baseline = first_word(blueprint).baseline
+    assert first_word(blueprint.changed(kv_cache_memory_bytes=2**20), baseline).baseline == baseline
+
+    other = msgspec.structs.replace(baseline, canary_logprobs=[x + 0.1 for x in baseline.canary_logprobs])
+    fault = first_word(blueprint, other)
+    assert isinstance(fault, Fault)
+    assert fault.kind == FaultKind.CANARY
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("qwen3", {}),
+        ("qwen2", {"kv_cache_memory_bytes": 2**20}),
+        ("llava_next", {"dtype": "bfloat16"}),
+        ("qwen3_vl", {"dtype": "float16"}),
+        (SMOL_VLM, {}),
+    ],
+)
+def test_the_footprint_is_what_an_engine_allocates(name, settings):
+    blueprint = blueprint_of(name, **settings)
+    fetch_weights(blueprint.settings.model, blueprint.target.folder, None)
+    ready, (planned,) = first_word(blueprint), Footprint.of(blueprint).ranks
+    assert planned.weights == pytest.approx(ready.weight_bytes, rel=0.05)
+    assert planned.cache + planned.image_cache == pytest.approx(ready.cache_bytes, rel=0.05)

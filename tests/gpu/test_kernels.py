@@ -1,0 +1,70 @@
+"""The real kernels against SDPA, and real graphs against eager passes."""
+
+import pytest
+import torch
+
+from selfright.engine.attention.base import PagedCache
+from selfright.engine.attention.trial import relative_error
+from selfright.engine.attention.varlen import FlashAttnCache, TorchVarlenCache
+from selfright.engine.fallback import Trials
+from selfright.engine.graphs import DecodeGraphs, Recorder
+from selfright.engine.layout import Layout, Read
+from support.decoders import BATCHES, PAGE, decode_steps, error_against_sdpa, place
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def as_in_an_engine(cuda):
+    with torch.inference_mode():
+        yield
+
+
+def require(backend):
+    if backend is not PagedCache and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("the paged kernel needs an Ampere GPU or a newer one")
+    if backend is FlashAttnCache:
+        pytest.importorskip("flash_attn")
+
+
+@pytest.mark.parametrize("backend", [FlashAttnCache, TorchVarlenCache, PagedCache])
+@pytest.mark.parametrize("heads", [(32, 8, 128), (9, 3, 64), (8, 1, 128), (4, 4, 128)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.003), (torch.bfloat16, 0.02)])
+def test_back_ends_equal_sdpa_on_the_cpu(cuda, backend, heads, dtype, tolerance):
+    require(backend)
+    for name, reads in BATCHES.items():
+        for window in (None, 1, 24, 300):
+            assert error_against_sdpa(backend, reads, window, heads, dtype, cuda) < tolerance, (name, window)
+
+
+@pytest.mark.parametrize("backend", [FlashAttnCache, TorchVarlenCache])
+@pytest.mark.parametrize(("name", "num_axes"), [("qwen2", 1), ("qwen3_vl", 3), ("mllama", 1)])
+def test_graphs_equal_eager_passes(cuda, backend, name, num_axes):
+    require(backend)
+    decoder = place(name, backend, cuda, dtype="float16")[0].decoder
+    eager = decode_steps(decoder.run, decoder, num_axes)
+    graphs = DecodeGraphs(decoder, max_rows=8, max_keys=64 * PAGE, max_image_keys=2 * PAGE)
+    assert graphs.capture(Trials(cuda))
+    assert relative_error(decode_steps(graphs.run, decoder, num_axes), eager) < 0.02
+
+
+def test_a_pass_never_waits_for_the_device(cuda):
+    require(TorchVarlenCache)
+    model = place("llama", TorchVarlenCache, cuda, dtype="float16")[0].model
+    graphs = DecodeGraphs(model.decoder, max_rows=8, max_keys=PAGE, max_image_keys=0)
+    assert graphs.capture(Trials(cuda))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for start, stop in ((0, 20), (20, 21)):
+            layout = Layout([Read([2], start, stop)], [list(range(start, stop))], [] if start else [2])
+            logits = model.logits(graphs.run(layout, model.embed([100] * (stop - start))))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert logits.isfinite().all()
+
+
+def test_the_device_outlives_a_capture_that_fails(cuda):
+    ones = torch.ones(4, device=cuda)
+    assert not Trials(cuda).passes("a graph that waits", lambda: Recorder().record(lambda: ones.sum().item()))
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert ones.sum().item() == 4

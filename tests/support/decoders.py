@@ -1,0 +1,98 @@
+"""Engines' parts, built in the test's own process, and passes that exercise them on any device."""
+
+import functools
+
+import torch
+
+from selfright.contract.model import Capacity
+from selfright.contract.settings import Settings
+from selfright.engine.attention.base import CacheShape, PagedCache
+from selfright.engine.attention.trial import relative_error
+from selfright.engine.blueprint import Blueprint
+from selfright.engine.layout import CrossRead, Layout, Read
+from selfright.engine.model import map_checkpoint
+from selfright.engine.weights import Weights
+from support.checkpoints import checkpoint
+
+CPU = torch.device("cpu")
+PAGE = 256
+
+# Pages out of order, lengths on both sides of a page's end, and pages that are reserved but not yet used.
+BATCHES = {
+    "decode": [Read([4, 2], 255, 256), Read([1, 5], 256, 257), Read([3], 0, 1), Read([6, 0, 7], 600, 601)],
+    "one prompt": [Read([5, 1], 0, 300)],
+    "mixed": [Read([7, 3], 200, 330), Read([2, 6], 17, 18), Read([4], 0, 40), Read([1, 5], 254, 259)],
+}
+
+
+@functools.cache
+def blueprint_of(name, **settings):
+    """Of a test checkpoint, or of a model on the hub."""
+    return Blueprint.read(
+        Settings(model=name if "/" in name else str(checkpoint(name)), device="cpu", **settings)
+    )
+
+
+def place(name, backend, device=CPU, **settings):
+    """The leader's weights with a small cache, and transformers' model."""
+    blueprint = blueprint_of(name, **settings)
+    model = map_checkpoint(blueprint.target.family, blueprint.target.folder)
+    weights = Weights.place(blueprint, model, None, 0, device)
+    weights.allocate(backend, Capacity(PAGE, 8, 4, blueprint.cross_slots_per_image))
+    return weights, model
+
+
+def error_against_sdpa(backend, reads, window, heads, dtype, device):
+    """`heads` is how many there are for queries and for keys, and their width."""
+    shape = CacheShape(2, 8, PAGE, *heads)
+    generator = torch.Generator().manual_seed(0)
+    tried, plain = backend(shape, dtype, device), PagedCache(shape, torch.float32, CPU)
+    tried.storage.copy_(torch.randn(tried.storage.shape, generator=generator))
+    plain.storage.copy_(tried.storage)
+    num_rows = sum(read.stop - read.start for read in reads)
+    # As in a layer, the queries are a slice of the fused product.
+    fused = torch.randn(num_rows, heads[0] + 2 * heads[1], heads[2], generator=generator).to(device, dtype)
+    queries = fused[:, : heads[0]]
+    got = tried.attend(1, tried.plan(reads), queries, window)
+    wanted = plain.attend(1, plain.plan(reads), queries.float().cpu(), window)
+    return relative_error(got.flatten(1), wanted.flatten(1))
+
+
+def decode_steps(run, decoder, num_axes=1):
+    """Hidden states of a long step and then short ones, whose batches shrink, grow and cross a page's end.
+
+    Under cross-attention, the first and third sequences have an image and the others none.
+    """
+    generator = torch.Generator().manual_seed(0)
+    pages, lengths = [[3, 2], [4], [5], [6], [7]], [0] * 5
+    images = {0: ([2], 30), 2: ([1], 11)} if decoder.cross_cache else {}
+
+    def noise(count):
+        rows = torch.randn(count, decoder.share.shape.hidden_size, generator=generator)
+        return rows.to(decoder.device, decoder.dtype)
+
+    steps = [
+        {0: 254, 1: 30, 2: 9, 3: 9, 4: 9},
+        {0: 1, 1: 1, 2: 1, 3: 1, 4: 1},
+        {1: 1, 0: 4, 2: 1},  # drafts are verified
+        {3: 1, 1: 1, 4: 1},
+        {2: 1},
+        {4: 1, 0: 1, 2: 1, 1: 2},
+    ]
+    outputs = []
+    for step in steps:
+        reads, cross_reads, positions = [], [], []
+        for index, count in step.items():
+            if index in images:
+                cross_reads.append(
+                    CrossRead(len(positions), count, images[index][0], 0, images[index][1], False)
+                )
+            reads.append(Read(pages[index], lengths[index], lengths[index] + count))
+            positions += range(lengths[index], lengths[index] + count)
+            lengths[index] += count
+        loads = [] if outputs else [Read(own, 0, count) for own, count in images.values()]
+        axes = [[position // (1 + axis) for position in positions] for axis in range(num_axes)]
+        layout = Layout(reads, axes, [] if outputs else list(range(2, 8)), cross_reads, loads)
+        image_states = noise(sum(load.stop for load in loads)) if loads else None
+        outputs.append(run(layout, noise(len(positions)), image_states))
+    return torch.cat(outputs[1:])
