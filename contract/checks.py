@@ -29,6 +29,13 @@ class Verify(msgspec.Struct, frozen=True, tag=True):
     tool_calls: list[ToolCall]
 
 
+class Echo(msgspec.Struct, frozen=True):
+    """A prompt as the caller wrote it, which its tokens may not spell exactly."""
+
+    text: str
+    offsets: list[int]  # of each token, in characters
+
+
 class ReplyOptions(msgspec.Struct, frozen=True, kw_only=True):
     """What the request asks of the gateway, not of the engine."""
 
@@ -41,7 +48,8 @@ class ReplyOptions(msgspec.Struct, frozen=True, kw_only=True):
     num_logprobs: int | None = None
     num_prompt_logprobs: int | None = None
     echo: bool = False
-    echo_texts: tuple[str | None, ...] = ()  # for each job, its prompt as the caller wrote it, if as text
+    echoes: tuple[Echo | None, ...] = ()  # for each prompt that is echoed; None if it is token ids
+    drops_first_space: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     reply_format: ReplyFormat = ReplyFormat()

@@ -1,5 +1,6 @@
 """Every way in which a request or a start can fail."""
 
+import json
 import reprlib
 from enum import StrEnum
 
@@ -76,7 +77,13 @@ class StartupError(Exception):
     """The server cannot start, and trying again will not help. The message gives the next step."""
 
 
-_ABBREVIATOR = reprlib.Repr()
+class _Abbreviator(reprlib.Repr):
+    def repr1(self, x: object, level: int) -> str:
+        # As the caller wrote them.
+        return json.dumps(x) if x is None or isinstance(x, bool) else super().repr1(x, level)
+
+
+_ABBREVIATOR = _Abbreviator()
 _ABBREVIATOR.maxstring = _ABBREVIATOR.maxother = 80
 
 

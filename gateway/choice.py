@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..contract.checks import ReplyOptions
+from ..contract.checks import Echo, ReplyOptions
 from ..contract.jobs import Score
 from ..contract.model import Vocabulary
 from ..contract.structure import ToolCall
@@ -31,12 +31,16 @@ class Delta:
 
 
 class Choice:
-    def __init__(self, index: int, track: Track, options: ReplyOptions, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, index: int, track: Track, options: ReplyOptions, vocabulary: Vocabulary, written: Echo | None
+    ) -> None:
         self.index = index
         self.track = track
         self.num_tokens = 0  # up to a stop string; the engine may have run past it
         self.finish_reason: str | None = None
         self._options = options
+        self._end_ids = vocabulary.end_ids
+        self._written = written
         hidden_ids = vocabulary.special_ids - options.reply_format.visible_token_ids
         self._detokenizer = Detokenizer(
             vocabulary, hidden_ids if options.skip_special_tokens else frozenset()
@@ -82,7 +86,9 @@ class Choice:
         shows_stop = self._options.include_stop_str_in_output and self._options.expectation is None
         if token_id in self.track.job.stop_token_ids and not shows_stop:
             return ""
-        return self._detokenizer.feed(token_id)
+        is_first = self._options.drops_first_space and not self._detokenizer.num_characters
+        text = self._detokenizer.feed(token_id)
+        return text.removeprefix(" ") if is_first else text
 
     def _finish(self, delta: Delta, text: str) -> None:
         if not self._scanner.found:
@@ -91,7 +97,16 @@ class Choice:
         self.finish_reason = "stop" if self._scanner.found else self.track.finish_reason
         if self.finish_reason == "stop" and self._calls:
             self.finish_reason = "tool_calls"
-        delta.finish_reason, delta.stop_reason = self.finish_reason, self._scanner.found
+        delta.finish_reason, delta.stop_reason = (
+            self.finish_reason,
+            self._scanner.found or self._stop_token_id(),
+        )
+
+    def _stop_token_id(self) -> int | None:
+        """As in vLLM, the caller's own stop token is a reason and the model's end token is none."""
+        job = self.track.job
+        last = job.output_ids[-1] if job.output_ids else None
+        return last if last in job.stop_token_ids and last not in self._end_ids else None
 
     def _add(self, delta: Delta, pieces: list[Piece]) -> None:
         delta.pieces = pieces
@@ -106,17 +121,16 @@ class Choice:
 
     def _echo(self) -> Delta:
         """A prompt that came as text is given back exactly as it was written."""
-        prompt_ids, scores = self.track.job.prompt_ids, self.track.prompt_scores
+        prompt_ids, scores, written = self.track.job.prompt_ids, self.track.prompt_scores, self._written
         start, stop = self._num_echoed, min(self._num_echoed + _TOKENS_PER_DELTA, len(prompt_ids))
         delta, text = Delta(self.index, is_echo=True), ""
         for position in range(start, stop):
             score = scores[position - 1] if position and scores else None
-            delta.tokens.append(Token(prompt_ids[position], score, self._detokenizer.num_characters))
-            text += self._detokenizer.feed(prompt_ids[position])
+            offset = written.offsets[position] if written else self._detokenizer.num_characters
+            delta.tokens.append(Token(prompt_ids[position], score, offset))
+            text += "" if written else self._detokenizer.feed(prompt_ids[position])
         self._num_echoed = stop
-        if (written := self._options.echo_texts[self.index]) is not None:
-            text = written if start == 0 else ""
-            if stop == len(prompt_ids):
-                self._detokenizer.num_characters = len(written)
+        if written and start == 0:
+            text, self._detokenizer.num_characters = written.text, len(written.text)
         delta.pieces = [Content(text)] if text else []
         return delta

@@ -87,7 +87,12 @@ class Doorkeeper:
             log.info("request refused", request_id=request[REQUEST_ID], code=problem.code.value)
         stream: EventStream | None = request.get(STREAM)
         if stream is None or not stream.is_open:
-            return error_response(problem)
+            response = error_response(problem)
+            if request.content.exception():
+                # Nothing more can be read from this connection, so neither end should try.
+                request.content.feed_eof()
+                response.force_close()
+            return response
         with contextlib.suppress(ConnectionError):
             await stream.send([error_document(problem)], is_last=True)
         return stream.response

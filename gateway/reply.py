@@ -17,8 +17,11 @@ _QUIET_S = 15.0
 class Reply:
     def __init__(self, service: Service, flight: Flight, options: ReplyOptions, arrived_at: float) -> None:
         vocabulary = service.card.vocabulary
+        self._prompts = [track for track in flight.tracks if track.job.choice_index == 0]
+        n = len(flight.tracks) // len(self._prompts)
         self.choices = [
-            Choice(index, track, options, vocabulary) for index, track in enumerate(flight.tracks)
+            Choice(index, track, options, vocabulary, options.echoes[index // n] if options.echo else None)
+            for index, track in enumerate(flight.tracks)
         ]
         self.first_token_s: float | None = None
         self._service = service
@@ -26,7 +29,6 @@ class Reply:
         self._options = options
         self._arrived_at = arrived_at
         self._last_token_at: dict[int, float] = {}
-        self._prompts = [track for track in flight.tracks if track.job.choice_index == 0]
 
     @property
     def num_prompt_tokens(self) -> int:

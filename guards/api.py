@@ -32,10 +32,14 @@ def _as_url_object(value: object) -> object:
     return {"url": value} if isinstance(value, str) else value
 
 
-Integer = Annotated[int, BeforeValidator(_whole)]
-NumTopLogprobs = Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_WHOLE = BeforeValidator(_whole)  # after the bounds, or the OpenAPI document would lose them
+
+Integer = Annotated[int, _WHOLE]
+NumTopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), _WHOLE]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 ShortText = Annotated[str, Field(min_length=1, max_length=1024)]
+ListOfStops = Annotated[list[ShortText], Field(max_length=64)]
+Stops = Annotated[ListOfStops, BeforeValidator(_listed, ShortText | ListOfStops)]
 
 
 class ImageUrl(Fields):
@@ -47,7 +51,7 @@ class Part(Fields):
     type: str
     text: str | None = None
     refusal: str | None = None
-    image_url: Annotated[ImageUrl | None, BeforeValidator(_as_url_object)] = None
+    image_url: Annotated[ImageUrl | None, BeforeValidator(_as_url_object, ImageUrl | str)] = None
     image_embeds: str | dict[str, str] | None = None
 
 
@@ -64,7 +68,7 @@ class PastToolCall(Fields):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[Part] | None, BeforeValidator(_as_parts)] = None
+    content: Annotated[list[Part] | None, BeforeValidator(_as_parts, str | list[Part | str] | None)] = None
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[PastToolCall] | None = None
@@ -95,7 +99,7 @@ class GenerationRequest(ModelRequest, GuidedFields):
 
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    top_k: Annotated[Integer, Field(ge=-1, le=2**31)] | None = None
+    top_k: Annotated[int, Field(ge=-1, le=2**31), _WHOLE] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     presence_penalty: Penalty = 0
@@ -103,20 +107,18 @@ class GenerationRequest(ModelRequest, GuidedFields):
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
     allowed_token_ids: Annotated[list[Integer], Field(min_length=1)] | None = None
     bad_words: Annotated[list[ShortText], Field(max_length=1024)] = Field(default_factory=list)
-    seed: Annotated[Integer, Field(ge=-(2**63), lt=2**64)] | None = None
-    n: Annotated[Integer, Field(ge=1, le=MAX_CHOICES)] = 1
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), _WHOLE] | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES), _WHOLE] = 1
 
-    max_tokens: Annotated[Integer, Field(ge=0)] | None = None
-    max_completion_tokens: Annotated[Integer, Field(ge=1)] | None = None
-    min_tokens: Annotated[Integer, Field(ge=0)] = 0
+    max_tokens: Annotated[int, Field(ge=0), _WHOLE] | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1), _WHOLE] | None = None
+    min_tokens: Annotated[int, Field(ge=0), _WHOLE] = 0
     ignore_eos: bool = False
-    stop: Annotated[list[ShortText], Field(max_length=64), BeforeValidator(_listed)] = Field(
-        default_factory=list
-    )
+    stop: Stops = Field(default_factory=list)
     stop_token_ids: Annotated[list[Integer], Field(max_length=1024)] = Field(default_factory=list)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    truncate_prompt_tokens: Annotated[Integer, Field(ge=-1)] | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1), _WHOLE] | None = None
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -126,7 +128,7 @@ class GenerationRequest(ModelRequest, GuidedFields):
 
 
 class ChatRequest(Conversation, GenerationRequest):
-    max_tokens: Annotated[Integer, Field(ge=1)] | None = None
+    max_tokens: Annotated[int, Field(ge=1), _WHOLE] | None = None
     logprobs: bool = False
     top_logprobs: NumTopLogprobs = 0
 

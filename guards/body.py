@@ -2,13 +2,13 @@
 
 import json
 import math
-from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import msgspec
 from pydantic import ValidationError
 
 from ..contract.errors import Code, Refusal, shown
+from .complaints import Steps, path_of, refusal_for
 from .fields import Fields
 
 RequestT = TypeVar("RequestT", bound=Fields)
@@ -18,6 +18,7 @@ _BOOKKEEPING = {
     "metadata",
     "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "request_id",
     "safety_identifier",
@@ -26,32 +27,51 @@ _BOOKKEEPING = {
     "store",
     "user",
 }
-# They would change the answer: each with the values that ask for nothing, and the way out.
+# Fields of OpenAI, vLLM and other servers that would change the answer: each with the values that ask for
+# nothing, and the way out.
 _UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "audio": ((), "only text is generated"),
     "best_of": ((1,), "use n and choose among the replies"),
     "chat_template": ((), "start the server with --chat-template"),
     "documents": (([],), "put them in a message, or in chat_template_kwargs"),
+    "dry_multiplier": ((0,), "use the penalties"),
+    "ebnf": ((), "use structured_outputs.grammar"),
     "echo": ((False,), "use /v1/completions"),
     "function_call": (("none",), "use tool_choice"),
     "functions": (([],), "use tools"),
+    "grammar": (("",), "use structured_outputs.grammar"),
+    "include_reasoning": ((True,), "leave it out, and drop the reply's reasoning field"),
+    "json_schema": ((), "use response_format"),
     "length_penalty": ((1,), "there is no beam search"),
     "logits_processors": (([],), "use logit_bias or response_format"),
+    "logprob_token_ids": (([],), "ask for the likeliest tokens, or score a prompt with echo"),
+    "max_new_tokens": ((), "use max_tokens"),
+    "max_output_tokens": ((), "use max_tokens"),
+    "mirostat": ((0,), "use top_p or min_p"),
     "mm_processor_kwargs": (({},), "start the server with --mm-processor-kwargs"),
     "modalities": ((["text"],), "only text is generated"),
+    "moderation": ((), "the server has no moderation model"),
+    "n_predict": ((-1,), "use max_tokens"),
+    "no_repeat_ngram_size": ((0,), "use the penalties"),
     "num_beams": ((1,), "there is no beam search"),
     "priority": ((0,), "requests are served in order of arrival"),
     "prompt_embeds": ((), "send the prompt as text or token ids"),
     "prompt_logprobs": ((), "use /v1/completions"),
+    "regex": ((), "use structured_outputs.regex"),
     "repeat_penalty": ((1,), "use repetition_penalty"),
+    "stop_sequences": (([],), "use stop"),
     "suffix": (("",), "write the model's own fill-in markers in the prompt"),
+    "tfs_z": ((1,), "use top_p or min_p"),
+    "thinking_token_budget": ((), "max_tokens bounds the thought and the answer together"),
     "tool_choice": (("none",), "use /v1/chat/completions"),
     "tools": (([],), "use /v1/chat/completions"),
+    "top_a": ((0,), "use top_p or min_p"),
     "top_logprobs": ((0,), "on /v1/completions, logprobs is the count"),
     "typical_p": ((1,), "use top_p or min_p"),
     "use_beam_search": ((False,), "there is no beam search"),
     "verbosity": (("medium",), "ask for it in the prompt"),
     "web_search_options": ((), "the server does not search the web"),
+    "xtc_probability": ((0,), "use top_p or min_p"),
 }
 
 
@@ -69,14 +89,7 @@ def validate(kind: type[RequestT], document: dict[str, Any]) -> RequestT:
     try:
         request = kind.model_validate(document)
     except ValidationError as error:
-        first = max(error.errors(), key=lambda each: each["type"] != "missing")
-        param = _path(_steps_within(document, first["loc"], is_missing=first["type"] == "missing"))
-        if first["type"] == "missing":
-            raise Refusal(Code.INVALID_VALUE, f"{param} is required.", param) from None
-        reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-        raise Refusal(
-            Code.INVALID_VALUE, f"{param} is {shown(first['input'])}, but {reason}.", param
-        ) from None
+        raise refusal_for(error, document) from None
     for name, value in (request.model_extra or {}).items():
         if name in _UNSUPPORTED and value not in _UNSUPPORTED[name][0]:
             message = f"{name} ({shown(value)}) is not supported here: {_UNSUPPORTED[name][1]}."
@@ -109,7 +122,7 @@ def _read_forgivingly(body: bytes) -> object:
     return document
 
 
-def _refuse_impossible_values(value: object, steps: list[str | int]) -> None:
+def _refuse_impossible_values(value: object, steps: Steps) -> None:
     if isinstance(value, dict):
         for name, member in value.items():
             _refuse_impossible_values(name, steps)
@@ -118,32 +131,15 @@ def _refuse_impossible_values(value: object, steps: list[str | int]) -> None:
         for index, item in enumerate(value):
             _refuse_impossible_values(item, [*steps, index])
     elif isinstance(value, float) and not math.isfinite(value):
-        raise Refusal(Code.INVALID_VALUE, f"{_path(steps)} is {value}, but it must be finite.", _path(steps))
+        raise Refusal(
+            Code.INVALID_VALUE, f"{path_of(steps)} is {value}, but it must be finite.", path_of(steps)
+        )
     elif isinstance(value, str) and not value.isascii():
         try:
             value.encode()
         except UnicodeEncodeError as error:
             message = (
-                f"{_path(steps)} has half a surrogate pair at character {error.start}; "
+                f"{path_of(steps)} has half a surrogate pair at character {error.start}; "
                 "cut text between characters."
             )
-            raise Refusal(Code.INVALID_VALUE, message, _path(steps)) from None
-
-
-def _steps_within(document: Any, location: tuple[str | int, ...], *, is_missing: bool) -> list[str | int]:
-    """pydantic's location, less the steps that are its own: names of union members, and our wrapping."""
-    steps = []
-    for step in location:
-        if step in (range(len(document)) if isinstance(document, list) else _keys(document)):
-            document = document[step]
-            steps.append(step)
-    return [*steps, location[-1]] if is_missing else steps
-
-
-def _keys(value: object) -> Iterable[object]:
-    return value if isinstance(value, dict) else ()
-
-
-def _path(steps: Iterable[str | int]) -> str:
-    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in steps)
-    return path.removeprefix(".") or "body"
+            raise Refusal(Code.INVALID_VALUE, message, path_of(steps)) from None

@@ -13,11 +13,18 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 from ..contract.errors import Code, Refusal, shown
 from ..contract.model import Vocabulary
 
+_LONER = "\x02"  # a character that merges with no neighbour
+
 
 class Codec:
     def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self.tokenizer = tokenizer
+        probe = tokenizer.encode("a", add_special_tokens=False).ids
+        # SentencePiece spells a space before a text's first word, and drops it again when decoding.
+        self.pads_first_word = (
+            b"".join(map(vocabulary.spell, probe)) == f" {tokenizer.decode(probe)}".encode()
+        )
         self._longest_token = max(map(len, vocabulary.token_bytes))
         # Digits, because they pass unchanged through a template's filters.
         self._wedge = str(10**30 + secrets.randbelow(10**30))
@@ -82,8 +89,21 @@ class Codec:
         ].ids
         return token_ids
 
-    def encode_as_text(self, text: str) -> list[int]:
-        return self.encode(self.defuse(text), add_special_tokens=False)
+    def encode_within_text(self, text: str) -> list[int]:
+        """Without the space that SentencePiece puts before a text."""
+        lead, joined = (self.encode(each, add_special_tokens=False) for each in (_LONER, _LONER + text))
+        if joined[: len(lead)] == lead:
+            return joined[len(lead) :]
+        return self.encode(text, add_special_tokens=False)
+
+    def offsets(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """The character at which each of the text's tokens begins."""
+        starts, end = [], 0
+        for first, last in self.tokenizer.encode(text, add_special_tokens=add_special_tokens).offsets:
+            # Some tokenizers leave a token's space out of its span, and an added token spans (0, 0).
+            starts.append(min(first, end) if last else end)
+            end = max(end, last)
+        return starts
 
 
 def check_token_ids(token_ids: list[int], limit: int, param: str) -> None:

@@ -74,7 +74,10 @@ class Guard:
         texts = (part.text or "" for message in request.messages for part in message.content or [])
         self._refuse_if_hopeless(sum(map(len, texts)), request, "messages")
         prompt = self.chat.prompt(request, task.fetched, announce)
-        options = ReplyOptions(num_logprobs=request.top_logprobs if request.logprobs else None)
+        options = ReplyOptions(
+            num_logprobs=request.top_logprobs if request.logprobs else None,
+            drops_first_space=self.codec.pads_first_word and not request.continue_final_message,
+        )
         return self.jobs.make(request, [prompt], options, task, announce)
 
     def _check_completion(self, request: CompletionRequest, task: Check, announce: Announce) -> Checked:

@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
-from ..contract.checks import Attempting, Check, Checked, ReplyOptions
+from ..contract.checks import Attempting, Check, Checked, Echo, ReplyOptions
 from ..contract.errors import Code, Refusal
 from ..contract.jobs import Job
 from ..contract.model import Limits
 from ..contract.settings import Settings
 from . import fit
-from .api import ChatRequest, GenerationRequest
+from .api import ChatRequest, CompletionRequest, GenerationRequest
 from .body import unknown_fields
 from .codec import Codec
 from .images import Announce
@@ -86,16 +86,18 @@ class JobMaker:
             for prompt, max_tokens in zip(prompts, reply_lengths, strict=True)
             for choice_index in range(request.n)
         ]
-        echoed = [prompt.text for prompt in prompts for _ in range(request.n) if options.echo]
         options = msgspec.structs.replace(
             options,
             stream=request.stream,
-            include_usage=request.stream_options.include_usage,
+            include_usage=request.stream_options.include_usage
+            or request.stream_options.continuous_usage_stats,
             continuous_usage=request.stream_options.continuous_usage_stats,
             stop=tuple(request.stop),
             include_stop_str_in_output=request.include_stop_str_in_output,
             skip_special_tokens=request.skip_special_tokens,
-            echo_texts=tuple(echoed),
+            echoes=tuple(self._echo(prompt, request) for prompt in prompts if options.echo),
+            # A constraint speaks of the very bytes.
+            drops_first_space=options.drops_first_space and structure.grammar is None,
             return_token_ids=request.return_token_ids,
             return_tokens_as_token_ids=request.return_tokens_as_token_ids,
             reply_format=structure.reply_format,
@@ -103,6 +105,14 @@ class JobMaker:
         )
         return Checked(
             jobs, prompts[0].units, _fingerprint(jobs, given_seed), options, unknown_fields(request)
+        )
+
+    def _echo(self, prompt: Prompt, request: GenerationRequest) -> Echo | None:
+        assert isinstance(request, CompletionRequest)
+        if prompt.text is None:
+            return None
+        return Echo(
+            prompt.text, self.codec.offsets(prompt.text, add_special_tokens=request.add_special_tokens)
         )
 
     def _fit(self, prompt: Prompt, request: GenerationRequest, default_max_tokens: int, task: Check) -> int:

@@ -64,14 +64,15 @@ def load_guard(
     structure = StructureGuard(vocabulary, backend, source, settings.tool_call_parser)
     if settings.generation_config == "vllm":
         generation = {}
-    max_tokens = generation.get("max_new_tokens") or limits.max_model_len
+    defaults = _defaults(generation)
+    sampling = defaults.model_dump(include=set(DEFAULTED_FIELDS), exclude_none=True)
     return Guard(
         settings,
         limits,
         codec,
         ChatGuard(settings, limits, codec, template, structure, planner, tokenizer.bos_token),
         structure,
-        JobMaker(settings, limits, codec, structure, _sampling_defaults(generation), max_tokens),
+        JobMaker(settings, limits, codec, structure, sampling, defaults.max_tokens or limits.max_model_len),
     )
 
 
@@ -83,11 +84,11 @@ def _generation_config(folder: Path) -> dict[str, Any]:
         raise StartupError(f"{file} is not a JSON object ({error}); mend or remove it.") from error
 
 
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+def _defaults(generation: dict[str, Any]) -> GenerationRequest:
+    given = {name: generation.get(name) for name in DEFAULTED_FIELDS}
     try:
-        checked = validate(GenerationRequest, {name: generation.get(name) for name in DEFAULTED_FIELDS})
+        return validate(GenerationRequest, given | {"max_tokens": generation.get("max_new_tokens")})
     except Refusal as refusal:
         raise StartupError(
             f"In generation_config.json, {refusal} Or pass --generation-config vllm."
         ) from None
-    return checked.model_dump(include=set(DEFAULTED_FIELDS), exclude_none=True)

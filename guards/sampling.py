@@ -57,11 +57,8 @@ def _token_id(key: str) -> int:
 
 
 def _bad_words(words: list[str], codec: Codec) -> tuple[tuple[int, ...], ...]:
-    """A word is spelled differently at the start of a text and after a space."""
-    spellings = {
-        tuple(codec.encode(space + word.lstrip(), add_special_tokens=False))
-        for word in words
-        for space in ("", " ")
-        if word.strip()
-    }
+    """A word has other tokens after a space than elsewhere. Whitespace alone is taken as it is."""
+    forms = {word for word in words if word.isspace()}
+    forms |= {space + word.lstrip() for word in words for space in ("", " ") if not word.isspace()}
+    spellings = {tuple(codec.encode_within_text(form)) for form in forms}
     return tuple(sorted(ids for ids in spellings if ids and ids[-1] < codec.vocabulary.num_logits))

@@ -23,6 +23,7 @@ class Wire(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    has_null_usage: ClassVar[bool]  # whether OpenAI's schema for a chunk allows it
 
     def __init__(
         self, request_id: str, model: str, reply: Reply, options: ReplyOptions, vocabulary: Vocabulary
@@ -79,8 +80,10 @@ class Wire(ABC):
 
     def _chunk(self, choice: Json) -> Json:
         chunk = {**self._head, "object": self.chunk_object, "choices": [choice]}
-        if self._options.include_usage:
-            chunk["usage"] = self._usage() if self._options.continuous_usage else None
+        if self._options.continuous_usage:
+            chunk["usage"] = self._usage()
+        elif self._options.include_usage and self.has_null_usage:
+            chunk["usage"] = None
         return chunk
 
     def _usage(self) -> Json:

@@ -11,6 +11,7 @@ class ChatWire(Wire):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    has_null_usage = True
 
     def opening_chunks(self) -> list[Json]:
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}

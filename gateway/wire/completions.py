@@ -9,6 +9,7 @@ from .base import Json, Wire
 class CompletionWire(Wire):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
+    has_null_usage = False
 
     def _streamed(self, delta: Delta) -> Json:
         text = "".join(piece.text for piece in delta.pieces if isinstance(piece, Content))

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag
 
 from ..fields import Fields
 
@@ -83,9 +83,24 @@ class ToolSubset(Fields):
     allowed_tools: AllowedTools
 
 
+def _form_of_choice(given: object) -> str:
+    if not isinstance(given, dict):
+        return "Mode"
+    return "ToolSubset" if given.get("type") == "allowed_tools" else "NamedTool"
+
+
+# Told apart first, so that a refusal speaks only of the form that the caller meant.
+ToolChoice = Annotated[
+    Annotated[Literal["auto", "none", "required"], Tag("Mode")]
+    | Annotated[NamedTool, Tag("NamedTool")]
+    | Annotated[ToolSubset, Tag("ToolSubset")],
+    Discriminator(_form_of_choice),
+]
+
+
 class ToolFields(GuidedFields):
     tools: list[Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["auto", "none", "required"] | NamedTool | ToolSubset = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     functions: list[Any] | None = None
     function_call: Any = None

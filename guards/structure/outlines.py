@@ -23,6 +23,7 @@ _MAX_REGEX_LENGTH = 8000
 _MAX_SCHEMA_NODES = 200
 
 _COUNT = re.compile(r"\{(?:\d*,)?(\d{1,9})\d*,?\}")
+_COUNT_AFTER_LOOP = re.compile(r"(?:[*+]|\{\d*,\d*\}).*?\{(?:\d*,)?\d\d", re.DOTALL)  # as in .*a.{25}
 _UNICODE_CLASS = re.compile(r"\\[wWpP]")
 _PLAIN_NAME = re.compile(r"[\w -]+")
 _FAITHFUL_KEYWORDS = {
@@ -47,6 +48,8 @@ def compiled_regex(regex: str, backends: Backends, *, is_asked_for: bool) -> str
     most_repeats = max(map(int, _COUNT.findall(regex)), default=1)
     if len(regex) > _MAX_REGEX_LENGTH or most_repeats > (4 if _UNICODE_CLASS.search(regex) else 128):
         raise Unfit("its automaton would be too large")
+    if not is_asked_for and _COUNT_AFTER_LOOP.search(regex):
+        raise Unfit("its automaton may double with each repeat")
     try:
         automaton = backends.automaton(anchored)
         max_trials = _MAX_TRIALS_BY_NAME if is_asked_for else _MAX_TRIALS
