@@ -1,0 +1,87 @@
+"""A server whose every reply, chunk and error is held to OpenAI's own definitions of them.
+
+The `openai` package's types are always used, and the schemas of openai/openai-openapi if they are at hand.
+"""
+
+import functools
+import json
+from pathlib import Path
+
+from jsonschema import Draft202012Validator
+from openai import types
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+from support.server import Server
+
+SCHEMAS = Path(__file__).parents[3] / "shared/data/openai-schemas.json"
+
+_DEFINITIONS = {
+    "chat.completion": (ChatCompletion, "CreateChatCompletionResponse"),
+    "chat.completion.chunk": (ChatCompletionChunk, "CreateChatCompletionStreamResponse"),
+    "text_completion": (types.Completion, "CreateCompletionResponse"),
+    "model": (types.Model, "Model"),
+    "list": (None, "ListModelsResponse"),
+}
+
+
+class ConformingServer(Server):
+    def request(self, method, route, headers=None, **options):
+        response = super().request(method, route, headers, **options)
+        is_openai = route.startswith("/v1/") or (response.status_code >= 400 and "/health" not in route)
+        if is_openai and response.headers.get("Content-Type") == "application/json":
+            check(json.loads(response.content, parse_constant=_refuse_constant))
+        return response
+
+    def stream(self, body):
+        for event in super().stream(body):
+            check(event, is_chunk=True)
+            yield event
+
+    def refusal(self, body, status=400):
+        """Also checks that it did no harm."""
+        restarts = self.restarts
+        error = super().refusal(body, status)
+        self.answer({"prompt": "Next.", "max_tokens": 1})
+        assert self.restarts == restarts
+        return error
+
+
+def check(document, *, is_chunk=False):
+    if "error" in document:
+        assert document["error"].keys() == {"message", "type", "param", "code"}
+        types.ErrorObject.model_validate_json(json.dumps(document["error"]), strict=True)
+        name = "ErrorResponse"
+    else:
+        kind, name = _DEFINITIONS[document["object"]]
+        if kind is types.Completion:
+            document = document | {"choices": [_excused(each, is_chunk) for each in document["choices"]]}
+        if kind:
+            kind.model_validate_json(json.dumps(document), strict=True)
+        for member in document.get("data", []):
+            check(member)
+    if SCHEMAS.exists():
+        _validator(name).validate(document)
+
+
+def _excused(choice, is_chunk):
+    """Without the two nulls that a plain completion must have and that its schema does not allow."""
+    if is_chunk and choice["finish_reason"] is None:
+        choice = choice | {"finish_reason": "stop"}
+    logprobs = choice["logprobs"]
+    # An echoed token that nothing predicts has no score.
+    return choice | {
+        "logprobs": logprobs and {k: [v for v in vs if v is not None] for k, vs in logprobs.items()}
+    }
+
+
+def _refuse_constant(name):
+    raise AssertionError(f"{name} is not JSON")
+
+
+@functools.cache
+def _validator(name):
+    def without_nullable(node):
+        return {"anyOf": [node, {"type": "null"}]} if node.pop("nullable", False) else node
+
+    components = json.loads(SCHEMAS.read_bytes(), object_hook=without_nullable)["components"]
+    return Draft202012Validator({"$ref": f"#/components/schemas/{name}", "components": components})
