@@ -109,6 +109,11 @@ class RayCluster:
         """The numbers of `placement_groups` and `actors` that exist now, and all drivers' `commands`."""
         return self.nodes[0].ask("holdings")
 
+    @property
+    def is_free(self):
+        holdings = self.holdings
+        return holdings["placement_groups"] == holdings["actors"] == 0
+
 
 def _signal_all(processes, number):
     for process in processes:
