@@ -20,7 +20,7 @@ from ..chaos.run import Plan, Run
 from ..chaos.subject import Subject
 from ..contract.errors import StartupError
 from ..contract.settings import Settings
-from .flags import flag_of
+from .flags import FIELDS, flag_of
 from .sources import read_settings
 
 _EXIT_CODES = {"pass": 0, "fail": 1, "unknown": 3}
@@ -49,9 +49,11 @@ def run(namespace: argparse.Namespace) -> int:
     print(f"Seed {seed}: {namespace.duration:g} s of faults against {settings.model}", flush=True)
     history = History(model=settings.model, seed=seed)
     plan = Plan(namespace.duration, namespace.users, namespace.patience)
+    values = msgspec.structs.asdict(settings)
+    changed = {name: value for name, value in values.items() if value != FIELDS[name].default}
     with tempfile.TemporaryDirectory() as scratch:
         config = Path(scratch, "settings.json")
-        config.write_text(json.dumps(msgspec.to_builtins(settings), ensure_ascii=False), encoding="utf-8")
+        config.write_text(json.dumps(changed, ensure_ascii=False), encoding="utf-8")
         uvloop.run(_perform(config, history, plan, folder / "server.log"))
     history.save(folder / "history.json")
     verdict = judge(History.load(folder / "history.json"))

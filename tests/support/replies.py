@@ -1,6 +1,5 @@
 """Request bodies, and replies reduced to what must be the same however they were delivered."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -60,36 +59,35 @@ def together(server, bodies):
 
 
 def disturbed(server, bodies, disturb, times=1):
-    """The outcomes of streams, with `disturb()` called each time that they have got a little further.
+    """The outcomes of streams, with `disturb()` called each time that they have got a little further."""
+    # On a busy machine the streams can outrun the test, and a run that was not disturbed proves nothing.
+    for _ in range(3):
+        outcomes, num_hits = _race(server, bodies, disturb, times)
+        if num_hits == times:
+            return outcomes
+    raise AssertionError("the streams ended before they were disturbed")
 
-    The streams must be long enough to outlast that; it is checked that a request was replayed each time.
-    """
-    num_events, lock = [0] * len(bodies), threading.Lock()
+
+def _race(server, bodies, disturb, times):
+    num_events = [0] * len(bodies)
 
     def read(index):
         for event in server.stream(bodies[index]):
-            with lock:
-                num_events[index] += 1
+            num_events[index] += 1
             yield event
+
+    def hit(outcomes):
+        marks, resumed = list(num_events), server.status["totals"]["resumed"]
+        wait_for(lambda: all(num_events[i] > marks[i] + 2 or each.done() for i, each in enumerate(outcomes)))
+        if all(each.done() for each in outcomes):
+            return False
+        disturb()
+        wait_for(
+            lambda: server.status["totals"]["resumed"] > resumed or all(each.done() for each in outcomes)
+        )
+        return server.status["totals"]["resumed"] > resumed
 
     with ThreadPoolExecutor(len(bodies)) as pool:
         outcomes = [pool.submit(outcome_of_events, read(index)) for index in range(len(bodies))]
-
-        def have_passed(marks):
-            return all(
-                n > mark + 2 or each.done() for n, mark, each in zip(num_events, marks, outcomes, strict=True)
-            )
-
-        for _ in range(times):
-            marks, resumed = list(num_events), server.status["totals"]["resumed"]
-            wait_for(lambda marks=marks: have_passed(marks), "the streams to go on")
-            disturb()
-            wait_for(
-                lambda resumed=resumed: (
-                    server.status["totals"]["resumed"] > resumed or all(o.done() for o in outcomes)
-                )
-            )
-            assert server.status["totals"]["resumed"] > resumed, (
-                "the streams ended before they were disturbed"
-            )
-        return [each.result() for each in outcomes]
+        num_hits = sum(hit(outcomes) for _ in range(times))
+        return [each.result() for each in outcomes], num_hits

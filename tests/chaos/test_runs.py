@@ -1,0 +1,147 @@
+"""`selfright chaos` against a real server, and its checkers against that history once it is spoiled."""
+
+import copy
+
+import msgspec
+import pytest
+
+from selfright.chaos.checkers import judge
+from selfright.chaos.history import Attempt
+from support.chaos import chaos, num_faults
+from support.checkpoints import checkpoint
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("chaos")
+
+
+@pytest.fixture(scope="module")
+def passed(folder):
+    return chaos(folder, checkpoint("idefics3"), 1, 45, "--speculative-model", "[ngram]")
+
+
+def test_a_run_with_every_fast_path_on_keeps_every_promise(passed, folder):
+    assert num_faults(passed) >= 30
+    assert passed.after.metrics["vllm:prefix_cache_hits_total"] > 0
+    assert passed.after.metrics["vllm:spec_decode_num_accepted_tokens_total"] > 0
+    page = (folder / "timeline.html").read_text()
+    assert page.count("<line ") >= len(passed.blows) - 1
+    assert "http" not in page
+
+
+def finished(history):
+    """A request under load that got a whole answer."""
+    return next(
+        attempt
+        for attempt in history.attempts
+        if attempt.purpose == "load" and attempt.endings == ["done"] and len(attempt.choices[0].token_ids) > 3
+    )
+
+
+def change_sample(history, **changes):
+    index = next(
+        i for i, sample in enumerate(history.samples) if sample.at > history.ready_at and sample.num_ready
+    )
+    history.samples[index] = msgspec.structs.replace(history.samples[index], **changes)
+
+
+def change_samples(history, first_share, **changes):
+    first = int(first_share * len(history.samples))
+    history.samples[first:] = [msgspec.structs.replace(each, **changes) for each in history.samples[first:]]
+
+
+def change(history, name, **changes):
+    setattr(history, name, msgspec.structs.replace(getattr(history, name), **changes))
+
+
+def add_to_metric(history, series, amount):
+    history.after.metrics[series] += amount
+
+
+def acquit_poison(history):
+    next(attempt for attempt in history.attempts if attempt.purpose == "poison").endings = ["done"]
+
+
+def leak_memory(history):
+    history.samples = [
+        msgspec.structs.replace(each, gateway_bytes=each.gateway_bytes + int(each.at * 5e6))
+        for each in history.samples
+    ]
+
+
+def change_token(history):
+    finished(history).choices[0].token_ids[2] += 1
+
+
+SPOILERS = {
+    "every request ends once": [
+        lambda h: finished(h).endings.clear(),
+        lambda h: finished(h).endings.append("done"),
+        lambda h: setattr(finished(h), "endings", ["cut off"]),
+        lambda h: finished(h).choices[0].finish_reasons.append("stop"),
+    ],
+    "answers equal the undisturbed": [
+        change_token,
+        lambda h: finished(h).choices[0].token_ids.pop(),
+        lambda h: setattr(finished(h).choices[0], "text", finished(h).choices[0].text + "!"),
+        lambda h: setattr(finished(h), "usage", (1, 1)),
+        lambda h: setattr(finished(h), "endings", ["engine_unavailable"]),
+    ],
+    "only poison is quarantined": [
+        lambda h: setattr(finished(h), "endings", ["request_quarantined"]),
+        acquit_poison,
+    ],
+    "health tells the truth": [
+        lambda h: change_sample(h, live=0),
+        lambda h: change_sample(h, health=503),
+        lambda h: change_samples(h, 0.5, num_ready=0, num_restarts=0, health=200),
+        lambda h: change_samples(h, 0, health=200),
+    ],
+    "metrics match what happened": [
+        lambda h: add_to_metric(h, "selfright_engine_restarts_total/0", 1),
+        lambda h: add_to_metric(h, "selfright_engine_faults_total/exception", 1),
+        lambda h: add_to_metric(h, "selfright_guard_rejections_total/invalid_value", -1),
+        lambda h: add_to_metric(h, "vllm:generation_tokens_total", 10**6),
+    ],
+    "nothing leaks": [
+        lambda h: change(h, "after", num_descriptors=h.after.num_descriptors + 1),
+        lambda h: change(h, "after", stray_processes=[123]),
+        lambda h: add_to_metric(h, "vllm:kv_cache_usage_perc", 0.01),
+        lambda h: change(h, "remains", processes=[123]),
+        lambda h: change(h, "remains", files=["/dev/shm/ring"]),
+    ],
+    "memory is flat": [leak_memory],
+    "the run is complete": [lambda h: h.mishaps.append("the server exited")],
+}
+
+
+@pytest.mark.parametrize(("promise", "spoil"), [(name, each) for name in SPOILERS for each in SPOILERS[name]])
+def test_each_checker_fails_on_a_bad_history(passed, promise, spoil):
+    history = copy.deepcopy(passed)
+    spoil(history)
+    verdict = judge(history)
+    assert verdict.outcome == "fail"
+    assert verdict.findings[promise]
+    assert verdict.findings.keys() == SPOILERS.keys()
+
+
+def test_a_difference_is_excused_only_if_a_nudge_reproduces_it(passed):
+    history = copy.deepcopy(passed)
+    attempt = finished(history)
+    unmoved = copy.deepcopy(attempt.choices)
+    change_token(history)
+    place = next(number for number, each in enumerate(history.attempts) if each is attempt), 0
+    probe = Attempt(case=attempt.case, purpose="probe", manner="whole", lane=0, began_at=1e9, probe_of=place)
+    probe.endings, probe.choices = ["done"], unmoved
+    history.attempts.append(probe)
+    assert judge(history).outcome == "fail"
+    probe.choices = copy.deepcopy(attempt.choices)
+    assert judge(history).outcome == "pass"
+    assert judge(history).summary != judge(passed).summary, "the tie was not counted"
+
+
+def test_a_run_in_which_no_fault_met_a_request_is_no_pass(passed):
+    history = copy.deepcopy(passed)
+    history.after.metrics["selfright_requests_resumed_total"] = 0
+    assert judge(history).outcome == "unknown"

@@ -1,0 +1,91 @@
+"""A request that breaks the engine fails alone, and leaves a file with which to break another."""
+
+import json
+import signal
+import stat
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+
+from support.replies import chat, outcome_of, outcome_of_events
+from support.server import SELFRIGHT, wait_for
+from support.streams import endless, sampled
+
+MATES = [sampled(seed, max_tokens=200) for seed in range(7)]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(fragile):
+    return [outcome_of(fragile.answer(body)) for body in MATES]
+
+
+@pytest.mark.parametrize(
+    ("kind", "seed", "most_restarts"),
+    [("device_assert", 101, 6), ("abort", 102, 6), ("nan", 103, 0), ("oom", 104, 0)],
+)
+def test_poison_fails_alone_and_is_then_refused_at_the_door(server, undisturbed, kind, seed, most_restarts):
+    restarts = server.restarts
+    server.inject(kind, seed)
+    with ThreadPoolExecutor(len(MATES)) as pool:
+        streams = [server.stream(body) for body in MATES]
+        firsts = list(pool.map(next, streams))
+        error = server.refusal(sampled(seed), 422)
+        mates = [outcome_of_events([first, *rest]) for first, rest in zip(firsts, streams, strict=True)]
+    assert error["code"] == "request_quarantined"
+    assert kind in error["message"]
+    assert mates == undisturbed
+    assert server.restarts - restarts <= most_restarts
+
+    num_faults = server.status["totals"]["faults"]
+    assert server.refusal(sampled(seed, stream=True), 422)["code"] == "request_quarantined"
+    assert server.status["totals"]["faults"] == num_faults
+    assert server.status["quarantined"][-1]["kind"] == kind
+
+
+def test_a_stream_that_turns_poisonous_ends_with_an_error_that_the_client_raises(server):
+    arguments = chat("Go on.", model="", stream=True, extra_body={"ignore_eos": True})
+    response = server.client.chat.completions.with_raw_response.create(**arguments)
+    server.inject("illegal_address", int(response.headers["X-Selfright-Seed"]))
+    with pytest.raises(openai.APIError) as raised:
+        list(response.parse())
+    assert raised.value.code == "request_quarantined"
+    # A retry would get another seed from the server, and must not get past the door by that.
+    with pytest.raises(openai.UnprocessableEntityError):
+        server.client.chat.completions.create(**arguments)
+
+
+def test_sighup_clears_the_quarantine(server):
+    server.inject("nan", 105)
+    server.refusal(sampled(105), 422)
+    server.disarm()
+    server.process.send_signal(signal.SIGHUP)
+    wait_for(lambda: not server.status["quarantined"])
+    server.answer(sampled(105, max_tokens=5))
+
+
+def replay(file):
+    return subprocess.run([SELFRIGHT, "replay", file], capture_output=True, text=True, timeout=240)
+
+
+def test_an_incident_file_is_private_and_reproduces_the_fault(server):
+    server.inject("device_assert", 106)
+    server.refusal(sampled(106) | chat("A secret about parrots."), 422)
+    file = Path(wait_for(lambda: server.status["incidents"][-1]["file"]))
+    assert stat.S_IMODE(file.stat().st_mode) == 0o600
+    assert "parrots" not in json.dumps(server.status) + "".join(server.lines)
+    result = replay(file)
+    assert result.returncode == 0, result.stderr
+    assert "Reproduced: device_assert" in result.stdout
+
+
+def test_a_fault_that_no_request_caused_is_not_reproduced(server):
+    stream = server.stream(endless() | {"max_tokens": 600})
+    next(stream)
+    server.kill_engine()
+    list(stream)
+    result = replay(wait_for(lambda: server.status["incidents"][-1]["file"]))
+    assert result.returncode == 3, result.stderr
+    assert "Not reproduced" in result.stdout

@@ -1,0 +1,95 @@
+"""How a server starts, stops, gives up and is killed."""
+
+import os
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from support.checkpoints import checkpoint
+from support.replies import disturbed, outcome_of, outcome_of_events
+from support.server import Server, is_gone, wait_for
+from support.streams import endless, sampled
+
+
+def children_of(server):
+    return [child.pid for child in psutil.Process(server.process.pid).children(recursive=True)]
+
+
+def test_a_server_that_is_loading_is_live_but_not_ready_and_its_death_ends_the_load():
+    with Server(checkpoint("llama"), is_ready=False) as server:
+        launcher_pid = wait_for(lambda: server.status["launcher_pid"])
+        os.kill(launcher_pid, signal.SIGSTOP)
+        assert server.get("/health/live").status_code == 200
+        assert server.get("/health").status_code == server.get("/health/ready").status_code == 503
+        assert server.status["state"] == "starting"
+        assert server.generate(sampled(1), headers={"X-Selfright-Timeout": "0.1"}).status_code == 504
+        os.kill(launcher_pid, signal.SIGCONT)
+        server.wait_for_log("importing torch and transformers")
+        server.process.kill()
+        wait_for(lambda: is_gone(launcher_pid))
+
+
+def test_no_child_outlives_a_killed_gateway_not_even_a_stopped_one():
+    with Server(checkpoint("llama")) as server:
+        assert server.post("/admin/faults", {"kind": "abort"}).status_code == 404
+        mapped = [each.path for each in psutil.Process(server.process.pid).memory_maps()]
+        assert not [path for path in mapped if "libtorch" in path]
+        children = children_of(server)
+        assert len(children) >= 3
+        os.kill(server.engine_pids()[0], signal.SIGSTOP)
+        server.process.kill()
+        wait_for(lambda: all(map(is_gone, children)))
+
+
+def test_sigterm_lets_streams_finish_even_through_a_fault():
+    with Server(checkpoint("llama"), "--dtype", "float32", "--shutdown-timeout", 600) as server:
+        expected, stream = outcome_of(server.answer(sampled(1))), server.stream(sampled(1))
+        first, (pid,), children = next(stream), server.engine_pids(), children_of(server)
+        os.kill(pid, signal.SIGSTOP)
+        server.process.terminate()
+        server.wait_for_log("draining")
+        assert server.get("/health").status_code == 503
+        refused = server.generate(sampled(2))
+        assert (refused.status_code, refused.json()["error"]["code"]) == (503, "engine_unavailable")
+        assert refused.headers["Retry-After"]
+        os.kill(pid, signal.SIGKILL)
+        assert outcome_of_events([first, *stream]) == expected
+        assert server.wait_for_exit() == 0
+        assert all(map(is_gone, children))
+
+
+def test_a_drain_that_runs_out_of_time_tells_its_callers():
+    with Server(checkpoint("llama"), "--shutdown-timeout", 0.1, "--hang-timeout", 600) as server:
+        stream = server.stream(endless())
+        next(stream)
+        os.kill(server.engine_pids()[0], signal.SIGSTOP)
+        server.process.terminate()
+        assert list(stream)[-1]["error"]["code"] == "engine_unavailable"
+        assert server.wait_for_exit() == 0
+
+
+def test_a_server_whose_engines_keep_dying_turns_unhealthy_answers_503_and_exits(tmp_path):
+    model = shutil.copytree(checkpoint("llama"), tmp_path / "model")
+    with Server(model) as server, ThreadPoolExecutor(1) as pool:
+        # The checkpoint is mapped, so every later engine finds it damaged and fails its canary.
+        weights = model / "model.safetensors"
+        with weights.open("r+b") as file:
+            header_bytes = 8 + int.from_bytes(file.read(8), "little")
+            file.seek(header_bytes)
+            file.write(bytes(weights.stat().st_size - header_bytes))
+        server.kill_engine()
+        waiting = pool.submit(server.generate, sampled(1))
+        wait_for(lambda: server.get("/health").status_code == 503)
+        assert server.metric("selfright_engine_up") == 0
+        assert server.metric("selfright_engine_faults_total", kind="canary") > 0
+        assert waiting.result().status_code == 503
+        assert server.wait_for_exit() == 1
+        assert "in a row" in server.logged("cannot serve")[0]["reason"]
+
+
+def test_where_fork_is_unsafe_engines_are_spawned():
+    with Server(checkpoint("llama"), "--dtype", "float32", "--start-method", "spawn") as server:
+        expected = outcome_of(server.answer(sampled(1)))
+        assert disturbed(server, [sampled(1)], server.kill_engine) == [expected]
