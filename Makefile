@@ -9,8 +9,9 @@ PACKAGES := chaos cli contract engine gateway guards supervisor
 
 .PHONY: serve test lint types layers test-gpu format
 
+# Not echoed, since ARGS may hold a key.
 serve: $(VENV)/.installed
-	$(BIN)/selfright serve $(ARGS)
+	@$(BIN)/selfright serve $(ARGS)
 
 test: lint types layers
 	$(BIN)/pytest -q -rsfE -n 2 --dist loadfile $(ARGS)
