@@ -27,6 +27,20 @@ _VESSEL = {
 }
 
 
+def _image_part(url: str) -> dict[str, object]:
+    return {"type": "image_url", "image_url": {"url": url, "detail": "low"}}
+
+
+_EXTRAS: list[dict[str, object]] = [{}, {"stop": ["the", "rs"]}, {"frequency_penalty": 0.5, "min_tokens": 8}]
+_MISTAKES: dict[str, dict[str, object]] = {
+    "invalid_value": {"top_k": 0.5},
+    "token_id_out_of_range": {"logit_bias": {"99999999": 1}},
+    "context_length_exceeded": {"max_tokens": 10**9},
+    "invalid_schema": {"guided_json": {"properties": {"age": "old"}}},
+    "invalid_image": {"messages": [{"role": "user", "content": [_image_part("data:image/png;base64,AAAA")]}]},
+}
+
+
 class Workload:
     def __init__(self, seed: int, *, has_images: bool) -> None:
         self._random = random.Random(f"workload {seed}")
@@ -50,10 +64,7 @@ class Workload:
         )
 
     def _text(self) -> Case:
-        extra = self._random.choice(
-            [{}, {"stop": ["the", "rs"]}, {"frequency_penalty": 0.5, "min_tokens": 8}]
-        )
-        return Case("text", CHAT, self._chat(self._sentence(), **extra))
+        return Case("text", CHAT, self._chat(self._sentence(), **self._random.choice(_EXTRAS)))
 
     def _choices(self) -> Case:
         return Case("choices", CHAT, self._chat(self._sentence(), n=3, temperature=1))
@@ -83,18 +94,7 @@ class Workload:
         return Case("image", CHAT, self._chat([_image_part(url), {"type": "text", "text": self._sentence()}]))
 
     def _bad(self) -> Case:
-        code, fields = self._random.choice(
-            [
-                ("invalid_value", {"top_k": 0.5}),
-                ("token_id_out_of_range", {"logit_bias": {"99999999": 1}}),
-                ("context_length_exceeded", {"max_tokens": 10**9}),
-                ("invalid_schema", {"guided_json": {"properties": {"age": "old"}}}),
-                (
-                    "invalid_image",
-                    {"messages": [{"role": "user", "content": [_image_part("data:image/png;base64,AAAA")]}]},
-                ),
-            ]
-        )
+        code, fields = self._random.choice(list(_MISTAKES.items()))
         return Case("bad", CHAT, self._chat(self._sentence()) | fields, code)
 
     def _chat(self, content: object, **fields: object) -> dict[str, Any]:
@@ -116,7 +116,3 @@ class Workload:
             + " ".join(self._random.choices(_WORDS, k=self._random.randint(2, 24)))
             + ". "
         )
-
-
-def _image_part(url: str) -> dict[str, object]:
-    return {"type": "image_url", "image_url": {"url": url, "detail": "low"}}
