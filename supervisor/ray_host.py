@@ -49,7 +49,7 @@ class RayLauncher(Launcher):
             card = await super().start()
             await _all(host.move_in(nodes) for host in self.hosts)
         except LauncherError as error:
-            raise StartupError(str(error)) from error
+            raise StartupError(f"{error}.") from error
         return card
 
     async def close(self) -> None:

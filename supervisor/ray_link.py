@@ -78,7 +78,7 @@ class Link:
         """Ray then ends the actor and frees its resources, and the actor's end is its engine's."""
         if self.loss is not None:
             return
-        self.loss = f"Ray node {self.node.name}: {why}" if self.node else why
+        self.loss = (f"Ray node {self.node.name}: {why}" if self.node else why).removesuffix(".")
         for task in self._tasks:
             task.cancel()
         self._relay.echoes_output = False

@@ -66,7 +66,7 @@ class ReplicaActor:
     async def _prime(self, order: Prime) -> None:
         if (own := version("selfright")) != order.version:
             raise StartupError(
-                f"It has Selfright {own} and the gateway has {order.version}; install the same on every node."
+                f"it has Selfright {own} and the gateway has {order.version}; install the same on every node."
             )
         # Ray has set this to the CPUs of the whole replica.
         os.environ["OMP_NUM_THREADS"] = str(order.threads_per_rank)

@@ -161,7 +161,7 @@ def _start_actor(group: PlacementGroup, bundle: Resources) -> Any:
 def _explain(error: RayError) -> str:
     last_line = str(error).strip().rpartition("\n")[2][:300]
     if "ModuleNotFoundError" in str(error):
-        return f"It cannot import Selfright ({last_line}); install selfright[ray] on every node."
+        return f"it cannot import Selfright ({last_line}); install selfright[ray] on every node."
     return "its actor died" if isinstance(error, RayActorError) else f"Ray failed: {last_line}"
 
 
