@@ -49,6 +49,7 @@ def _engine(service: Service, index: int) -> dict[str, object]:
     return {
         "state": replica.state,
         "pids": seat.engine.pids if seat.engine else [],
+        "node": seat.engine and seat.engine.node,
         "restarts": seat.num_restarts,
         "num_requests": len(replica.loads),
         "cache_usage": seat.load.cache_usage,
