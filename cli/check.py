@@ -55,7 +55,8 @@ def run(namespace: argparse.Namespace) -> int:
         console.print(f"{label}: {message}", style=colour, soft_wrap=True)
     is_refused = any(conflict.is_fatal for conflict in conflicts)
     console.print(
-        f"selfright serve {'cannot' if is_refused else 'can'} start with these flags.", style="bold"
+        "selfright serve would not start." if is_refused else "selfright serve accepts these flags.",
+        style="bold",
     )
     return int(is_refused)
 
@@ -127,5 +128,5 @@ def _what_fits(blueprint: Blueprint, footprint: Footprint) -> list[str]:
     return [
         *lines,
         f"{cost} and {size_text(num_pages * capacity.page_size * image_row_bytes)} of the image cache, "
-        f"which holds {capacity.num_cross_pages // num_pages} of them.",
+        f"which has room for {capacity.num_cross_pages // num_pages}.",
     ]

@@ -1,7 +1,9 @@
 """Finds the flags under which a model fits its memory, by trying them on its footprint."""
 
 import itertools
+import json
 import math
+import shlex
 from typing import Any
 
 from ..engine.blueprint import Blueprint
@@ -13,6 +15,7 @@ Changes = dict[str, Any]
 
 _MIB = 2**20
 _SHORTEST_CONTEXT = 2048
+_MODEST_PIXELS = 2**21
 _SMALL_STEP = {"max_num_seqs": 16, "max_num_batched_tokens": 2048}
 
 
@@ -34,11 +37,14 @@ def tensor_parallel_sizes(blueprint: Blueprint) -> list[int]:
 def find_cure(blueprint: Blueprint) -> str | None:
     """Flags that fit: on the fewest cards, and then with the longest context."""
     choices = _more_ranks(blueprint), _narrower(blueprint), _shorter(blueprint), _smaller_steps(blueprint)
+    # These change the image processor, which is too slow to build again for every trial.
+    bases = [(images, blueprint.changed(**images)) for images in ({}, *_smaller_images(blueprint))]
     for parts in itertools.product(*([{}, *each] for each in choices)):
         changes = {name: value for part in parts for name, value in part.items()}
-        for cache in ({}, *_exact_cache(blueprint.changed(**changes))):
-            if fits(blueprint.changed(**changes, **cache)):
-                return " ".join(_as_flag(*change) for change in (changes | cache).items())
+        for images, base in bases:
+            for cache in ({}, *_exact_cache(base.changed(**changes))):
+                if fits(base.changed(**changes, **cache)):
+                    return " ".join(_as_flag(*change) for change in (changes | images | cache).items())
     return None
 
 
@@ -67,6 +73,16 @@ def _smaller_steps(blueprint: Blueprint) -> list[Changes]:
     return [changes] if changes else []
 
 
+def _smaller_images(blueprint: Blueprint) -> list[Changes]:
+    """Qwen's default is over 12 megapixels, for which the tower needs gigabytes."""
+    vision = blueprint.target.vision
+    if not (vision and blueprint.takes_images and "max_pixels" in vision.tunable_settings):
+        return []
+    if math.prod(blueprint.target.costliest_image.size) <= _MODEST_PIXELS:
+        return []
+    return [{"mm_processor_kwargs": blueprint.settings.mm_processor_kwargs | {"max_pixels": _MODEST_PIXELS}}]
+
+
 def _exact_cache(blueprint: Blueprint) -> list[Changes]:
     # Left to itself, a card's cache already takes all that --gpu-memory-utilization allows.
     if blueprint.device == "cuda" and blueprint.settings.kv_cache_memory_bytes is None:
@@ -75,4 +91,6 @@ def _exact_cache(blueprint: Blueprint) -> list[Changes]:
 
 
 def _as_flag(name: str, value: Any) -> str:
-    return f"{flag_of(name)} {f'{value // _MIB}MiB' if name.endswith('_bytes') else value}"
+    if name.endswith("_bytes"):
+        value = f"{value // _MIB}MiB"
+    return f"{flag_of(name)} {shlex.quote(json.dumps(value)) if isinstance(value, dict) else value}"

@@ -140,9 +140,13 @@ class Blueprint:
         gpus = gpus or find_gpus()
         return cls(settings, target, draft, choose_device(settings.device, gpus), gpus)
 
-    def changed(self, **settings: Any) -> "Blueprint":
+    def changed(self, **changes: Any) -> "Blueprint":
         """The same models on the same machine, with other flags."""
-        return replace(self, settings=msgspec.structs.replace(self.settings, **settings))
+        settings, target = msgspec.structs.replace(self.settings, **changes), self.target
+        if "mm_processor_kwargs" in changes:
+            family = family_for(target.folder, target.family.config, settings.mm_processor_kwargs)
+            target = Architecture(target.folder, family)
+        return replace(self, settings=settings, target=target)
 
     @cached_property
     def limits(self) -> Limits:

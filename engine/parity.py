@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,33 +43,38 @@ def check_parity(model: LanguageModel, checkpoint: Any) -> None:
         )
         parts.append(model.run(layout, inputs[start:stop], image_states if is_first else None))
 
-    error = relative_error(torch.cat(parts), _reference(checkpoint.get_decoder(), inputs, image_states))
-    if not error <= (1e-3 if decoder.dtype == torch.float32 else 0.1):
+    reference = partial(_reference, checkpoint.get_decoder(), inputs, image_states)
+    exact = reference(torch.float32)
+    error = relative_error(torch.cat(parts), exact)
+    if error <= (1e-3 if decoder.dtype == torch.float32 else 0.1):
+        return
+    # Where attention scores are huge, half precision takes transformers itself further than that.
+    if not error <= 2 * relative_error(reference(decoder.dtype), exact):
         raise ParityError(f"hidden states differ from transformers' by {error:.2%}")
 
 
-def _reference(text_model: Any, inputs: Tensor, image_states: Tensor | None) -> Tensor:
-    """transformers' answer, in float32 on the CPU."""
+def _reference(text_model: Any, inputs: Tensor, image_states: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """transformers' answer, on the CPU."""
     extra = {}
     if image_states is not None:
         # Without a mask, transformers' SDPA would attend to the image causally.
-        mask = torch.zeros(1, 1, len(inputs), len(image_states))
-        extra = {"cross_attention_states": image_states.float().cpu()[None], "cross_attention_mask": mask}
-    with _first_layers_in_float32(text_model):
-        output = text_model(inputs_embeds=inputs.float().cpu()[None], use_cache=False, **extra)
+        mask = torch.zeros(1, 1, len(inputs), len(image_states), dtype=dtype)
+        extra = {"cross_attention_states": image_states.to("cpu", dtype)[None], "cross_attention_mask": mask}
+    with _first_layers_in(dtype, text_model):
+        output = text_model(inputs_embeds=inputs.to("cpu", dtype)[None], use_cache=False, **extra)
     hidden: Tensor = output.last_hidden_state[0]
     return hidden
 
 
 @contextmanager
-def _first_layers_in_float32(text_model: Any) -> Iterator[None]:
-    """Widen each layer only while it runs, so that there is never a second copy of the model."""
+def _first_layers_in(dtype: torch.dtype, text_model: Any) -> Iterator[None]:
+    """Convert each layer only while it runs, so that there is never a second copy of the model."""
     originals: dict[nn.Parameter, Tensor] = {}
 
-    def widen(module: nn.Module, _: object) -> None:
+    def convert(module: nn.Module, _: object) -> None:
         for parameter in module.parameters():
             originals[parameter] = parameter.data
-            parameter.data = parameter.data.float()
+            parameter.data = parameter.data.to(dtype)
 
     def restore(*_: object) -> None:
         while originals:
@@ -78,7 +84,7 @@ def _first_layers_in_float32(text_model: Any) -> Iterator[None]:
     layers = text_model.layers
     text_model.layers = layers[:_DEPTH]
     modules = [*text_model.layers, text_model.norm]
-    hooks = [module.register_forward_pre_hook(widen) for module in modules]
+    hooks = [module.register_forward_pre_hook(convert) for module in modules]
     hooks += [module.register_forward_hook(restore) for module in modules]
     try:
         yield

@@ -3,6 +3,7 @@
 import http.server
 import json
 import re
+import shlex
 import shutil
 import threading
 from typing import NamedTuple
@@ -32,7 +33,8 @@ class Report(NamedTuple):
 
     def sizes(self, label, column=0):
         """The sum of a column over the rows that begin so."""
-        rows = [re.findall(SIZE, line) for line in self.text.splitlines() if line.strip().startswith(label)]
+        lines = [line.strip() for line in self.text.splitlines() if line.strip().startswith(label)]
+        rows = [re.findall(SIZE, line.partition("  ")[2]) for line in lines]
         assert rows, self.text
         return sum(read_size(row[column]) for row in rows if column < len(row))
 
@@ -41,7 +43,7 @@ class Report(NamedTuple):
 
     @property
     def cure(self):
-        return re.search("it fits with `(.*)`", self.text)[1].split()
+        return shlex.split(re.search("it fits with `(.*)`", self.text)[1])
 
     @property
     def num_full_requests(self):
@@ -125,7 +127,7 @@ def test_the_90b_on_40_gib_cards(check, llama_90b):
     assert (shared.exit_code, shared.num_full_requests) == (0, 1)
     assert shared.sizes("Weights", 1) == pytest.approx(2 * 85.6e9 / 8, rel=0.005)
     assert shared.sizes("Weights", 0) - shared.sizes("Weights", 1) > 5 * GIB
-    assert shared.sizes("Headroom", 1) == pytest.approx(4 * GIB, rel=0.01)  # the first size is the card's
+    assert shared.sizes("Headroom", 0) == pytest.approx(4 * GIB, rel=0.01)
     # 20 layers of keys and values, one head of 128 a card, and 4 tiles of 1,601 rows in 26 pages.
     assert "takes 1 token and 65.00 MiB of the image cache" in shared.text
 
@@ -153,6 +155,15 @@ def test_the_flags_that_it_names_make_the_model_fit(check, llama_90b, flags, exi
     assert report.exit_code == 0
     assert report.num_full_requests >= 1
     assert "it fits with" not in report.text
+
+
+def test_images_that_leave_no_room_are_made_smaller(check, tmp_path):
+    folder = described("qwen3_vl", tmp_path, vision_config={"hidden_size": 1152})
+    flags = ["--gpu-memory", "4GiB", "--mm-processor-kwargs", '{"max_pixels": 16777216}']
+    report = check(folder, *flags)
+    assert (report.exit_code, report.cure) == (1, ["--mm-processor-kwargs", '{"max_pixels": 2097152}'])
+    cured = check(folder, *flags, *report.cure)
+    assert (cured.exit_code, "takes 2048 tokens" in cured.text) == (0, True)
 
 
 def test_a_model_that_no_flags_make_fit(check, refusal_of_serve, llama_90b, monkeypatch):

@@ -2,17 +2,24 @@
 
 import socket
 import threading
+from unittest.mock import patch
 
 import msgspec
 import pytest
+import torch
 
 from selfright.cli.loading import guard_for
 from selfright.contract.faults import Fault, FaultKind
 from selfright.contract.frames import Channel
 from selfright.contract.messages import CannotStart, FromEngine, Ready, Start
-from selfright.engine import decoder, layers, main
+from selfright.contract.model import Capacity
+from selfright.engine import decoder, layers, main, parity
+from selfright.engine.attention.base import PagedCache
+from selfright.engine.attention.trial import relative_error
 from selfright.engine.files import fetch_weights
 from selfright.engine.footprint import Footprint
+from selfright.engine.model import map_checkpoint
+from selfright.engine.weights import Weights
 from support.decoders import CPU, blueprint_of
 from support.server import PATIENCE_S, SMOL_VLM
 
@@ -53,6 +60,21 @@ def test_a_forward_pass_that_is_wrong_is_refused(monkeypatch, name, module, part
     refusal = first_word(blueprint)
     assert isinstance(refusal, CannotStart)
     assert f"cannot run this {blueprint.target.family.config.architectures[0]} correctly" in refusal.message
+
+
+def test_rounding_that_transformers_suffers_too_is_no_mistake():
+    blueprint = blueprint_of("qwen2", dtype="bfloat16")
+    model = map_checkpoint(blueprint.target.family, blueprint.target.folder)
+    model.get_decoder().layers[0].self_attn.k_proj.bias.mul_(1000)
+    with torch.inference_mode():
+        weights = Weights.place(blueprint, model, None, 0, CPU)
+        weights.allocate(PagedCache, Capacity(256, 2))
+        errors = []
+        with patch.object(
+            parity, "relative_error", lambda *pair: errors.append(relative_error(*pair)) or errors[-1]
+        ):
+            parity.check_parity(weights.model, model)
+    assert min(errors) > 0.1, "the bias is too small to prove anything"
 
 
 def test_a_later_engine_is_held_to_the_first():
