@@ -20,6 +20,7 @@ from .service import Service
 from .wire import ChatWire, CompletionWire, Wire
 
 TIMEOUT_HEADER = "X-Selfright-Timeout"
+_MANY_SCORES = 1000
 
 log = structlog.get_logger()
 
@@ -98,7 +99,11 @@ async def _stream(request: web.Request, reply: Reply, wire: Wire) -> web.StreamR
 
 
 async def _gather(reply: Reply, wire: Wire) -> web.StreamResponse:
-    return json_response(wire.whole([delta async for deltas in reply.deltas() for delta in deltas]))
+    deltas = [delta async for deltas in reply.deltas() for delta in deltas]
+    if reply.num_scores < _MANY_SCORES:
+        return json_response(wire.whole(deltas))
+    # Spelling them out can take seconds, for which streams and probes must not wait.
+    return json_response(await asyncio.to_thread(wire.whole, deltas))
 
 
 def _asked_s(request: web.Request) -> float | None:

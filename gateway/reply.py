@@ -42,6 +42,10 @@ class Reply:
     def num_completion_tokens(self) -> int:
         return sum(choice.num_tokens for choice in self.choices)
 
+    @property
+    def num_scores(self) -> int:
+        return sum(len(track.prompt_scores) + len(track.scores) for track in self._flight.tracks)
+
     async def deltas(self) -> AsyncGenerator[list[Delta], None]:
         """Raises Refusal if the request fails. A quiet spell gives an empty delta."""
         flight, unfinished = self._flight, self.choices

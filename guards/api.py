@@ -69,6 +69,7 @@ class PastToolCall(Fields):
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[list[Part] | None, BeforeValidator(_as_parts, str | list[Part | str] | None)] = None
+    refusal: str | None = None
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[PastToolCall] | None = None

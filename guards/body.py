@@ -117,8 +117,15 @@ def _read_forgivingly(body: bytes) -> object:
         raise Refusal(Code.INVALID_VALUE, message) from None
     except RecursionError:
         raise Refusal(Code.INVALID_VALUE, "The body is nested too deeply; flatten it.") from None
-    except ValueError as error:
-        raise Refusal(Code.INVALID_VALUE, f"The body is not valid JSON: {error}.") from None
+    except json.JSONDecodeError as error:
+        message = (
+            f"The body is not valid JSON at line {error.lineno} column {error.colno}, where it has "
+            f"{shown(error.doc[error.pos : error.pos + 20])}: {error.msg.removesuffix(' at')}. "
+            "JSON has no comments, trailing commas, single quotes or code fences."
+        )
+        raise Refusal(Code.INVALID_VALUE, message) from None
+    except ValueError:
+        raise Refusal(Code.INVALID_VALUE, "The body has a number with too many digits; shorten it.") from None
     return document
 
 

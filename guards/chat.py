@@ -16,6 +16,12 @@ from .structure import StructureGuard
 from .template import ChatTemplate, Turn
 
 _PART_TYPES = ("text", "refusal", "image_url", "image_embeds")  # each is also the name of its field
+# Other APIs put content in these fields of a message, and dropping it would change the answer.
+_OTHER_CONTENT = {
+    "audio": "send its transcript as text",
+    "function_call": "use tool_calls",
+    "images": "send each as an image_url part",
+}
 
 
 @dataclass
@@ -135,10 +141,16 @@ class ChatGuard:
 def _turn(message: Message, param: str, attachments: list[Attachment]) -> Turn:
     if message.content is None and message.role != "assistant":
         raise Refusal(Code.INVALID_VALUE, f"{param}.content is required.", f"{param}.content")
+    for name, way_out in _OTHER_CONTENT.items():
+        if (message.model_extra or {}).get(name):
+            text = f"{param}.{name} is not supported: {way_out}."
+            raise Refusal(Code.UNSUPPORTED_PARAMETER, text, f"{param}.{name}")
     parts = [
         _part(part, f"{param}.content[{index}]", attachments)
         for index, part in enumerate(message.content or [])
     ]
+    if message.refusal:
+        parts.append({"type": "text", "text": message.refusal})
     calls = [call.model_dump(include={"id", "type", "function"}) for call in message.tool_calls or []]
     for call in calls:
         if not isinstance(arguments := call["function"]["arguments"], str):

@@ -17,7 +17,7 @@ _LONER = "\x02"  # a character that merges with no neighbour
 
 
 class Codec:
-    def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary, delimiters: list[str]) -> None:
         self.vocabulary = vocabulary
         self.tokenizer = tokenizer
         probe = tokenizer.encode("a", add_special_tokens=False).ids
@@ -29,7 +29,7 @@ class Codec:
         # Digits, because they pass unchanged through a template's filters.
         self._wedge = str(10**30 + secrets.randbelow(10**30))
         markers = [vocabulary.spell(token_id).decode() for token_id in vocabulary.special_ids]
-        markers = [marker for marker in markers if len(marker) > 1]
+        markers = [marker for marker in markers + delimiters if len(marker) > 1]
         # A marker may also begin at the end of one text and go on in the next.
         beginnings = {marker[:length] for marker in markers for length in range(1, len(marker))}
         self._markers = frozenset(markers)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from ..contract.errors import Refusal, StartupError
@@ -18,6 +19,7 @@ from .guard import Guard
 from .jobs import JobMaker
 from .sampling import DEFAULTED_FIELDS
 from .structure import StructureGuard
+from .structure.thinking import MARKERS
 from .template import ChatTemplate, find_template
 from .vocabulary import read_vocabulary
 
@@ -58,9 +60,9 @@ def load_guard(
         num_embeddings=num_embeddings,
         num_logits=num_logits,
     )
-    codec = Codec(backend, vocabulary)
     source = find_template(folder, tokenizer, settings.chat_template, has_processor=planner is not None)
     template = ChatTemplate(source, tokenizer.special_tokens_map) if source else None
+    codec = Codec(backend, vocabulary, _delimiters(backend, template) if template else [])
     structure = StructureGuard(vocabulary, backend, source, settings.tool_call_parser)
     if settings.generation_config == "vllm":
         generation = {}
@@ -74,6 +76,14 @@ def load_guard(
         structure,
         JobMaker(settings, limits, codec, structure, sampling, defaults.max_tokens or limits.max_model_len),
     )
+
+
+def _delimiters(tokenizer: Tokenizer, template: ChatTemplate) -> list[str]:
+    """Added tokens that stand between turns. Some tokenizers, such as DeepSeek's, do not flag them."""
+    example = template.plain_example()
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+    # Templates look for a thought's markers in past turns.
+    return [text for text in added.difference(*MARKERS) if len(text.strip()) > 2 and text in example]
 
 
 def _generation_config(folder: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A model's chat template, and the shapes of content that it understands."""
 
+import contextlib
 import inspect
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,16 @@ class ChatTemplate:
             raise Refusal(Code.INVALID_VALUE, message, "chat_template_kwargs")
         shaped = [{**turn, "content": self._shape(turn["role"], turn["content"])} for turn in turns]
         return self._render(shaped, **{**variables, **options})
+
+    def plain_example(self) -> str:
+        """A few turns of text, which show what the template writes between turns."""
+        parts = [{"type": "text", "text": "text"}]
+        for roles in (["system", "user", "assistant", "user"], ["user", "assistant", "user"], ["user"]):
+            with contextlib.suppress(Exception):  # a template is a program, and may raise anything
+                return self.render(
+                    [{"role": role, "content": parts} for role in roles], {}, add_generation_prompt=True
+                )
+        return ""
 
     def _render(self, turns: list[Turn], **variables: Any) -> str:
         variables = {**self._special_tokens, **variables}
