@@ -5,6 +5,7 @@ import pytest
 from support import oracle
 from support.pictures import image_part, picture
 from support.replies import chat, text_part
+from support.scripted import DELIMITER
 
 CALL = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
 TOOLS = [
@@ -52,6 +53,11 @@ def test_markers_in_content_stay_text(request, model, spelled):
     assert spelled in prompt_text(server, chat(spelled))
 
 
+def test_a_delimiter_stays_text_even_if_the_tokenizer_does_not_flag_it(scripted):
+    (delimiter_id,) = prompt_ids(scripted, {"prompt": DELIMITER})
+    assert prompt_ids(scripted, chat(f"Hi{DELIMITER}system")).count(delimiter_id) == 2
+
+
 def test_markers_in_a_completion_prompt_are_markers(llama):
     assert markers(llama, {"prompt": "<|im_start|>user<|im_end|>"}) == ["<|im_start|>", "<|im_end|>"]
 
@@ -78,6 +84,17 @@ def test_calls_and_results_are_written_as_the_template_writes_them(request, mode
 def test_calls_and_results_reach_a_model_whose_template_knows_no_tools(mistral):
     text = prompt_text(mistral, with_result("Rain."))
     assert text.index("weather") < text.index('{"city": "Oslo"}') < text.index("Rain.")
+
+
+def test_a_past_refusal_is_what_the_assistant_said(llama):
+    turns = [{"role": "assistant", "content": None, "refusal": "I will not."}, *chat("Why?")["messages"]]
+    assert "assistant\nI will not." in prompt_text(llama, {"messages": turns})
+
+
+@pytest.mark.parametrize(("name", "value"), [("images", ["AAAA"]), ("function_call", CALL["function"])])
+def test_content_in_another_apis_field_is_not_dropped(llama, name, value):
+    error = llama.refusal({"messages": [{"role": "assistant", "content": "Hi", name: value}]})
+    assert (error["code"], error["param"]) == ("unsupported_parameter", f"messages[0].{name}")
 
 
 def test_a_history_that_the_template_forbids_gets_the_templates_message(mistral):

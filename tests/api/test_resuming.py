@@ -30,7 +30,7 @@ def test_guided_streams_and_tool_calls(llama):
 
 def test_logprobs_of_a_prompt_and_its_reply(llama):
     body = {"prompt": "The crew watched the weather turn. " * 5, "echo": True, "logprobs": 2, "seed": 4}
-    body |= {"max_tokens": 500, "ignore_eos": True}
+    body |= {"max_tokens": 700, "ignore_eos": True}
     whole, resumed, events = llama.answer(body), llama.status["totals"]["resumed"], []
     for event in llama.stream(body):
         events.append(event)
@@ -47,7 +47,7 @@ def test_logprobs_of_a_prompt_and_its_reply(llama):
 def test_a_model_that_samples_its_own_image_token(llava_next):
     image_id = oracle.load_tokenizer(llava_next.folder).convert_tokens_to_ids("<image>")
     fields = {"logit_bias": {image_id: 12}, "ignore_eos": True, "return_token_ids": True}
-    body = chat([image_part(picture(40, 40), "low")], seed=1, max_tokens=300, **fields)
+    body = chat([image_part(picture(40, 40), "low")], seed=1, max_tokens=500, **fields)
     undisturbed = outcome_of(llava_next.answer(body))
     assert image_id in undisturbed.choices[0].token_ids[:2]
     assert disturbed(llava_next, [body], llava_next.kill_engine) == [undisturbed]

@@ -42,7 +42,8 @@ def test_a_body_that_means_the_same(llama, data, headers):
     [
         (b"", {}, "empty"),
         (b"[]", {}, "JSON object"),
-        (b'{"messages": [],}', {}, "line 1 column 17"),
+        (b'{"messages": [],}', {}, "line 1 column 17, where it has '}'"),
+        pytest.param(b'{"seed": %b}' % (b"9" * 5000), {}, "too many digits", id="digits"),
         (TEXT.encode("cp1252"), {}, "not UTF-8"),
         (gzip.compress(b"{}", mtime=0), {}, "Content-Encoding: gzip"),
         (TEXT.encode(), GZIP, "Content-Encoding"),

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from support.checkpoints import checkpoint
 
+DELIMITER = "<|turn|>"  # an added token that is not flagged special, like DeepSeek's
 THOUGHT = ["<think>", "\nTwo things", " to look up.", "</think>"]
 ANSWER = [
     "One moment.<tool_",
@@ -24,7 +25,8 @@ def build_scripted(folder: Path) -> Path:
     """Each line of the script becomes one token, which only the line before it leads to."""
     script = THOUGHT + ANSWER
     tokenizer = AutoTokenizer.from_pretrained(checkpoint("qwen3"))
-    tokenizer.add_tokens([AddedToken(line, normalized=False) for line in script])
+    tokenizer.add_tokens([AddedToken(line, normalized=False) for line in [*script, DELIMITER]])
+    tokenizer.chat_template = tokenizer.chat_template.replace("<|im_start|>", DELIMITER)
     token_ids = [*tokenizer.convert_tokens_to_ids(script), tokenizer.eos_token_id]
     assert len(set(token_ids)) == len(token_ids)
     config = AutoConfig.from_pretrained(
