@@ -73,16 +73,13 @@ class Ranks:
         return run_together
 
     def follow(self, run: Run, dtype: torch.dtype) -> None:
-        """Run what the leader runs, until it calls `dismiss`."""
-        while encoded := self._broadcast(b""):
-            command = msgspec.msgpack.decode(encoded, type=_Command)
+        """Run what the leader runs, for as long as it lives."""
+        while True:
+            command = msgspec.msgpack.decode(self._broadcast(b""), type=_Command)
             tensors = [torch.empty(shape, dtype=dtype, device=self._device) for shape in command.shapes]
             for tensor in tensors:
                 dist.broadcast(tensor, 0)
             run(command.layout, tensors[0], tensors[1] if len(tensors) > 1 else None)
-
-    def dismiss(self) -> None:
-        self._broadcast(b"")
 
     def _broadcast(self, message: bytes) -> bytes:
         """The leader's message. A short one, which is most of them, takes one round."""

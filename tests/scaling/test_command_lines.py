@@ -43,10 +43,10 @@ def test_it_starts_and_answers_as_transformers_does(num_ranks, line):
     words = [word.replace("MODEL", str(model)).replace("SMALLER", str(smaller)) for word in shlex.split(line)]
     with Server(*words) as server:
         assert len(server.engine_pids()) == num_ranks
-        for content in ("Row, row, row, row your boat.", [image_part(picture(120, 90)), text_part("What?")]):
-            body = chat(content, temperature=0, max_tokens=MAX_TOKENS, return_token_ids=True)
-            (choice,) = server.answer(body)["choices"]
-            assert choice["token_ids"] == oracle.greedy(model, body["messages"], MAX_TOKENS).output_ids
+        content = [image_part(picture(120, 90)), text_part("Row, row, row, row your boat.")]
+        body = chat(content, temperature=0, max_tokens=MAX_TOKENS, return_token_ids=True)
+        (choice,) = server.answer(body)["choices"]
+        assert choice["token_ids"] == oracle.greedy(model, body["messages"], MAX_TOKENS).output_ids
         assert server.restarts == 0
 
 

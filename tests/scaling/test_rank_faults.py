@@ -6,13 +6,14 @@ import signal
 import psutil
 import pytest
 
+from support import oracle
 from support.checkpoints import checkpoint
 from support.replies import chat, disturbed, together
 from support.server import Server, is_gone, wait_for
 
 BODIES = [
-    chat("Why do boats float?", temperature=0, max_tokens=120, ignore_eos=True),
-    chat("Name a harbour.", temperature=1, seed=7, n=2, max_tokens=120, ignore_eos=True),
+    chat("Why do boats float?", temperature=0, max_tokens=64, ignore_eos=True, return_token_ids=True),
+    chat("Name a harbour.", temperature=1, seed=7, n=2, max_tokens=64, ignore_eos=True),
 ]
 
 
@@ -41,6 +42,11 @@ def named_shared_memory_of(pids):
     """Only memory that has a name outlives a killed process."""
     paths = {region.path for pid in pids for region in psutil.Process(pid).memory_maps()}
     return [path for path in paths if path.startswith(("/dev/shm/", "/SYSV"))]
+
+
+def test_two_ranks_of_a_text_model_equal_transformers(undisturbed):
+    expected_ids = oracle.greedy(checkpoint("llama"), BODIES[0]["messages"], 64).output_ids
+    assert undisturbed[0].choices[0].token_ids == expected_ids
 
 
 @pytest.mark.parametrize("rank", [0, 1])

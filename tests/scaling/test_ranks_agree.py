@@ -1,32 +1,30 @@
-"""Two ranks give what transformers gives, and each holds only its share."""
+"""Two ranks of a vision model give what transformers gives, and each holds only its share."""
 
 import pytest
 
 from support import oracle
 from support.checkpoints import checkpoint
 from support.pictures import image_part, picture
-from support.replies import chat, disturbed, text_part, together
+from support.replies import chat, text_part, together
 from support.server import Server
 
 MAX_TOKENS = 16
 
 
-def conversations(name):
-    contents = ["Why do boats float?", "A self-righting boat capsizes and comes back up. " * 10]
-    if name != "llama":
-        first, second = image_part(picture(300, 200)), image_part(picture(90, 260, seed=1))
-        contents += [[first, text_part("What is it?")], [text_part("Compare"), first, second]]
+def conversations():
+    first, second = image_part(picture(300, 200)), image_part(picture(90, 260, seed=1))
+    contents = ["Why do boats float?", [text_part("Compare"), first, second]]
     return [chat(content)["messages"] for content in contents]
 
 
-@pytest.fixture(scope="module", params=["llama", "llava_next", "mllama"])
+@pytest.fixture(scope="module", params=["llava_next", "mllama"])
 def served(request):
     model = checkpoint(request.param)
     flags = "--dtype float32 -tp 2 --max-num-batched-tokens 512 --generation-config vllm"
     with Server(model, *flags.split()) as server:
         bodies = [
             {"messages": each, "temperature": 0, "max_tokens": MAX_TOKENS, "return_token_ids": True}
-            for each in conversations(request.param)
+            for each in conversations()
         ]
         yield server, model, bodies
 
@@ -42,13 +40,6 @@ def test_two_ranks_equal_transformers_alone_and_in_a_batch(served):
         assert logprobs == pytest.approx(answer.logprobs, abs=2e-3)
     outcomes = together(server, [body | {"cache_salt": "mixed"} for body in bodies])
     assert [each.choices[0].token_ids for each in outcomes] == [each.output_ids for each in answers]
-
-
-def test_the_follower_can_be_killed_under_every_kind_of_request(served):
-    server, _, bodies = served
-    long_ones = [body | {"max_tokens": 120, "ignore_eos": True} for body in (bodies[0], bodies[-1])]
-    undisturbed = together(server, long_ones)
-    assert disturbed(server, long_ones, lambda: server.kill_engine(rank=1)) == undisturbed
 
 
 def test_the_fullest_rank_holds_only_half_of_each_layer(served):

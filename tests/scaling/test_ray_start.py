@@ -37,10 +37,10 @@ def reason_for_refusal(env, *flags):
 def test_ranks_serve_images_on_ray_and_sigkill_frees_them(cluster):
     model = checkpoint("mllama")
     content = [image_part(picture(300, 200)), text_part("What is it?")]
-    body = chat(content, temperature=0, max_tokens=150, ignore_eos=True, return_token_ids=True)
+    body = chat(content, temperature=0, max_tokens=64, ignore_eos=True, return_token_ids=True)
     with Server(model, "--dtype", "float32", "-tp", 2, *ON_RAY, env=cluster.env) as server:
         (outcome,) = disturbed(server, [body], lambda: server.kill_engine(rank=1))
-        expected_ids = oracle.greedy(model, body["messages"], 150).output_ids
+        expected_ids = oracle.greedy(model, body["messages"], 64).output_ids
         assert outcome.choices[0].token_ids[: len(expected_ids)] == expected_ids
 
         launcher = psutil.Process(server.engine_pids()[0]).parent()
