@@ -55,6 +55,7 @@ class AsyncChannel:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any) -> None:
         self._reader = reader
         self._writer = writer
+        self._length: int | None = None  # of the frame being read, so that a cancelled read can go on
         self._decoder = msgspec.msgpack.Decoder(incoming)
 
     @classmethod
@@ -73,8 +74,10 @@ class AsyncChannel:
 
     async def receive(self) -> Any:
         try:
-            (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
-            return self._decoder.decode(await self._reader.readexactly(length))
+            if self._length is None:
+                (self._length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
+            frame, self._length = await self._reader.readexactly(self._length), None
+            return self._decoder.decode(frame)
         except (OSError, msgspec.DecodeError) as error:
             raise EOFError from error
 

@@ -92,6 +92,7 @@ class Report(msgspec.Struct, tag=True):
     """
 
     outputs: list[Output] = []
+    accepted: list[int] = []  # jobs that it has taken in without harm
     features: dict[str, Array] = {}  # newly encoded image units
     survived: list[Fault] = []  # faults that the engine cured itself
     culprits: list[Fault] = []  # jobs that fail alone, repeatably, on this healthy engine

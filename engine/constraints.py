@@ -24,10 +24,7 @@ def constrain(logits: Tensor, sequence: Sequence) -> None:
         kept = logits[allowed]
         logits.fill_(-math.inf).index_copy_(0, allowed, kept)
     if sequence.matcher:
-        torch.where(upload(sequence.matcher.allowed(), logits.device), logits, _MINUS_INFINITY, out=logits)
-
-
-_MINUS_INFINITY = torch.tensor(-math.inf)
+        logits.masked_fill_(~upload(sequence.matcher.allowed(), logits.device), -math.inf)
 
 
 def _penalise(logits: Tensor, sequence: Sequence) -> None:

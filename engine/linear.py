@@ -57,13 +57,13 @@ def _fits_float16(weight: Tensor) -> bool:
 
 def _float16_product(weight: Tensor, bias: Tensor | None) -> Product:
     packed = torch.ops.quantized.linear_prepack_fp16(weight.detach().float().contiguous(), bias)
-    multiply = torch.ops.quantized.linear_dynamic_fp16
+    multiply = torch.ops.quantized.linear_dynamic_fp16.op  # past its Python wrapper
     return lambda rows: multiply(rows, packed)
 
 
 def _onednn_product(weight: Tensor, bias: Tensor | None) -> Product:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-    multiply = torch.ops.mkldnn._linear_pointwise
+    multiply = torch.ops.mkldnn._linear_pointwise.op
     return lambda rows: multiply(rows, packed, bias, "none", [], "")
 
 

@@ -16,14 +16,22 @@ from .intake import Intake
 from .ranks import RankError
 from .runner import Runner, Trouble
 from .sampler import NoToken
-from .scheduler import Scheduler, Step
+from .scheduler import Chunk, Scheduler, Step
 from .sequence import Sequence
 
 _IDLE_REPORT_S = 1.0
 _GRAMMAR_POLL_S = 0.002
 _CANARY_INTERVAL_S = 30.0
 _MESSAGES_BETWEEN_STEPS = 256
-_OOMS_ALONE_TO_CONVICT = 3
+_OOMS_ALONE_TO_CONVICT = 5
+_FIRST_OOM_PAUSE_S = 0.05
+
+
+class _Unfit(Exception):
+    """Only a new engine can help."""
+
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
 
 
 class Engine:
@@ -38,8 +46,15 @@ class Engine:
         self._sequences: dict[int, Sequence] = {}
         self._report = Report()
         self._canary_due = time.monotonic() + _CANARY_INTERVAL_S
+        self._num_ooms_in_a_row = 0
 
     def run(self) -> None:
+        try:
+            self._loop()
+        except _Unfit as unfit:
+            self._channel.send(unfit.fault)
+
+    def _loop(self) -> None:
         while True:
             self._receive()
             step = self._scheduler.schedule()
@@ -65,8 +80,9 @@ class Engine:
                 case Arm(injection) if isinstance(self._runner.hook, Injector):
                     self._runner.hook.arm(injection)
         for sequence, error in self._intake.take_ready():
+            self._report.accepted.append(sequence.id)
             if error:
-                self._handle(sequence, error)
+                self._fail(sequence, error)
             elif sequence.finish_reason:
                 self._report_progress(sequence)
             else:
@@ -95,7 +111,7 @@ class Engine:
         try:
             troubles = self._runner.run(step, self._scheduler.fresh_pages, self._scheduler.tally)
             self._advance(step, troubles)
-        except RankError:
+        except (RankError, _Unfit):
             raise
         except Exception as error:
             fault = diagnose(error, self._runner.model.device)
@@ -104,6 +120,7 @@ class Engine:
         else:
             for sequence in step.sequences:
                 sequence.num_ooms_alone = 0
+            self._num_ooms_in_a_row = 0
             self._scheduler.budget.note_success()
             return
         # Outside the handler, where the traceback no longer holds the step's tensors.
@@ -113,13 +130,13 @@ class Engine:
         for chunk in step.chunks:
             if chunk.sequence not in troubles:
                 self._scheduler.advance(chunk)
-        if spoiled := tuple(s.id for s, trouble in troubles.items() if trouble is NoToken.NOT_FINITE):
-            self._report.survived.append(Fault(FaultKind.NAN, "logits were not finite", spoiled))
+        if spoiled := [chunk for chunk in step.chunks if troubles.get(chunk.sequence) is NoToken.NOT_FINITE]:
+            self._recompute_or_blame(spoiled, has_sound_mates=len(spoiled) < len(step.chunks))
         for sequence in step.sequences:
-            if sequence in troubles:
-                self._handle(sequence, troubles[sequence])
-            else:
+            if sequence not in troubles:
                 self._report_progress(sequence)
+            elif troubles[sequence] is not NoToken.NOT_FINITE:
+                self._fail(sequence, troubles[sequence])
         self._report.features |= {
             picture.key: picture.features for picture in step.pictures if picture.features
         }
@@ -133,10 +150,7 @@ class Engine:
         if sequence.finish_reason:
             self._end(sequence)
 
-    def _handle(self, sequence: Sequence, trouble: Trouble) -> None:
-        if trouble is NoToken.NOT_FINITE:
-            self._recompute_or_convict(sequence)
-            return
+    def _fail(self, sequence: Sequence, trouble: Trouble) -> None:
         if isinstance(trouble, GrammarError):
             problem = Problem(Code.SCHEMA_VIOLATION, f"The reply cannot go on: {trouble}")
         else:
@@ -148,15 +162,21 @@ class Engine:
         self._report.failures[sequence.id] = problem
         self._end(sequence)
 
-    def _recompute_or_convict(self, sequence: Sequence) -> None:
-        self._scheduler.distrust(sequence)
-        for picture in sequence.pictures.values():
-            if picture.unit.pixels is not None:
-                picture.features = None
-        if sequence.nan_at != len(sequence):
-            sequence.nan_at = len(sequence)
-            return
-        self._convict(sequence, FaultKind.NAN, "its logits were not finite, twice")
+    def _recompute_or_blame(self, spoiled: list[Chunk], *, has_sound_mates: bool) -> None:
+        """Once from clean pages. If that fails too, the fault is a request's only if no other shares it."""
+        fault = Fault(FaultKind.NAN, "logits were not finite", tuple(chunk.sequence.id for chunk in spoiled))
+        repeats = [chunk.sequence for chunk in spoiled if chunk.sequence.nan_at is not None]
+        if repeats and not has_sound_mates and len({chunk.sequence.job.seed for chunk in spoiled}) > 1:
+            raise _Unfit(Fault(FaultKind.NAN, "logits were not finite twice, in every request of a step"))
+        self._report.survived.append(fault)
+        for sequence, _, stop in spoiled:
+            self._scheduler.distrust(sequence)
+            sequence.nan_at = min(stop, len(sequence))
+            for picture in sequence.pictures.values():
+                if picture.unit.pixels is not None:
+                    picture.features = None
+        for sequence in repeats:
+            self._convict(sequence, FaultKind.NAN, "its logits were not finite, twice")
 
     def _shrink(self, step: Step, fault: Fault) -> None:
         if self._runner.model.device.type == "cuda":
@@ -172,6 +192,11 @@ class Engine:
         if first.num_ooms_alone >= _OOMS_ALONE_TO_CONVICT:
             self._convict(first, FaultKind.OOM, "it does not fit in memory even alone")
             self._scheduler.budget.restore()
+        elif first.num_ooms_alone and self._num_ooms_in_a_row:
+            # Nothing fits at all, so another program may be holding the memory for a moment.
+            self._send(None)
+            time.sleep(_FIRST_OOM_PAUSE_S * 2**first.num_ooms_alone)
+        self._num_ooms_in_a_row += 1
 
     def _convict(self, sequence: Sequence, kind: FaultKind, cause: str) -> None:
         # If the control request fails too, the fault is the engine's, and this raises.

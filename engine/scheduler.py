@@ -4,6 +4,8 @@ There is no prefill or decode phase. A step spends one token budget closing the 
 computed and known tokens, so chunking, prefix hits, speculation, preemption and replay share one path.
 """
 
+import bisect
+import math
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -29,6 +31,10 @@ class Step:
     chunks: list[Chunk] = field(default_factory=list)
     pictures: list[Picture] = field(default_factory=list)  # to encode before the chunks run
     num_tokens: int = 0
+
+    @property
+    def has_prompts(self) -> bool:
+        return any(chunk.sequence.num_uncomputed_tokens > 1 for chunk in self.chunks)
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,10 @@ class Scheduler:
         return not self._running and not self._waiting
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting.append(sequence)
+        """Streams that a fault has paused go first, and the shortest replay before longer ones."""
+        bisect.insort(
+            self._waiting, sequence, key=lambda each: len(each) if each.num_output_tokens else math.inf
+        )
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self._running:
@@ -92,6 +101,8 @@ class Scheduler:
         sequence = chunk.sequence
         # Of the drafts, only those that became tokens count.
         sequence.num_computed_tokens = min(chunk.stop, len(sequence) - 1)
+        if sequence.nan_at is not None and chunk.stop >= sequence.nan_at:
+            sequence.nan_at = None
         num_full = sequence.num_computed_tokens // self._capacity.page_size
         if self._rules.caches_prefixes and num_full > sequence.num_published_pages:
             digests = sequence.digests(num_full, self._capacity.page_size)
@@ -177,7 +188,8 @@ class Scheduler:
         room = self.budget.num_tokens - step.num_tokens
         gap = sequence.num_uncomputed_tokens
         waits_for_room = not self._rules.splits_prompts and room < gap <= self.budget.num_tokens
-        if waits_for_room or not self._has_room(step):
+        # Other prompts will make room, but live streams may never.
+        if (waits_for_room and step.has_prompts) or not self._has_room(step):
             return
         start = sequence.num_computed_tokens
         num_pictures = len(step.pictures)

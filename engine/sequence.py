@@ -56,7 +56,7 @@ class Sequence:
         self.has_cross_states = False
         self.last_step = 0
         self.num_ooms_alone = 0  # in a row, in the smallest of steps
-        self.nan_at: int | None = None  # the length at which its logits were last not finite
+        self.nan_at: int | None = None  # where its logits were not finite, until it has got past there
 
         self._digests: list[bytes] = []
         self._unreported = Output(job_id, 0)

@@ -6,8 +6,10 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import msgspec
@@ -27,7 +29,7 @@ from .child import Child, describe_exit
 _ENTRY_MODULE = "selfright.cli.launch"
 _FIRST_LOAD_TIMEOUT_S = 12 * 3600  # it may download hundreds of gigabytes
 _FIRST_LOAD_ATTEMPTS = 3
-_RELOAD_TIMEOUT_S = 3600
+_RELOAD_MARGIN, _SHORTEST_RELOAD_TIMEOUT_S = 10, 300  # the margin is over the first load's time
 _EXIT_TIMEOUT_S = 10
 
 log = structlog.get_logger()
@@ -49,7 +51,7 @@ class Launcher:
         self._process: _Process | None = None
         self._loading: asyncio.Task[_Process] | None = None
         self._children: set[Child] = set()
-        self._has_served = False
+        self._load_timeout_s: float = _FIRST_LOAD_TIMEOUT_S
         self._is_closed = False
 
     @property
@@ -107,15 +109,15 @@ class Launcher:
         return self._loading
 
     async def _load(self) -> "_Process":
+        began_at = time.monotonic()
         process = self._process = await _Process.spawn(self._order.settings.hang_timeout)
         try:
-            card = await process.prepare(
-                self._order, _RELOAD_TIMEOUT_S if self._has_served else _FIRST_LOAD_TIMEOUT_S
-            )
+            card = self.card = await process.prepare(self._order, self._load_timeout_s)
         except BaseException:
             process.kill()
             raise
-        self.card, self._has_served = card, True
+        patience_s = max(_SHORTEST_RELOAD_TIMEOUT_S, _RELOAD_MARGIN * (time.monotonic() - began_at))
+        self._load_timeout_s = min(self._load_timeout_s, patience_s)
         if card.commit:
             settings = msgspec.structs.replace(self._order.settings, revision=card.commit)
             self._order = Prepare(settings, self._order.roles)
@@ -142,15 +144,13 @@ class _Process:
 
     @classmethod
     async def spawn(cls, hang_timeout_s: float) -> "_Process":
-        control, their_control = socket.socketpair()
-        courier, their_courier = socket.socketpair()
-        their_lifeline, our_lifeline = os.pipe()
-        # On a terminal, its download and load bars are shown as they are.
-        output, their_output = (None, os.dup(2)) if sys.stderr.isatty() else os.pipe()
-        fds = [their_control.detach(), their_courier.detach(), their_lifeline]
-        popen = _start_interpreter(fds, their_output)
-        for fd in (*fds, their_output):
-            os.close(fd)
+        with _Ends.made() as ends:
+            control, their_control = ends.sockets()
+            courier, their_courier = ends.sockets()
+            our_lifeline, their_lifeline = ends.pipe(we_read=False)
+            # On a terminal, its download and load bars are shown as they are.
+            output, their_output = (None, 2) if sys.stderr.isatty() else ends.pipe(we_read=True)
+            popen = _start_interpreter([their_control, their_courier, their_lifeline], their_output)
 
         async def poll() -> int | None:
             return popen.poll()
@@ -181,23 +181,16 @@ class _Process:
         return reply.card
 
     async def fork(self, role: Role, incoming: Any, adopt: Callable[[Child], None]) -> Child:
-        ours, theirs = socket.socketpair()
-        their_lifeline, our_lifeline = os.pipe()
-        output, their_output = os.pipe()
-        fds = [theirs.detach(), their_lifeline, their_output]
-        try:
+        with _Ends.made() as ends:
+            ours, theirs = ends.sockets()
+            our_lifeline, their_lifeline = ends.pipe(we_read=False)
+            output, their_output = ends.pipe(we_read=True)
             try:
-                socket.send_fds(self._courier, [b"."], fds)
-            finally:
-                for fd in fds:
-                    os.close(fd)
+                socket.send_fds(self._courier, [b"."], [theirs, their_lifeline, their_output])
+            except OSError:
+                self.kill()
+                raise
             pid = (await self._ask(Fork(role), self._timeout_s)).pid
-        except (OSError, LauncherError) as error:
-            ours.close()
-            os.close(our_lifeline)
-            os.close(output)
-            self.kill()
-            raise LauncherError("the launcher did not fork") from error
         child = Child(
             role, pid, await AsyncChannel.open(ours, incoming), our_lifeline, output, lambda: self._reap(pid)
         )
@@ -243,6 +236,36 @@ class _Process:
             self._courier.close()
             while self._replies:
                 self._replies.popleft().set_result(None)
+
+
+class _Ends:
+    """The descriptors between us and a new child: each method gives ours, then the child's."""
+
+    def __init__(self) -> None:
+        self._ours = ExitStack()
+        self._theirs = ExitStack()
+
+    @classmethod
+    @contextmanager
+    def made(cls) -> Iterator["_Ends"]:
+        """Closes the child's ends afterwards, and ours too if no child came of it."""
+        ends = cls()
+        try:
+            with ends._ours, ends._theirs:
+                yield ends
+                ends._ours.pop_all()
+        except OSError as error:
+            raise LauncherError(f"no process could be made ({error})") from error
+
+    def sockets(self) -> tuple[socket.socket, int]:
+        ours, theirs = socket.socketpair()
+        return self._ours.enter_context(ours), self._theirs.enter_context(theirs).fileno()
+
+    def pipe(self, *, we_read: bool) -> tuple[int, int]:
+        ours, theirs = os.pipe()[:: 1 if we_read else -1]
+        self._ours.callback(os.close, ours)
+        self._theirs.callback(os.close, theirs)
+        return ours, theirs
 
 
 def _start_interpreter(fds: list[int], output_fd: int) -> "subprocess.Popen[bytes]":

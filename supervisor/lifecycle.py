@@ -38,6 +38,7 @@ class Replica:
         self.num_useless = 0
         self.step: frozenset[int] | None = None  # the requests in the step that is running
         self.loads: dict[int, int] = {}  # the requests that it has, with their numbers of jobs
+        self.unaccepted: set[int] = set()  # those that it may still be taking in
         self.started_at = 0.0
         self._start_at = float("-inf")
         self._ready_at = 0.0
@@ -45,7 +46,7 @@ class Replica:
 
     @property
     def is_spent(self) -> bool:
-        return self.num_useless >= RESTART_BUDGET
+        return self.num_useless >= RESTART_BUDGET and self.state != State.READY
 
     @property
     def is_dependable(self) -> bool:
@@ -72,6 +73,7 @@ class Replica:
         self._enter(State.STOPPING)
         self.step = None
         self.loads.clear()
+        self.unaccepted.clear()
 
     def fail(self, kind: FaultKind, *, has_suspects: bool, now: float) -> None:
         if self.state == State.READY and now - self._ready_at > _YOUNG_S:

@@ -66,8 +66,10 @@ class LocalEngine:
         path = str(Path(self._rendezvous.name, "ranks")) if self._rendezvous else None
         for rank, child in enumerate(ranks):
             child.channel.send(Start(first_slot + rank, rank, path, baseline))
-        self._tasks = [asyncio.create_task(self._listen(child)) for child in ranks]
-        self._tasks.append(asyncio.create_task(self._watch()))
+        duties = [self._watch(), *map(self._listen, ranks)]
+        self._tasks = [asyncio.create_task(duty) for duty in duties]
+        for task in list(self._tasks):
+            task.add_done_callback(self._note_failed_duty)
 
     def send(self, message: Submit | Cancel | Arm) -> None:
         self._ranks[0].channel.send(message)
@@ -85,6 +87,12 @@ class LocalEngine:
         exit_codes = await asyncio.gather(*(child.wait(_EXIT_TIMEOUT_S) for child in self._ranks))
         self._end_rendezvous()
         return None not in exit_codes
+
+    def _note_failed_duty(self, task: "asyncio.Task[None]") -> None:
+        """An engine that nobody watches could hang unseen."""
+        if not task.cancelled() and (error := task.exception()):
+            fault = Fault(FaultKind.EXCEPTION, f"watching the engine raised {error!r}")
+            self._tasks.append(asyncio.create_task(self._die(fault)))
 
     async def _listen(self, child: Child) -> None:
         try:

@@ -3,7 +3,8 @@
 `lifecycle.py` says when an engine starts, `blame.py` who is tried, and `routing.py` where a request goes.
 This module joins them. Trials use one replica, the court, so that a suspect cannot take down the others.
 If the court is the only replica that is ready, then after each failed trial there is a recess, as long as
-the time that the trial cost, in which it serves the streams that are known to be harmless.
+the time that the trial cost, in which it serves the streams that are known to be harmless. Those streams
+also run beside a trial of requests that have nothing against them yet.
 """
 
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from .lifecycle import Replica, State
 from .routing import Router
 
 _NEWCOMERS_PER_TRIAL = 16
-_LONGEST_RECESS_S = 30.0
+_REPLAY_PATIENCE_S = 30.0
 _NOBODYS_FAULT = (FaultKind.CANARY, FaultKind.NODE_LOST, FaultKind.START)
 
 
@@ -62,8 +63,20 @@ class _Request:
 
 @dataclass
 class _Recess:
-    length_s: float
+    """Replaying is not yet serving, so it lasts from when every stream has gone on."""
+
+    lost_since: float
+    replaying: set[int]
     ends_at: float
+
+    def note_replay(self, request: int, now: float) -> None:
+        if request in self.replaying:
+            self.ends_at = now + _REPLAY_PATIENCE_S
+
+    def note_resumed(self, request: int, now: float) -> None:
+        if request in self.replaying:
+            self.replaying.remove(request)
+            self.ends_at = now + (_REPLAY_PATIENCE_S if self.replaying else now - self.lost_since)
 
 
 class Policy:
@@ -100,9 +113,16 @@ class Policy:
         if is_token:
             entry.pinned_to = None
             if self._recess:
-                # Replaying is not yet serving, so the recess runs from its first token.
-                self._recess.ends_at = min(self._recess.ends_at, now + self._recess.length_s)
+                self._recess.note_resumed(request, now)
         self._blame.note_progress(request, is_token=is_token)
+
+    def replayed(self, request: int, now: float) -> None:
+        """The request got further on this engine, but has been further before."""
+        if self._recess:
+            self._recess.note_replay(request, now)
+
+    def accepted(self, replica: int, request: int) -> None:
+        self.replicas[replica].unaccepted.discard(request)
 
     def step_began(self, replica: int, requests: frozenset[int] | None) -> None:
         """None means that the engine runs no request's step."""
@@ -112,14 +132,18 @@ class Policy:
         self.replicas[replica].become_ready(now)
         self._blame.restart_s = now - self.replicas[replica].started_at
         if self.replicas[replica] is self._court and self._lost_since is not None:
-            self._recess = _Recess(now - self._lost_since, now + _LONGEST_RECESS_S)
+            self._recess = _Recess(self._lost_since, self._streams(), now + _REPLAY_PATIENCE_S)
             self._lost_since = None
 
     def engine_failed(self, replica: int, kind: FaultKind, now: float) -> set[int]:
         """Returns the suspects."""
         failed = self.replicas[replica]
         # Between steps the engine only takes requests in, so then any of its requests may be to blame.
-        present = set(failed.loads) if failed.step is None else failed.loads.keys() & failed.step
+        present = (
+            set(failed.loads)
+            if failed.step is None
+            else failed.loads.keys() & (failed.step | failed.unaccepted)
+        )
         suspects = set() if kind in _NOBODYS_FAULT else present
         # A request whose caller has just left may still be what broke the step.
         is_unexplained = kind in _NOBODYS_FAULT or (failed.step is None and not suspects)
@@ -182,16 +206,16 @@ class Policy:
             blame.begin_trial()
             self._recess, self._lost_since = None, now
 
-        if blame.on_trial:
-            for request in court.loads.keys() - blame.on_trial:
-                self._unplace(request)
-                self._actions.append(Withdraw(request, court.index))
-            for request in sorted(blame.on_trial & self._unplaced):
-                self._dispatch(request, court)
+        is_sealed = any(blame.records[request].strikes for request in blame.on_trial)
+        for request in court.loads.keys() - blame.on_trial if is_sealed else ():
+            self._unplace(request)
+            self._actions.append(Withdraw(request, court.index))
+        for request in sorted(blame.on_trial & self._unplaced):
+            self._dispatch(request, court)
         free = {request for request in self._unplaced if not blame.is_accused(request)}
         if others:
             self._place({request for request in free if not self._requests[request].pinned_to}, others)
-        elif not blame.on_trial:
+        elif not is_sealed:
             self._place({request for request in free if blame.records[request].has_spoken}, ready)
 
     def _line_up_newcomers(self, *, has_other_replica: bool) -> None:
@@ -208,12 +232,22 @@ class Policy:
         self._newcomers = set(untested[:_NEWCOMERS_PER_TRIAL])
         self._blame.accuse(set(self._newcomers))
 
+    def _streams(self) -> set[int]:
+        """Those known to be harmless."""
+        records = self._blame.records
+        return {
+            request
+            for request in records
+            if records[request].has_spoken and not self._blame.is_accused(request)
+        }
+
     def _is_in_recess(self, now: float) -> bool:
-        has_streams = any(
-            record.has_spoken and not self._blame.is_accused(request)
-            for request, record in self._blame.records.items()
-        )
-        return has_streams and self._recess is not None and now < self._recess.ends_at
+        if self._recess is None:
+            return False
+        streams = self._streams()
+        for request in self._recess.replaying - streams:
+            self._recess.note_resumed(request, now)
+        return bool(streams) and now < self._recess.ends_at
 
     def _place(self, requests: set[int], ready: list[Replica]) -> None:
         for request in sorted(requests) if ready else ():
@@ -230,10 +264,14 @@ class Policy:
 
     def _replace_next(self) -> None:
         """One at a time, so that the others serve meanwhile."""
-        if self._replacing and self._replacing.state not in (State.READY, State.FENCED):
+        if self._replacing and self._replacing.state == State.FENCED:
+            self._to_replace.clear()  # new engines do not work, so the old ones stay
+        elif self._replacing and self._replacing.state != State.READY:
             return
+        # One that is not ready will get a new engine anyway.
+        self._to_replace = [replica for replica in self._to_replace if replica.state == State.READY]
         self._replacing = self._to_replace.pop(0) if self._to_replace else None
-        if self._replacing and self._replacing.state == State.READY:
+        if self._replacing:
             self._vacate(self._replacing)
             self._replacing.retire()
             self._actions.append(RetireEngine(self._replacing.index))
@@ -244,12 +282,14 @@ class Policy:
         self._unplaced.remove(request)
         self._requests[request].replica = replica
         replica.loads[request] = self._requests[request].num_jobs
+        replica.unaccepted.add(request)
         self._actions.append(Dispatch(request, replica.index))
 
     def _unplace(self, request: int) -> None:
         entry = self._requests[request]
         if entry.replica:
             del entry.replica.loads[request]
+            entry.replica.unaccepted.discard(request)
         entry.replica = None
         self._unplaced.add(request)
 

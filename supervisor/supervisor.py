@@ -160,6 +160,7 @@ class Supervisor:
             case StartEngine(replica):
                 self.seats[replica].num_starts += 1
                 self._occupy(replica, self._live(replica))
+                self._note_start()
             case RetireEngine(replica):
                 self._vacate(replica)
                 self._occupy(replica, self._bury(replica))
@@ -228,7 +229,11 @@ class Supervisor:
         for injection in self.injections.armed_on(replica):
             self._tell(Arm(injection), replica)
         log.info("engine ready", engine=replica, on=ready.description, restarts=seat.num_restarts)
-        if all(each.ready or each.num_restarts > 0 for each in self.seats):
+        self._note_start()
+
+    def _note_start(self) -> None:
+        """A replica that fails to start must not keep the others from serving."""
+        if not self.outage_s and all(each.ready or each.num_restarts > 0 for each in self.seats):
             self.has_started.set()
 
     def _on_report(self, replica: int, report: Report) -> None:
@@ -236,6 +241,8 @@ class Supervisor:
         seat.load = report.load
         for name in Tally.__struct_fields__:
             setattr(self.totals.engine, name, getattr(self.totals.engine, name) + getattr(report.tally, name))
+        for flight in self.journal.flights_of(report.accepted):
+            self.policy.accepted(replica, flight.number)
         self._keep_features(seat, report, now)
         for output in report.outputs:
             if track := self.journal.tracks.get(output.job_id):
@@ -265,6 +272,8 @@ class Supervisor:
                 flight.number, now, is_token=bool(output.token_ids or output.finish_reason)
             )
             flight.news.set()
+        else:
+            self.policy.replayed(flight.number, now)
         if track.finish_reason:
             self.journal.recall([track])
             if not flight.live_tracks:

@@ -23,7 +23,7 @@ class Activity(NamedTuple):
 def sample_activity(pids: list[int]) -> Activity:
     cpu_s, states = 0.0, set()
     for pid in pids:
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
             cpu_s += sum(process.cpu_times()[:2])
             states.add(process.status())

@@ -70,3 +70,23 @@ def test_a_budget_that_shrank_grows_back(num_failures):
     for _ in range(500):
         budget.note_success()
     assert (budget.num_tokens, budget.num_sequences) == (512, 64)
+
+
+def scheduler_with(lengths, rules):
+    """Each of `lengths` is a prompt's and that of the reply so far."""
+    scheduler = Scheduler(Capacity(PAGE, 1000), 2, Budget(16, 8), rules)
+    for number, (prompt, reply) in enumerate(lengths):
+        scheduler.add(
+            Sequence(number, Job(prompt_ids=[0] * prompt, output_ids=[1] * reply, seed=0, max_tokens=99))
+        )
+    return scheduler
+
+
+def test_after_a_fault_the_shortest_replay_goes_first_and_new_prompts_last():
+    step = scheduler_with([(2, 0), (500, 5), (3, 3)], Rules(8)).schedule()
+    assert [sequence.id for sequence in step.sequences] == [2, 1]
+
+
+def test_without_chunked_prefill_live_streams_cannot_keep_a_prompt_out():
+    step = scheduler_with([(1, 0), (1, 0), (16, 0)], Rules(8, splits_prompts=False)).schedule()
+    assert [sequence.id for sequence in step.sequences] == [0, 1, 2]

@@ -1,8 +1,11 @@
 """Each fault has a name and a cure, and no stream notices more than a pause."""
 
+import contextlib
 import os
 import signal
+import socket
 
+import psutil
 import pytest
 from transformers import AutoTokenizer
 
@@ -69,6 +72,32 @@ def test_a_curable_fault_costs_no_restart(server, undisturbed, kind):
     incident = last_incident(server)
     assert (incident["kind"], incident["restarted"]) == (kind, False)
     assert server.engine_pids() == pids
+
+
+@pytest.mark.parametrize(("kind", "count", "num_streams"), [("nan", 2, 4), ("oom", 4, 1)])
+def test_faults_in_a_row_that_are_the_devices_convict_nobody(server, undisturbed, kind, count, num_streams):
+    streams = [server.stream(body) for body in EIGHT[:num_streams]]
+    firsts = [next(stream) for stream in streams]
+    with server.frozen():
+        for _ in range(count):
+            server.inject(kind)
+    outcomes = [outcome_of_events([first, *rest]) for first, rest in zip(firsts, streams, strict=True)]
+    assert outcomes == undisturbed[:num_streams]
+    assert [incident["kind"] for incident in server.status["incidents"][-count:]] == [kind] * count
+
+
+def test_idle_connections_cannot_take_the_descriptors_that_a_restart_needs(server, undisturbed):
+    gateway = psutil.Process(server.process.pid)
+    limits, address = gateway.rlimit(psutil.RLIMIT_NOFILE), ("127.0.0.1", int(server.url.rpartition(":")[2]))
+    (pid,), stream = server.engine_pids(), server.stream(EIGHT[0])
+    first = next(stream)
+    gateway.rlimit(psutil.RLIMIT_NOFILE, (128, limits[1]))
+    with contextlib.ExitStack() as stack:
+        stack.callback(gateway.rlimit, psutil.RLIMIT_NOFILE, limits)
+        idlers = [stack.enter_context(socket.create_connection(address)) for _ in range(200)]
+        assert idlers[-1].recv(1) == b""
+        os.kill(pid, signal.SIGKILL)
+        assert outcome_of_events([first, *stream]) == undisturbed[0]
 
 
 def test_choices_stop_strings_and_a_sampled_image_token_survive_a_kill(server, undisturbed):

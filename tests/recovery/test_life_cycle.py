@@ -3,9 +3,11 @@
 import os
 import shutil
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 
 from support.checkpoints import checkpoint
 from support.replies import disturbed, outcome_of, outcome_of_events
@@ -58,6 +60,33 @@ def test_sigterm_lets_streams_finish_even_through_a_fault():
         assert outcome_of_events([first, *stream]) == expected
         assert server.wait_for_exit() == 0
         assert all(map(is_gone, children))
+
+
+def test_a_drain_waits_until_a_large_reply_has_been_read():
+    with Server(checkpoint("llama"), "--shutdown-timeout", 600) as server:
+        body = {"prompt": [300] * 2000, "n": 12, "echo": True, "logprobs": 20, "max_tokens": 0}
+        unread = server.generate(body, stream=True)
+        server.process.terminate()
+        server.wait_for_log("draining")
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(2)
+        assert len(unread.json()["choices"]) == 12
+        assert server.wait_for_exit() == 0
+
+
+def test_a_server_that_can_no_longer_check_requests_says_so(tmp_path):
+    model = shutil.copytree(checkpoint("llama"), tmp_path / "model")
+    with Server(model) as server:
+        status = server.status
+        os.kill(status["launcher_pid"], signal.SIGKILL)
+        model.rename(tmp_path / "moved")
+        for pid in status["guard_pids"]:
+            os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: server.get("/health").status_code == 503)
+        assert server.status["engines"][0]["state"] == "ready"
+        (tmp_path / "moved").rename(model)
+        server.answer(sampled(1, max_tokens=2))
+        assert server.get("/health").status_code == 200
 
 
 def test_a_drain_that_runs_out_of_time_tells_its_callers():

@@ -1,9 +1,6 @@
 """Full queues, deadlines, and callers who hang up or stop reading."""
 
-import contextlib
 import json
-import os
-import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from itertools import islice
@@ -32,16 +29,6 @@ def server(narrow):
     assert narrow.restarts == 0
 
 
-@contextlib.contextmanager
-def frozen(server):
-    (pid,) = server.engine_pids()
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
-
-
 def send_raw(server, body, receive_buffer_bytes=None):
     caller, data = socket.socket(), json.dumps(body).encode()
     if receive_buffer_bytes:
@@ -54,7 +41,7 @@ def send_raw(server, body, receive_buffer_bytes=None):
 
 
 def test_ten_times_the_capacity_gets_429_without_waiting_for_the_engine(server):
-    with frozen(server), ThreadPoolExecutor(10 * NUM_SLOTS) as pool:
+    with server.frozen(), ThreadPoolExecutor(10 * NUM_SLOTS) as pool:
         responses = as_completed(
             [pool.submit(server.generate, sampled(seed)) for seed in range(10 * NUM_SLOTS)]
         )
@@ -70,17 +57,26 @@ def test_ten_times_the_capacity_gets_429_without_waiting_for_the_engine(server):
 
 
 def test_a_deadline_ends_a_request_that_waits_and_one_that_streams(server):
-    with frozen(server):
+    with server.frozen():
         response = server.generate(sampled(1), headers={"X-Selfright-Timeout": "0.2"})
     assert (response.status_code, response.json()["error"]["code"]) == (504, "request_timeout")
 
     response = server.generate(
         endless() | {"stream": True}, headers={"X-Selfright-Timeout": "2"}, stream=True
     )
-    with frozen(server):
+    with server.frozen():
         *_, error, done = filter(None, response.iter_lines())
     assert json.loads(error.removeprefix(b"data: "))["error"]["code"] == "request_timeout"
     assert done == b"data: [DONE]"
+
+
+def test_a_quiet_stream_is_kept_alive_with_an_empty_delta(server):
+    stream = server.stream(endless())
+    next(stream)
+    with server.frozen():
+        quiet = next(event for event in stream if not event["choices"][0]["token_ids"])
+    assert quiet["choices"][0]["delta"] == {}
+    stream.close()
 
 
 def test_300_streams_that_are_dropped_leave_nothing_behind(server):

@@ -1,6 +1,7 @@
 """The supervisor's state machine, over thousands of seeded schedules."""
 
 import math
+from itertools import pairwise
 
 import pytest
 
@@ -32,7 +33,7 @@ def mixed_world(seed):
             Request(chance.randint(1, 25), affinity=chance.choice([None, 1, 2])),
             chance.uniform(0, 4),
         )
-        request.kind = chance.choice(CRASHES)
+        request.kind, request.num_prompt_steps = chance.choice(CRASHES), chance.choice([0, 0, 3])
         if chance.random() < 0.1:
             request.poison_at = chance.choice([0, chance.randrange(request.num_tokens)])
         elif chance.random() < 0.05:
@@ -129,6 +130,36 @@ def test_a_stream_of_poison_neither_spends_the_budget_nor_starves_others():
     assert latecomer.ended_at < 20
 
 
+@pytest.mark.parametrize("replay_s", [3, 50])
+def test_a_stream_of_poison_does_not_starve_a_stream_with_a_long_replay(replay_s):
+    world = World(0)
+    world.at(0.5, world.arrive, Request(100_000 if replay_s > 10 else 10_000))
+    world.at(0.5, world.arrive, long := Request(600, num_prompt_steps=int(replay_s / STEP_S)))
+    for index in range(150):
+        world.at(replay_s + 2 + 2 * index, world.arrive, Request(5, poison_at=0))
+    world.run()
+    assert long.ending == "finished"
+    assert long.ended_at < 200
+
+
+def test_an_innocent_long_prompt_on_trial_does_not_pause_the_streams():
+    world = World(0)
+    (stream,) = crowd(world, 1, at=0.5, num_tokens=3000)
+    world.at(1, world.arrive, Request(5, poison_at=0))
+    world.at(1.1, world.arrive, Request(5, num_prompt_steps=int(35 / STEP_S)))
+    world.run()
+    assert max(later - earlier for earlier, later in pairwise(stream.spoke_at)) < 5 * START_S
+
+
+def test_a_request_that_breaks_a_busy_engine_as_it_is_taken_in_is_convicted():
+    world = World(0)
+    streams = crowd(world, 4, at=0.5, num_tokens=500)
+    world.at(1, world.arrive, culprit := Request(5, breaks_intake=True))
+    world.run()
+    assert (culprit.ending, endings(streams)) == (Verdict.GUILTY, {"finished"})
+    assert world.deaths.total() <= 6
+
+
 def test_a_new_poison_request_takes_down_one_replica_only():
     for seed in range(100):
         world = World(seed, num_replicas=3)
@@ -169,3 +200,22 @@ def test_a_reload_rolls_the_replicas_one_at_a_time():
     assert world.fewest_ready == 2
     assert all(replica.started_at >= 1.5 for replica in world.policy.replicas)
     assert endings(streams) == {"finished"}
+
+
+def test_a_reload_stops_at_a_replica_whose_new_engines_do_not_work():
+    world = World(0, num_replicas=2)
+    world.at(1, world.flakiness.__setitem__, 0, 1.0)
+    world.at(2, world.policy.reload_requested)
+    world.at(50, lambda: None)
+    world.run()
+    assert world.policy.replicas[1].started_at < 1
+
+
+def test_the_server_does_not_give_up_while_a_replica_that_was_fenced_is_ready():
+    world = World(0, num_replicas=2)
+    world.flakiness[1] = 1.0
+    world.at(30, world.flakiness.__setitem__, 1, 0.0)
+    world.at(100, world.flakiness.__setitem__, 0, 1.0)
+    world.at(101, world.kill, 0)
+    late = crowd(world, 2, at=150)
+    assert endings(world.run().requests) == endings(late) == {"finished"}

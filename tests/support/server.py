@@ -165,6 +165,17 @@ class Server:
             os.kill(pid, number)
         wait_for(lambda: is_gone(pid), "the engine to be gone")
 
+    @contextlib.contextmanager
+    def frozen(self):
+        """The engine stands still meanwhile."""
+        (pid,) = self.engine_pids()
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+
     def wait_until_idle(self):
         """No request, no queue and no page in use."""
         names = ("running", "waiting", "slots_taken", "cache_usage")

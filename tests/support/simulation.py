@@ -20,10 +20,15 @@ class Request:
     num_tokens: int
     poison_at: int | None = None  # it breaks any step that would give it this token
     enemy: "Request | None" = None  # it breaks any step that it shares with that one
+    breaks_intake: bool = False
+    num_prompt_steps: int = 0  # to take again on each engine, before it gets tokens
     kind: FaultKind = FaultKind.ILLEGAL_ADDRESS
     affinity: int | None = None
     number: int = -1
     progress: int = 0
+    prompt_progress: int = 0
+    furthest_in_prompt: int = 0
+    spoke_at: list = field(default_factory=list)
     ending: object = None  # "finished", "left", "abandoned" or a Verdict
     ended_at: float | None = None
 
@@ -116,6 +121,7 @@ class World:
                 assert request.ending is None
                 assert not any(other and request in other.requests for other in self._engines)
                 engine.requests.append(request)
+                request.prompt_progress = 0
             case Withdraw(number, replica):
                 self._engines[replica].requests.remove(self.requests[number])
             case Reject(number, verdict, _):
@@ -145,6 +151,11 @@ class World:
 
     def _begin_step(self, replica, engine):
         if self._engines[replica] is engine:
+            if any(request.breaks_intake for request in engine.requests):
+                self.kill(replica, FaultKind.SEGFAULT)
+                return
+            for request in engine.requests:
+                self.policy.accepted(replica, request.number)
             step = engine.requests[: self._max_batch]
             self.policy.step_began(replica, frozenset(request.number for request in step) or None)
             self._plan(STEP_S, lambda: self._end_step(replica, engine, step))
@@ -158,9 +169,21 @@ class World:
             return
         for request in step:
             if request in engine.requests:
-                request.progress += 1
-                self.policy.progressed(request.number, self.now, is_token=True)
-                if request.progress == request.num_tokens:
-                    self.policy.left(request.number)
-                    self._end(request, "finished")
+                self._advance(request)
         self._begin_step(replica, engine)
+
+    def _advance(self, request):
+        if request.prompt_progress < request.num_prompt_steps:
+            request.prompt_progress += 1
+            if request.prompt_progress > request.furthest_in_prompt:
+                request.furthest_in_prompt = request.prompt_progress
+                self.policy.progressed(request.number, self.now, is_token=False)
+            else:
+                self.policy.replayed(request.number, self.now)
+            return
+        request.progress += 1
+        request.spoke_at.append(self.now)
+        self.policy.progressed(request.number, self.now, is_token=True)
+        if request.progress == request.num_tokens:
+            self.policy.left(request.number)
+            self._end(request, "finished")
