@@ -1,17 +1,21 @@
 """The listening socket, with each way in which it can fail put in one sentence."""
 
+import asyncio
 import contextlib
 import errno
 import ipaddress
+import os
 import resource
 import socket
 import ssl
+from collections.abc import Callable
 
 from ..contract.errors import StartupError
 from ..contract.settings import Settings
 
-BACKLOG = 4096
+_BACKLOG = 4096
 _WANTED_DESCRIPTORS = 65536
+_RESERVED_SHARE = 1 / 8  # of descriptors, without which no engine could be restarted
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -20,11 +24,34 @@ def listen(settings: Settings) -> socket.socket:
     try:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         family, *_, address = min(addresses, key=lambda entry: entry[0] != socket.AF_INET)
-        return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=host == "::")
+        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::")
     except (OSError, ValueError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise StartupError(f"Port {port} is taken; stop what uses it, or pass another --port.") from None
         raise StartupError(f"Cannot listen on {host}:{port} ({error}); correct --host or --port.") from None
+
+
+async def accept(
+    listener: socket.socket, serve: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None
+) -> asyncio.Server:
+    def greet() -> asyncio.Protocol:
+        return serve() if _has_spare_descriptors(listener) else _TurnedAway()
+
+    return await asyncio.get_running_loop().create_server(greet, sock=listener, ssl=tls, backlog=_BACKLOG)
+
+
+class _TurnedAway(asyncio.Protocol):
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        transport.close()
+
+
+def _has_spare_descriptors(listener: socket.socket) -> bool:
+    """A new descriptor gets the lowest free number, which so tells how many are in use."""
+    try:
+        os.close(lowest_free := os.dup(listener.fileno()))
+    except OSError:
+        return False
+    return lowest_free < (1 - _RESERVED_SHARE) * resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def tls_context(settings: Settings) -> ssl.SSLContext | None:

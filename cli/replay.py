@@ -42,8 +42,10 @@ def run(namespace: argparse.Namespace) -> int:
     if death is None:
         print("Not reproduced: the engine started, and every job finished.")
         return NOT_REPRODUCED
-    print(*death.last_output, f"Reproduced: {death.fault.kind} ({death.fault.cause})", sep="\n")
-    return REPRODUCED
+    is_same = death.fault.kind == incident.fault.kind
+    verdict = "Reproduced" if is_same else "Not reproduced, but there was another fault"
+    print(*death.last_output, f"{verdict}: {death.fault.kind} ({death.fault.cause})", sep="\n")
+    return REPRODUCED if is_same else NOT_REPRODUCED
 
 
 async def _replay(settings: Settings, incident: IncidentFile) -> Death | None:

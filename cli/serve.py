@@ -26,6 +26,7 @@ from .logs import configure_logs
 from .sources import read_settings
 
 _LAST_WORDS_S = 2.0  # for handlers to tell their callers that the server has gone
+_IDLE_CONNECTION_S = 630  # longer than load balancers keep theirs
 
 log = structlog.get_logger()
 
@@ -54,10 +55,15 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         supervisor.on_incident = Recorder(Path(settings.incident_dir), launcher, supervisor.injections).record
     service = Service(settings, launcher, supervisor)
     runner = web.AppRunner(
-        build_app(service), handler_cancellation=True, access_log=None, shutdown_timeout=0.1
+        build_app(service),
+        handler_cancellation=True,
+        access_log=None,
+        keepalive_timeout=_IDLE_CONNECTION_S,
+        shutdown_timeout=0.1,
     )
     await runner.setup()
-    await web.SockSite(runner, listener, ssl_context=tls, backlog=network.BACKLOG).start()
+    assert runner.server is not None
+    door = await network.accept(listener, runner.server, tls)
     url = network.url_of(listener, has_tls=tls is not None)
 
     stopping = asyncio.create_task(_stop_when_asked(service))
@@ -74,6 +80,7 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
         stopping.cancel()
         working.cancel()
         await asyncio.gather(service.drain(_LAST_WORDS_S), asyncio.wait([working]))
+        door.close()
         await runner.cleanup()
         await service.close()
         await launcher.close()
@@ -85,15 +92,19 @@ async def _work(service: Service, url: str) -> None:
     card = await service.launcher.start()
     for warning in card.warnings:
         log.warning(warning)
-    opening = asyncio.create_task(_open(service, url))
+    duties = (service.supervisor.run(), service.guards.run(), _open(service, url))
+    tasks = [asyncio.create_task(duty) for duty in duties]
     try:
-        await service.supervisor.run()
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
     finally:
-        opening.cancel()
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    raise next(error for task in tasks if not task.cancelled() and (error := task.exception()))
 
 
 async def _open(service: Service, url: str) -> None:
-    await service.guards.start()
+    await service.guards.has_started.wait()
     await service.supervisor.has_started.wait()
     service.open(service.launcher.card)
     gc.freeze()  # what exists now stays for good, and would only lengthen each collection

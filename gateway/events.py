@@ -1,12 +1,12 @@
 """A stream of server-sent events. Until its first byte, a failure can still have a status of its own."""
 
-import asyncio
 from collections.abc import Iterable
 
 import msgspec
 from aiohttp import web
 
-_STALL_TIMEOUT_S = 120.0
+from .responses import bounded_write
+
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _ENCODER = msgspec.json.Encoder()
 # Legal in JSON, but clients that split lines the Unicode way would cut an event at them.
@@ -28,15 +28,9 @@ class EventStream:
         if not data.isascii():
             for separator, escape in _LINE_SEPARATORS.items():
                 data = data.replace(separator, escape)
-        try:
-            async with asyncio.timeout(_STALL_TIMEOUT_S):
-                await self.response.prepare(self._request)
-                await (
-                    self.response.write_eof(data + b"data: [DONE]\n\n")
-                    if is_last
-                    else self.response.write(data)
-                )
-        except TimeoutError:
-            if self._request.transport:
-                self._request.transport.abort()
-            raise ConnectionResetError from None
+        async with bounded_write(self._request, len(data)):
+            await self.response.prepare(self._request)
+            if is_last:
+                await self.response.write_eof(data + b"data: [DONE]\n\n")
+            else:
+                await self.response.write(data)

@@ -9,13 +9,15 @@ from contextlib import aclosing, asynccontextmanager
 import structlog
 from aiohttp import web
 
-from ..contract.checks import Answered, Checked, Route
+from ..contract.checks import Answered, Checked, ReplyOptions, Route
 from ..contract.errors import Code, Refusal, shown
+from ..supervisor.journal import Flight
+from .admission import Ticket
 from .events import EventStream
 from .intake import Intake
 from .middleware import HEADERS, REQUEST_ID, STREAM
 from .reply import Reply
-from .responses import json_response
+from .responses import deliver, json_response
 from .service import Service
 from .wire import ChatWire, CompletionWire, Wire
 
@@ -38,28 +40,34 @@ class Generation:
         return json_response(answered.body)
 
     async def generate(self, route: Route, request: web.Request) -> web.StreamResponse:
-        service, arrived_at, request_id = self._service, time.monotonic(), request[REQUEST_ID]
-        with service.admission.enter() as ticket:
+        arrived_at = time.monotonic()
+        with self._service.admission.enter() as ticket:
             async with self._deadline(request):
-                checked = await self._intake.check(request, route, ticket, arrived_at)
-                assert isinstance(checked, Checked)
-                options = checked.options
-                request[HEADERS]["X-Selfright-Seed"] = str(checked.jobs[0].seed)
-                flight = service.supervisor.submit(request_id, checked, ticket.release)
-                del checked  # its images are the journal's to keep or to let go
+                flight, options = await self._submit(route, request, ticket, arrived_at)
                 try:
-                    reply = Reply(service, flight, options, arrived_at)
-                    kind = ChatWire if route == "chat" else CompletionWire
-                    wire = kind(
-                        request_id, service.settings.model_names[0], reply, options, service.card.vocabulary
-                    )
+                    reply = Reply(self._service, flight, options, arrived_at)
+                    wire = self._wire(route, request, reply, options)
                     response = await (
                         _stream(request, reply, wire) if options.stream else _gather(reply, wire)
                     )
                 finally:
-                    service.supervisor.end(flight)  # a caller who hangs up cancels this handler
-        self._note_success(request_id, reply, time.monotonic() - arrived_at)
+                    self._service.supervisor.end(flight)  # a caller who hangs up cancels this handler
+            self._note_success(request[REQUEST_ID], reply, time.monotonic() - arrived_at)
+            if isinstance(response, web.Response):
+                await deliver(request, response)
         return response
+
+    async def _submit(
+        self, route: Route, request: web.Request, ticket: Ticket, arrived_at: float
+    ) -> tuple[Flight, ReplyOptions]:
+        checked = await self._intake.check(request, route, ticket, arrived_at)
+        assert isinstance(checked, Checked)
+        request[HEADERS]["X-Selfright-Seed"] = str(checked.jobs[0].seed)
+        return self._service.supervisor.submit(request[REQUEST_ID], checked, ticket.release), checked.options
+
+    def _wire(self, route: Route, request: web.Request, reply: Reply, options: ReplyOptions) -> Wire:
+        kind, model = ChatWire if route == "chat" else CompletionWire, self._service.settings.model_names[0]
+        return kind(request[REQUEST_ID], model, reply, options, self._service.card.vocabulary)
 
     @asynccontextmanager
     async def _deadline(self, request: web.Request) -> AsyncIterator[None]:

@@ -2,19 +2,23 @@
 
 import asyncio
 import contextlib
+import time
 
 import structlog
 
 from ..contract.checks import Answered, Attempting, Check, Checked, FromGuard, NeedsImages, ToGuard
-from ..contract.errors import Code, Problem, Refusal
+from ..contract.errors import Code, Problem, Refusal, StartupError
 from ..contract.resources import usable_cores
 from ..supervisor.child import Child
 from ..supervisor.launcher import Launcher, LauncherError
+from ..supervisor.lifecycle import RESTART_BUDGET
 from ..supervisor.watchdog import sample_activity
 
 _FIRST_ATTEMPT = Attempting("checking the request", Code.INVALID_VALUE, None, 60)
 _PATIENCE_S = 0.05  # most checks take a millisecond, and a warm worker is worth a short wait
-_RETRY_FORK_S = 1.0
+_TICK_S = 0.25
+_FEWEST_WORKERS = 2  # so that one can die while the launcher is being replaced
+_ABANDONED_CHECK_S = 0.25
 _DEATHS_TO_REFUSE = 3  # one may be a kill from outside
 _LIGHT_BYTES = 2**16
 _WORKERS_FOR_LIGHT_TASKS = 4
@@ -38,20 +42,46 @@ class GuardPool:
         self._heavy_turns = asyncio.Semaphore(num_heavy)  # so that text never waits behind images
         self._workers: set[Child] = set()
         self._idle: asyncio.LifoQueue[Child] = asyncio.LifoQueue()  # the last used has the warmest caches
-        self._forking: asyncio.Task[None] | None = None
+        self._wants_more = asyncio.Event()
+        self._reclaiming: set[asyncio.Task[None]] = set()
+        self._staffed_at = time.monotonic()
+        self.has_started = asyncio.Event()
 
     @property
     def pids(self) -> list[int]:
         return sorted(worker.pid for worker in self._workers if not worker.exit.done())
 
-    async def start(self) -> None:
-        """Two, so that one can die while the launcher is being replaced."""
-        for _ in range(2):
-            await self._fork()
+    @property
+    def outage_s(self) -> float:
+        """For how long there has been no worker."""
+        return 0.0 if self.pids else time.monotonic() - self._staffed_at
+
+    async def run(self) -> None:
+        """Keep the pool staffed until cancelled. Raises StartupError if it stays empty."""
+        num_failures = 0
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(
+                    _TICK_S if len(self.pids) >= _FEWEST_WORKERS or num_failures else 0
+                ):
+                    await self._wants_more.wait()
+            if self.pids:
+                self._staffed_at, num_failures = time.monotonic(), 0
+            if not self._needs_worker():
+                self.has_started.set()
+                continue
+            try:
+                await self._fork()
+            except LauncherError as error:
+                log.error("guard worker did not start", cause=str(error))
+                if (num_failures := num_failures + 1) >= RESTART_BUDGET:
+                    raise StartupError(f"No guard worker starts any more: {error}") from error
+                await asyncio.sleep(_TICK_S)
+            self._wants_more.clear()
 
     def close(self) -> None:
-        if self._forking:
-            self._forking.cancel()
+        for task in self._reclaiming:
+            task.cancel()
         for worker in list(self._workers):
             self._dismiss(worker)
 
@@ -72,52 +102,58 @@ class GuardPool:
 
     async def _ask_once(self, task: ToGuard) -> Answer | Problem:
         worker = await self._borrow()
-        attempt, is_reusable = _FIRST_ATTEMPT, False
+        attempt = _FIRST_ATTEMPT
+        worker.channel.send(task)
         try:
-            worker.channel.send(task)
             while True:
                 async with asyncio.timeout(attempt.timeout_s):
                     message: FromGuard = await worker.channel.receive()
                 if not isinstance(message, Attempting):
-                    is_reusable = True
+                    self._idle.put_nowait(worker)
                     return message
                 attempt = message
         except (EOFError, TimeoutError) as error:
             is_late = isinstance(error, TimeoutError) and not sample_activity([worker.pid]).is_stopped
             log.warning("guard worker lost", pid=worker.pid, activity=attempt.activity, timed_out=is_late)
+            self._dismiss(worker)
             if is_late:
                 raise _refusal(attempt, f"took more than {attempt.timeout_s:g} s") from None
             raise _WorkerLost(attempt) from None
-        finally:
-            if is_reusable:
-                self._idle.put_nowait(worker)
-            else:
-                self._dismiss(worker)
+        except asyncio.CancelledError:
+            self._reclaiming.add(reclaiming := asyncio.create_task(self._reclaim(worker)))
+            reclaiming.add_done_callback(self._reclaiming.discard)
+            raise
+
+    async def _reclaim(self, worker: Child) -> None:
+        """Its caller has hung up. A short check costs less to finish than a new worker would."""
+        try:
+            async with asyncio.timeout(_ABANDONED_CHECK_S):
+                while isinstance(await worker.channel.receive(), Attempting):
+                    pass
+            self._idle.put_nowait(worker)
+        except (EOFError, TimeoutError):
+            self._dismiss(worker)
 
     async def _borrow(self) -> Child:
         while True:
             try:
-                async with asyncio.timeout(_PATIENCE_S if self._workers else 0.001):
+                async with asyncio.timeout(_PATIENCE_S):
                     worker = await self._idle.get()
             except TimeoutError:
-                self._grow()
+                self._wants_more.set()
                 continue
             if not worker.channel.is_at_end:
                 return worker
             self._dismiss(worker)
 
-    def _grow(self) -> None:
-        # In a task of its own, so that a caller who hangs up cannot leave a fork half done.
-        if len(self._workers) < self._max_workers and (self._forking is None or self._forking.done()):
-            self._forking = asyncio.create_task(self._fork())
+    def _needs_worker(self) -> bool:
+        is_wanted, count = self._wants_more.is_set(), len(self.pids)
+        self._wants_more.clear()
+        return count < (self._max_workers if is_wanted else _FEWEST_WORKERS)
 
     async def _fork(self) -> None:
-        try:
-            worker = await self._launcher.fork("guard", FromGuard)
-        except LauncherError as error:
-            log.error("guard worker did not start", cause=str(error))
-            await asyncio.sleep(_RETRY_FORK_S)
-            return
+        worker = await self._launcher.fork("guard", FromGuard)
+        worker.exit.add_done_callback(lambda _: self._dismiss(worker))
         self._workers.add(worker)
         self._idle.put_nowait(worker)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections.abc import Callable
 
 import msgspec
@@ -16,6 +17,7 @@ from .admission import Ticket, weight_of
 from .service import Service
 
 _STALL_TIMEOUT_S = 60.0
+_SLOWEST_BYTES_PER_S = 1000
 _FETCHES_AT_ONCE = 4
 _MAX_LOGGED_FIELDS = 256
 
@@ -76,16 +78,17 @@ class Intake:
 async def read_body(request: web.Request, weigh: Callable[[int], None] = lambda num_bytes: None) -> bytes:
     """Counted as it comes, since a compressed or chunked body does not say how large it is."""
     _refuse_if_too_large(request.content_length or 0)
-    parts, num_bytes = [], 0
+    parts, num_bytes, began_at = [], 0, time.monotonic()
     try:
         while not request.content.at_eof():
-            async with asyncio.timeout(_STALL_TIMEOUT_S):
+            lag_s = max(0, time.monotonic() - began_at - num_bytes / _SLOWEST_BYTES_PER_S)
+            async with asyncio.timeout(_STALL_TIMEOUT_S - lag_s):
                 parts.append(await request.content.readany())
             num_bytes += len(parts[-1])
             _refuse_if_too_large(num_bytes)
             weigh(num_bytes)
     except TimeoutError:
-        message = f"No more of the body came for {_STALL_TIMEOUT_S:g} s; check its Content-Length."
+        message = f"The body stalled for {_STALL_TIMEOUT_S:g} s; check its Content-Length and the network."
         raise Refusal(Code.INVALID_VALUE, message) from None
     except (web.RequestPayloadError, HttpProcessingError):
         message = "The body does not match its Content-Encoding or Transfer-Encoding header; correct either."

@@ -49,6 +49,7 @@ class Reply:
     async def deltas(self) -> AsyncGenerator[list[Delta], None]:
         """Raises Refusal if the request fails. A quiet spell gives an empty delta."""
         flight, unfinished = self._flight, self.choices
+        spoke_at = time.monotonic()
         while unfinished:
             flight.news.clear()
             if deltas := [delta for choice in unfinished if (delta := choice.read())]:
@@ -56,14 +57,17 @@ class Reply:
                     await self._settle(delta)
                 unfinished = [choice for choice in unfinished if not choice.finish_reason]
                 yield deltas
+                spoke_at = time.monotonic()
                 await asyncio.sleep(0)  # catching up must not hold up other callers
             elif flight.problem:
                 raise Refusal.of(flight.problem)
             elif not flight.has_started:
                 async with self._service.queueing(self._arrived_at):
                     await flight.news.wait()
-            elif not await _is_set_within(flight.news, _QUIET_S):
+                spoke_at = time.monotonic()
+            elif not await _is_set_within(flight.news, spoke_at + _QUIET_S - time.monotonic()):
                 yield [Delta(unfinished[0].index)]
+                spoke_at = time.monotonic()
 
     async def _settle(self, delta: Delta) -> None:
         choice = self.choices[delta.index]

@@ -43,7 +43,7 @@ class Service:
             return "draining"
         if not self._is_open:
             return "starting"
-        outage_s = self.supervisor.outage_s
+        outage_s = max(self.supervisor.outage_s, self.guards.outage_s)
         return "ready" if not outage_s else "recovering" if outage_s < _QUICK_RECOVERY_S else "unavailable"
 
     def open(self, card: ModelCard) -> None:
