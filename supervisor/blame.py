@@ -24,6 +24,7 @@ _MORE_FOR_KILLS = 3  # the kernel's out-of-memory killer looks like an operator,
 _MOST_FOR_NOISE = 8
 _NOISE_WINDOW_S = 30.0
 _NOISE_WINDOW_RESTARTS = 20  # for a large model, whose faults cannot come quickly
+_UNWELL_WINDOW_S = 120.0  # outlasts the backoff between engines that fail their canary
 
 
 class Verdict(Enum):
@@ -142,12 +143,13 @@ class Blame:
 
     def _judge(self, request: int, was_trial: bool, now: float) -> Verdict | None:
         record = self.records[request]
-        since = now - max(_NOISE_WINDOW_S, _NOISE_WINDOW_RESTARTS * self.restart_s)
+        window_s = max(_NOISE_WINDOW_S, _NOISE_WINDOW_RESTARTS * self.restart_s)
+        windows_s = {record.solo_kind: window_s, None: max(window_s, _UNWELL_WINDOW_S)}
         noise = sum(
-            fault.at > since and fault.kind in (None, record.solo_kind) and not fault.suspects
-            for fault in self._faults
+            now - fault.at < windows_s.get(fault.kind, 0) and not fault.suspects for fault in self._faults
         )
-        needed = _SOLO_FAULTS_TO_CONVICT + min(noise, _MOST_FOR_NOISE)
+        # A request that has run well before has that in its favour.
+        needed = _SOLO_FAULTS_TO_CONVICT + record.has_spoken + min(noise, _MOST_FOR_NOISE)
         needed += _MORE_FOR_KILLS if record.solo_kind == FaultKind.KILLED else 0
         if was_trial and record.solo_strikes >= needed:
             return Verdict.GUILTY

@@ -71,7 +71,7 @@ def test_restarts_grow_with_the_logarithm_of_the_batch(size, poison_at):
         world.run()
         assert poison.ending == Verdict.GUILTY
         assert endings(requests) <= {"finished"}
-        assert world.deaths.total() <= math.log2(size) + 3
+        assert world.deaths.total() <= math.log2(size) + (4 if poison_at else 3)
 
 
 def test_requests_that_fail_only_together_both_finish():
