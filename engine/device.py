@@ -11,7 +11,7 @@ import torch
 
 from ..contract.errors import StartupError
 from ..contract.faults import Fault, FaultKind
-from ..contract.resources import usable_cores
+from .cores import keep_freed_memory, take_cores
 
 _PROBE_TIMEOUT_S = 120
 _CUDA_OUT_OF_MEMORY = 2
@@ -86,20 +86,13 @@ def _shows_gpu(dev: Path) -> bool:
 
 def claim(device: str, slot: int, num_slots: int) -> torch.device:
     """Make one device, or one share of the cores, this process's own."""
-    num_threads = max(1, usable_cores() // num_slots)
-    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
-        num_threads = max(1, int(asked))
+    num_threads = take_cores(slot, num_slots, pins=device == "cpu")
     if device == "cuda":
         torch.set_num_threads(min(num_threads, 8))
         torch.cuda.set_device(slot)
         return torch.device("cuda", slot)
-    if num_slots > 1 and hasattr(os, "sched_setaffinity"):
-        cores = sorted(os.sched_getaffinity(0))
-        if len(cores) >= num_slots:
-            os.sched_setaffinity(
-                0, cores[slot * len(cores) // num_slots : (slot + 1) * len(cores) // num_slots]
-            )
     torch.set_num_threads(num_threads)
+    keep_freed_memory()
     return torch.device("cpu")
 
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .attention.base import PagedCache, Plan
@@ -28,21 +27,21 @@ class Pass(NamedTuple):
 class Norm:
     def __init__(self, module: Any, placer: Placer, order: Tensor | None = None) -> None:
         self._weight = placer.tensor(module.weight if order is None else module.weight[order])
-        self._shape = self._weight.shape
+        self._norm = placer.pointwise.norm
         self._epsilon = module.variance_epsilon
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return torch.rms_norm(rows, self._shape, self._weight, self._epsilon)
+        return self._norm(rows, self._weight, self._epsilon)
 
 
 class Mlp:
     def __init__(self, module: Any, share: Share, placer: Placer) -> None:
         self._gate_up = fused(placer, [(module.gate_proj, share.columns), (module.up_proj, share.columns)])
         self._down = partial_sum(placer, module.down_proj, share.columns, share)
+        self._gate = placer.pointwise.gate
 
     def __call__(self, rows: Tensor) -> Tensor:
-        gate, up = self._gate_up(rows).chunk(2, dim=-1)
-        return self._down(F.silu(gate).mul_(up))
+        return self._down(self._gate(self._gate_up(rows)))
 
 
 class SelfAttentionLayer:
@@ -74,23 +73,16 @@ class SelfAttentionLayer:
 
     def __call__(self, hidden: Tensor, context: Pass) -> Tensor:
         """`hidden` is [rows, hidden_size], and is updated in place."""
-        heads = self._qkv(self._attention_norm(hidden)).view(len(hidden), -1, self._head_dim)
-        queries, keys, values = heads.split_with_sizes(self._num_heads, dim=1)
+        heads = self._qkv(self._attention_norm(hidden)).view(hidden.shape[0], -1, self._head_dim)
         if self._qk_norms:
-            queries.copy_(self._qk_norms[0](queries))
-            keys.copy_(self._qk_norms[1](keys))
-        _rotate(heads.narrow(1, 0, self._num_heads[0] + self._num_heads[1]), context.rotation)
-        context.cache.write(self._index, context.slots, keys, values)
+            for norm, some in zip(
+                self._qk_norms, heads.split_with_sizes(self._num_heads, dim=1), strict=False
+            ):
+                some.copy_(norm(some))
+        queries = context.cache.store(self._index, context.slots, heads, context.rotation)
         attended = context.cache.attend(self._index, context.plan, queries, self._window)
         hidden.add_(context.sum_ranks(self._output(attended.flatten(1))))
         return hidden.add_(context.sum_ranks(self._mlp(self._mlp_norm(hidden))))
-
-
-def _rotate(heads: Tensor, rotation: Tensor) -> None:
-    if heads.dtype == torch.float32:
-        heads.view(torch.complex64).mul_(rotation)
-    else:
-        heads.copy_((heads.float().view(torch.complex64) * rotation).view(torch.float32))
 
 
 def channels(heads: Iterable[int], head_dim: int, order: Tensor | None = None) -> Tensor:

@@ -8,6 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .cpu import has_kernels
+from .pointwise import Pointwise
+
 Product = Callable[[Tensor], Tensor]
 
 _MIN_ONEDNN_ELEMENTS = 2**16  # below this, its cost per call outweighs its speed
@@ -23,6 +26,14 @@ class Placer:
     # traffic that bounds a CPU, and moves a bfloat16 weight by 3e-8 at most.
     packs_halves: bool
     num_bytes: int = 0
+
+    @property
+    def pointwise(self) -> Pointwise:
+        if has_kernels(self.device.type, self.dtype):
+            from .cpu.pointwise import CompiledPointwise
+
+            return CompiledPointwise()
+        return Pointwise()
 
     def tensor(self, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         placed = weight.detach().to(self.device, dtype or self.dtype).contiguous()

@@ -9,6 +9,7 @@ from ..contract.faults import Fault, FaultKind
 from ..contract.frames import Channel
 from ..contract.messages import Arm, Cancel, Load, PlannedStep, Report, Submit, Tally
 from .canary import Canary
+from .cores import Threads
 from .device import diagnose
 from .grammar import GrammarError
 from .injection import Injector
@@ -47,6 +48,7 @@ class Engine:
         self._report = Report()
         self._canary_due = time.monotonic() + _CANARY_INTERVAL_S
         self._num_ooms_in_a_row = 0
+        self._threads = Threads()
 
     def run(self) -> None:
         try:
@@ -60,6 +62,7 @@ class Engine:
             step = self._scheduler.schedule()
             job_ids = [sequence.id for sequence in step.sequences]
             self._send(PlannedStep(job_ids, self._runner.flops(step)) if job_ids else None)
+            self._threads.adapt(is_busy=bool(job_ids))
             if job_ids:
                 self._run(step)
             elif not self._channel.poll(_GRAMMAR_POLL_S if self._intake else _IDLE_REPORT_S):

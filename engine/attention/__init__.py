@@ -4,15 +4,17 @@ from importlib.util import find_spec
 
 import torch
 
-from .bags import BagCache
+from ..cpu import has_kernels
 from .base import PagedCache
 from .varlen import FlashAttnCache, TorchVarlenCache
 
 
 def fast_backends(device: str, dtype: torch.dtype) -> list[type[PagedCache]]:
     """Those that may work here, fastest first. `PagedCache` itself works everywhere."""
-    if device == "cpu":
-        return [BagCache] if dtype == torch.float32 else []
-    if dtype == torch.float32:
+    if has_kernels(device, dtype):
+        from ..cpu.attention import InPlaceCache
+
+        return [InPlaceCache]
+    if device == "cpu" or dtype == torch.float32:
         return []
     return [FlashAttnCache, TorchVarlenCache] if find_spec("flash_attn") else [TorchVarlenCache]

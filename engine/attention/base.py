@@ -1,6 +1,7 @@
 """The paged cache and its plain back end: gather a sequence's pages, then call SDPA."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -60,12 +61,24 @@ class PagedCache:
         slots = [(read.pages[at // size], at % size) for read in reads for at in range(read.start, read.stop)]
         return np.array(slots).T.copy()
 
+    def store(self, layer: int, slots: tuple[Tensor, ...], heads: Tensor, rotation: Tensor) -> Tensor:
+        """Of `heads` [rows, queries + keys + values, head_dim], return the queries and write the rest.
+
+        Queries and keys are rotated on the way.
+        """
+        num_heads, num_kv_heads = self.shape.num_heads, self.shape.num_kv_heads
+        _rotate(heads.narrow(1, 0, num_heads + num_kv_heads), rotation)
+        queries, keys, values = heads.split_with_sizes([num_heads, num_kv_heads, num_kv_heads], dim=1)
+        self.write(layer, slots, keys, values)
+        return queries
+
     def write(self, layer: int, slots: tuple[Tensor, ...], keys: Tensor, values: Tensor) -> None:
         self.keys[layer].index_put_(slots, keys)
         self.values[layer].index_put_(slots, values)
 
     def plan(self, reads: list[Read]) -> Plan:
-        return Plan(self._gathers(reads, min_rows=1))
+        rows = accumulate((read.stop - read.start for read in reads), initial=0)
+        return Plan([self._gather_of(read, row) for read, row in zip(reads, rows, strict=False)])
 
     def attend(self, layer: int, plan: Plan, queries: Tensor, window: int | None) -> Tensor:
         """Causal attention of `queries` [rows, heads, head_dim], whose own keys have been written."""
@@ -101,16 +114,10 @@ class PagedCache:
         keys, values = self.keys[layer].index_select(0, pages), self.values[layer].index_select(0, pages)
         return keys.flatten(0, 1), values.flatten(0, 1)
 
-    def _gathers(self, reads: list[Read], min_rows: int) -> list[Gather]:
-        gathers, row = [], 0
-        for read in reads:
-            count = read.stop - read.start
-            if count >= min_rows:
-                gathers.append(
-                    Gather(slice(row, row + count), read, upload(np.array(read.pages), self.device))
-                )
-            row += count
-        return gathers
+    def _gather_of(self, read: Read, row: int) -> Gather:
+        return Gather(
+            slice(row, row + read.stop - read.start), read, upload(np.array(read.pages), self.device)
+        )
 
     def _attend_gathered(self, layer: int, gather: Gather, queries: Tensor, window: int | None) -> Tensor:
         start, stop = gather.read.start, gather.read.stop
@@ -122,3 +129,10 @@ class PagedCache:
             if window:
                 mask.triu_(start - slots.start - window + 1)
         return self.attend_range(layer, gather.pages, slots, queries, mask, len(queries) > 1 and mask is None)
+
+
+def _rotate(heads: Tensor, rotation: Tensor) -> None:
+    if heads.dtype == torch.float32:
+        heads.view(torch.complex64).mul_(rotation)
+    else:
+        heads.copy_((heads.float().view(torch.complex64) * rotation).view(torch.float32))

@@ -7,11 +7,11 @@ import torch
 
 from selfright.engine import fast_paths, graphs
 from selfright.engine.attention import fast_backends
-from selfright.engine.attention.bags import BagCache
 from selfright.engine.attention.base import CacheShape, PagedCache
 from selfright.engine.attention.trial import relative_error, try_backend
 from selfright.engine.attention.varlen import FlashAttnCache, TorchVarlenCache
 from selfright.engine.blueprint import Blueprint
+from selfright.engine.cpu.attention import InPlaceCache
 from selfright.engine.device import Gpus
 from selfright.engine.fallback import Trials
 from selfright.engine.graphs import DecodeGraphs
@@ -59,7 +59,7 @@ def test_a_cuda_servers_pages_and_dtype_suit_the_kernel(backend):
 def test_back_ends_are_offered_only_where_they_can_work(monkeypatch):
     assert fast_backends("cuda", torch.bfloat16) == KERNELS
     assert fast_backends("cuda", torch.float32) == []
-    assert fast_backends("cpu", torch.float32) == [BagCache]
+    assert fast_backends("cpu", torch.float32) == [InPlaceCache]
     monkeypatch.setitem(sys.modules, "flash_attn", None)
     assert fast_backends("cuda", torch.float16) == [TorchVarlenCache]
 

@@ -13,7 +13,7 @@ from selfright.contract.faults import Fault, FaultKind
 from selfright.contract.frames import Channel
 from selfright.contract.messages import CannotStart, FromEngine, Ready, Start
 from selfright.contract.model import Capacity
-from selfright.engine import decoder, layers, main, parity
+from selfright.engine import decoder, main, parity
 from selfright.engine.attention.base import PagedCache
 from selfright.engine.attention.trial import relative_error
 from selfright.engine.files import fetch_weights
@@ -44,10 +44,14 @@ def first_word(blueprint, baseline=None):
     return word
 
 
+def no_rotation(self, positions):
+    return torch.ones(len(positions[0]), 1, self.share.shape.head_dim // 2, dtype=torch.complex64)
+
+
 @pytest.mark.parametrize(
     ("name", "module", "part", "mistake"),
     [
-        ("llama", layers, "_rotate", lambda heads, rotation: None),
+        ("llama", decoder.Decoder, "rotation", no_rotation),
         ("mistral", decoder, "_window", lambda attention, config: None),
         ("mllama", decoder, "plan_cross_pass", lambda cache, reads: None),
     ],

@@ -48,7 +48,8 @@ def error_against_sdpa(backend, reads, window, heads, dtype, device):
     generator = torch.Generator().manual_seed(0)
     tried, plain = backend(shape, dtype, device), PagedCache(shape, torch.float32, CPU)
     tried.storage.copy_(torch.randn(tried.storage.shape, generator=generator))
-    plain.storage.copy_(tried.storage)
+    plain.keys[1].copy_(tried.keys[1])
+    plain.values[1].copy_(tried.values[1])
     num_rows = sum(read.stop - read.start for read in reads)
     # As in a layer, the queries are a slice of the fused product.
     fused = torch.randn(num_rows, heads[0] + 2 * heads[1], heads[2], generator=generator).to(device, dtype)
