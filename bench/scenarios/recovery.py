@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..client import Body, chat, stream
@@ -79,7 +80,11 @@ def _text(options: Options) -> Sequence[Trial]:
 
 def _replicas(options: Options) -> Sequence[Trial]:
     two = _text_trial(options, "2 replicas", "--data-parallel-size", "2")
-    return if_selfright(options, two, _text_trial(options, "1 replica"))
+    whole = _text_trial(options, "1 on all cores")
+    # Replicas divide the cores, and half the cores replay at half the speed.
+    command = ("env", f"OMP_NUM_THREADS={max(1, options.threads // 2)}", *whole.launch.command)
+    alone = Trial("1 replica", "", replace(whole.launch, command=command), whole.measure)
+    return if_selfright(options, two, alone, whole)
 
 
 def _image(options: Options) -> Sequence[Trial]:
@@ -100,6 +105,6 @@ SCENARIOS = (
         "As kill-text, with a second replica to move to and without.",
         _PAUSE,
         _replicas,
-        [Ratio(_PAUSE, "2 replicas", "1 replica")],
+        [Ratio(_PAUSE, "2 replicas", lone) for lone in ("1 replica", "1 on all cores")],
     ),
 )
