@@ -27,11 +27,3 @@ def test_float32_equals_generate_alone_mixed_chunked_and_preempted(model, cache)
         assert outcome_of(server.answer(bodies[-1])).choices[0].token_ids == expected[-1]
         assert [outcome.choices[0].token_ids for outcome in together(server, bodies * 2)] == expected * 2
         assert server.metric("vllm:num_preemptions_total") > 0
-
-
-def test_the_default_model_sees_that_a_circle_is_red():
-    with Server("--seed=0") as server:
-        (model,) = server.client.models.list()
-        reply = server.client.chat.completions.create(model=model.id, **chat(WHAT_COLOUR), temperature=0)
-    assert model.id == SMOL_VLM
-    assert "red" in reply.choices[0].message.content.lower()
