@@ -12,3 +12,7 @@ class Pointwise:
     def gate(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return F.silu(gate).mul_(up)
+
+    def gelu_tanh(self, rows: Tensor) -> Tensor:
+        """May overwrite `rows`."""
+        return F.gelu(rows, approximate="tanh")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.activations import GELUTanh
 
 from ..contract.arrays import Array
 from ..contract.images import ImageUnit
@@ -49,5 +50,7 @@ class VisionTower:
             if type(child) is nn.Linear:
                 self._num_weights += child.weight.numel()
                 setattr(module, name, _Placed(child, self._placer))
+            elif type(child) is GELUTanh:
+                child.act = self._placer.pointwise.gelu_tanh
             elif child is not skip:
                 self._place(child, skip)

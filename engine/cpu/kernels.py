@@ -22,6 +22,7 @@ _ROUNDER = float32(1.5 * 2**23)  # a float this large has no fraction, and its l
 _LOG2_E, _LN2_HIGH, _LN2_LOW = float32(1 / np.log(2)), float32(355 / 512), float32(np.log(2) - 355 / 512)
 _SERIES = tuple(float32(1 / factorial) for factorial in (5040, 720, 120, 24, 6, 2, 1, 1))
 _EXP_LIMIT = float32(60)
+_GELU_LINEAR, _GELU_CUBIC = float32(np.sqrt(8 / np.pi)), float32(0.044715 * np.sqrt(8 / np.pi))
 
 
 @exact_part
@@ -64,6 +65,19 @@ def _gate_row(row: int, gate_up: Floats, output: Floats) -> None:
 @kernel(f"{_ROWS}, {_ROWS}")
 def gate(gate_up: Floats, output: Floats) -> None:
     for_each(_gate_row, len(output), (gate_up, output))
+
+
+@part
+def _gelu_tanh_row(row: int, rows: Floats) -> None:
+    for i in range(rows.shape[1]):
+        x = rows[row, i]
+        # (1 + tanh(u)) / 2 is the logistic function of 2u.
+        rows[row, i] = x / (float32(1) + _exp(-x * (_GELU_LINEAR + _GELU_CUBIC * x * x)))
+
+
+@kernel(_ROWS)
+def gelu_tanh(rows: Floats) -> None:
+    for_each(_gelu_tanh_row, len(rows), (rows,))
 
 
 @part

@@ -20,3 +20,8 @@ class CompiledPointwise(Pointwise):
         output = np.empty((len(given), given.shape[1] // 2), np.float32)
         kernels.gate(given, output)
         return torch.from_numpy(output)
+
+    def gelu_tanh(self, rows: Tensor) -> Tensor:
+        rows = rows.contiguous()
+        kernels.gelu_tanh(rows.view(-1, rows.shape[-1]).numpy())
+        return rows

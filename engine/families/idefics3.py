@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from PIL.Image import Image
 from torch import Tensor
 
@@ -53,7 +54,9 @@ class Idefics3(VisionFamily):
     def encode(self, model: Any, unit: ImageUnit) -> Tensor:
         vision_model = model.model.vision_model
         pixels = self.preprocessor.normalise(unit, like=vision_model.embeddings.patch_embedding.weight)
-        features: Tensor = model.model.connector(vision_model(pixels[None]).last_hidden_state)
+        # The patches then come out as contiguous rows, which no layer has to copy.
+        batch = pixels[None].contiguous(memory_format=torch.channels_last)
+        features: Tensor = model.model.connector(vision_model(batch).last_hidden_state)
         return features[0]
 
     def encoder_shape(self, unit: ImageUnit) -> tuple[int, int]:

@@ -37,6 +37,11 @@ def test_norms_and_gates_equal_torchs(num_rows, scale):
         torch.testing.assert_close(work(CompiledPointwise()), work(Pointwise()), rtol=2e-6, atol=1e-18)
 
 
+def test_gelu_equals_torchs():
+    rows = torch.linspace(-30, 30, 6 * 1001).view(2, 3, -1)
+    torch.testing.assert_close(CompiledPointwise().gelu_tanh(rows.clone()), Pointwise().gelu_tanh(rows))
+
+
 def stored_and_attended(backend, heads):
     cache = backend(CacheShape(1, 3, 32, 4, 2, 16), torch.float32, CPU)
     cache.clear([0, 1, 2])
