@@ -1,9 +1,11 @@
 """`selfright chaos`: break a server of our own under load, and check that it keeps its promises."""
 
 import argparse
+import asyncio
 import json
 import os
 import secrets
+import signal
 import sys
 import tempfile
 import time
@@ -54,7 +56,10 @@ def run(namespace: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         config = Path(scratch, "settings.json")
         config.write_text(json.dumps(changed, ensure_ascii=False), encoding="utf-8")
-        uvloop.run(_perform(config, history, plan, folder / "server.log"))
+        try:
+            uvloop.run(_perform(config, history, plan, folder / "server.log"))
+        except asyncio.CancelledError:
+            raise KeyboardInterrupt from None
     history.save(folder / "history.json")
     verdict = judge(History.load(folder / "history.json"))
     (folder / "timeline.html").write_text(timeline.render(history, verdict), encoding="utf-8")
@@ -80,6 +85,11 @@ async def _perform(config: Path, history: History, plan: Plan, log: Path) -> Non
         name: value for name, value in os.environ.items() if not name.startswith(("SELFRIGHT_", "VLLM_"))
     }
     command = [sys.executable, "-P", "-m", f"{__package__}.main", "serve", "--config", str(config)]
+    # The server has a process group of its own, so it ends only if this process gets to end it.
+    task = asyncio.current_task()
+    assert task is not None
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(ending, task.cancel)
     subject = Subject(command, environment, log, scratch=config.parent)
     try:
         await Run(subject, history, plan, _progress()).perform()
