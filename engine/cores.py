@@ -70,8 +70,8 @@ class Threads:
 
 def _measure_usage() -> Usage:
     cores, times = _own_cores(), psutil.cpu_times(percpu=True)
-    # Niced programs are left out, since they give way by themselves.
-    busy_s = sum(times[core].user + times[core].system for core in cores if core < len(times))
+    # A niced program counts too: it gives way only within its own control group.
+    busy_s = sum(each.user + each.nice + each.system for core, each in enumerate(times) if core in cores)
     return Usage(time.monotonic(), busy_s - time.process_time(), len(cores))
 
 
