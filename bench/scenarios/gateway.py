@@ -6,6 +6,8 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
+import aiohttp
+
 from ..client import Body, chat, run_users, stream
 from ..contenders import selfright
 from ..figures import RATE, BenchError, Figures, Reply, duration_s, percentile
@@ -18,7 +20,9 @@ _TOKENIZE = "/tokenize median (ms)"
 _STREAMS = "streams open at once"
 _CEILING = "tokens per gateway CPU second"
 _GATEWAY_MEMORY = "gateway RSS (MB)"
+_REFUSAL = "slowest 429 (ms)"
 _NUM_SHORT_REQUESTS = 200
+_OVERLOAD_CAPACITY = 100
 
 
 async def _latencies_ms(server: Server, route: str, bodies: Sequence[Body | None]) -> list[float]:
@@ -78,6 +82,28 @@ async def _open_streams(options: Options, server: Server, prompts: Prompts) -> F
     return figures
 
 
+async def _overload(options: Options, server: Server, prompts: Prompts) -> Figures:
+    """Those that are let in hold their places until every request has had its answer."""
+    answers: list[aiohttp.ClientResponse] = []
+    refusals_ms: list[float] = []
+    num_requests = 10 * _OVERLOAD_CAPACITY
+
+    async def call(body: Body) -> None:
+        sent_s = time.perf_counter()
+        answers.append(answer := await server.http.post(f"{server.url}/v1/chat/completions", json=body))
+        if answer.status == 429:
+            refusals_ms.append(1000 * (time.perf_counter() - sent_s))
+
+    common = server.common_fields | {"stream": True}
+    await asyncio.gather(*(call(common | chat(prompts.passage(20), 1024, 1.0)) for _ in range(num_requests)))
+    figures = {"served": sum(answer.ok for answer in answers), _GATEWAY_MEMORY: _gateway_memory_mb(server)}
+    for answer in answers:
+        answer.close()
+    if not refusals_ms:
+        raise BenchError("no request was refused")
+    return {_REFUSAL: max(refusals_ms), "refused": len(refusals_ms), **figures}
+
+
 async def _ceiling(options: Options, server: Server, prompts: Prompts) -> Figures:
     num_users = min(64, options.max_users)
     num_requests = num_users * options.requests_per_user
@@ -114,6 +140,14 @@ SCENARIOS = (
         "1,000 streams that all receive tokens at once.",
         _STREAMS,
         _on_tiny_model(_open_streams, "--max-num-seqs", "1000", "--max-num-batched-tokens", "4096"),
+    ),
+    Scenario(
+        "overload",
+        "Ten times as many requests as the server has places for, all at once.",
+        _REFUSAL,
+        _on_tiny_model(
+            _overload, "--max-num-seqs", "50", "--max-queued-requests", str(_OVERLOAD_CAPACITY - 50)
+        ),
     ),
     Scenario(
         "gateway-ceiling",
