@@ -22,7 +22,7 @@ def has_kernels(device: str, dtype: torch.dtype) -> bool:
 def _compile() -> bool:
     try:
         importlib.import_module(".kernels", __package__)
-    except Exception as error:  # a torch without OpenMP, a damaged cache, or any of Numba's own
+    except Exception as error:  # a torch without OpenMP, or any of Numba's own
         cause = f"{type(error).__name__}: {first_line(error)}"
         print(
             f"The CPU kernels did not compile, so a slower path is used. {cause}", file=sys.stderr, flush=True

@@ -39,6 +39,7 @@ class InPlaceCache(PagedCache):
         pages: list[int] = []
         gathers, lookups, row = [], [], 0
         for read in reads:
+            assert read.stop <= len(read.pages) * self.shape.page_size, "the kernel would read past its pages"
             if _is_long(read):
                 gathers.append(self._gather_of(read, row))
             else:

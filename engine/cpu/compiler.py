@@ -30,7 +30,7 @@ def kernel(parameters: str) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         try:
             return cast(Function, numba.njit(f"void({parameters})", cache=True, **_OPTIONS)(function))
-        except (RuntimeError, OSError):  # there is nowhere to keep the code
+        except Exception:  # there is nowhere to keep the code, or what was kept is damaged
             return cast(Function, numba.njit(f"void({parameters})", **_OPTIONS)(function))
 
     return decorate

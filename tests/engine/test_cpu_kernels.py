@@ -1,5 +1,6 @@
 """The compiled CPU kernels against plain torch."""
 
+import numba
 import pytest
 import torch
 
@@ -7,6 +8,7 @@ from selfright.engine import cpu
 from selfright.engine.attention import fast_backends
 from selfright.engine.attention.base import CacheShape, PagedCache
 from selfright.engine.cpu.attention import InPlaceCache
+from selfright.engine.cpu.compiler import kernel
 from selfright.engine.cpu.pointwise import CompiledPointwise
 from selfright.engine.layout import Read
 from selfright.engine.pointwise import Pointwise
@@ -74,3 +76,16 @@ def test_kernels_that_do_not_compile_leave_the_plain_path(monkeypatch, capsys):
     monkeypatch.setattr(cpu, "importlib", type("Broken", (), {"import_module": lambda *_: 1 / 0}))
     assert fast_backends("cpu", torch.float32) == []
     assert "a slower path is used. ZeroDivisionError" in capsys.readouterr().err
+
+
+def test_a_kernel_whose_kept_code_is_damaged_is_compiled_again(monkeypatch, tmp_path):
+    def double(numbers):
+        numbers[0] *= 2
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    kernel("f4[::1]")(double)
+    (kept,) = tmp_path.rglob("*.nbc")
+    kept.write_bytes(kept.read_bytes()[:100])
+    numbers = torch.ones(1)
+    kernel("f4[::1]")(double)(numbers.numpy())
+    assert numbers.item() == 2
