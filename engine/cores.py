@@ -16,7 +16,7 @@ import torch
 
 from ..contract.resources import usable_cores
 
-_WINDOW_S = 0.4  # the kernel counts in hundredths of a second
+_WINDOW_S = 0.4  # the operating system counts in hundredths of a second
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -29,12 +29,8 @@ class Usage(NamedTuple):
 def take_cores(slot: int, num_slots: int, *, pins: bool) -> int:
     """How many threads this process may have, as one of `num_slots` that share the machine."""
     num_threads = max(1, usable_cores() // num_slots)
-    if (
-        pins
-        and num_slots > 1
-        and hasattr(os, "sched_setaffinity")
-        and len(cores := _own_cores()) >= num_slots
-    ):
+    cores = _own_cores()
+    if pins and 1 < num_slots <= len(cores) and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, cores[slot * len(cores) // num_slots : (slot + 1) * len(cores) // num_slots])
     asked = os.environ.get("OMP_NUM_THREADS", "")
     return max(1, int(asked)) if asked.isdigit() else num_threads
