@@ -21,6 +21,15 @@ class _Placed(nn.Module):
         return self._product(rows.reshape(-1, rows.shape[-1])).view(*rows.shape[:-1], -1)
 
 
+class _PlacedGelu(nn.Module):
+    def __init__(self, placer: Placer) -> None:
+        super().__init__()
+        self._pointwise = placer.pointwise
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self._pointwise.gelu_tanh(rows)
+
+
 class VisionTower:
     def __init__(self, family: VisionFamily, checkpoint: Any, placer: Placer) -> None:
         """Takes the tower's modules over from `checkpoint`, and leaves its language model as it is."""
@@ -51,6 +60,6 @@ class VisionTower:
                 self._num_weights += child.weight.numel()
                 setattr(module, name, _Placed(child, self._placer))
             elif type(child) is GELUTanh:
-                child.act = self._placer.pointwise.gelu_tanh
+                setattr(module, name, _PlacedGelu(self._placer))
             elif child is not skip:
                 self._place(child, skip)
