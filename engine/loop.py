@@ -121,10 +121,8 @@ class Engine:
             if fault.kind != FaultKind.OOM:
                 raise
         else:
-            for sequence in step.sequences:
-                sequence.num_ooms_alone = 0
             self._num_ooms_in_a_row = 0
-            self._scheduler.budget.note_success()
+            self._scheduler.note_fit(step)
             return
         # Outside the handler, where the traceback no longer holds the step's tensors.
         self._shrink(step, fault)
@@ -189,9 +187,8 @@ class Engine:
             sequence.draft_ids = []
             if sequence.finish_reason:
                 self._report_progress(sequence)
-        self._scheduler.budget.shrink_below(step.num_tokens, len(step.sequences))
-        first, *others = step.sequences
-        first.num_ooms_alone += not others and step.num_tokens <= 1
+        self._scheduler.note_out_of_memory(step)
+        first = step.sequences[0]
         if first.num_ooms_alone >= _OOMS_ALONE_TO_CONVICT:
             self._convict(first, FaultKind.OOM, "it does not fit in memory even alone")
             self._scheduler.budget.restore()

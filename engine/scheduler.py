@@ -110,6 +110,19 @@ class Scheduler:
                 self._pages.publish(sequence.pages[index], digests[index])
             sequence.num_published_pages = num_full
 
+    def note_out_of_memory(self, step: Step) -> None:
+        self.budget.shrink_below(step.num_tokens, len(step.sequences))
+        for sequence in step.sequences:
+            sequence.ran_out_of_memory = True
+            sequence.num_ooms_alone += len(step.sequences) == 1 and step.num_tokens <= 1
+
+    def note_fit(self, step: Step) -> None:
+        for sequence in step.sequences:
+            sequence.ran_out_of_memory, sequence.num_ooms_alone = False, 0
+        # If its mates' steps made the budget grow, one that never fits would never be tried in the smallest.
+        if not any(sequence.ran_out_of_memory for sequence in self._running):
+            self.budget.note_success()
+
     def _turn(self, sequence: Sequence) -> tuple[bool, int]:
         # Live streams first. When steps are too small for everyone, the longest unserved first.
         if self.budget.is_shrunk or len(self._running) > self.budget.num_tokens:

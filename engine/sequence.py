@@ -55,6 +55,7 @@ class Sequence:
         self.num_published_pages = 0
         self.has_cross_states = False
         self.last_step = 0
+        self.ran_out_of_memory = False  # in its last step, whoever caused it
         self.num_ooms_alone = 0  # in a row, in the smallest of steps
         self.nan_at: int | None = None  # where its logits were not finite, until it has got past there
 

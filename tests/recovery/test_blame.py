@@ -1,5 +1,6 @@
 """A request that breaks the engine fails alone, and leaves a file with which to break another."""
 
+import contextlib
 import json
 import signal
 import stat
@@ -43,6 +44,17 @@ def test_poison_fails_alone_and_is_then_refused_at_the_door(server, undisturbed,
     assert server.refusal(sampled(seed, stream=True), 422)["code"] == "request_quarantined"
     assert server.status["totals"]["faults"] == num_faults
     assert server.status["quarantined"][-1]["kind"] == kind
+
+
+def test_busy_mates_do_not_shield_a_request_that_never_fits_in_memory(server):
+    num_faults = server.status["totals"]["faults"]
+    server.inject("oom", 110)
+    with contextlib.ExitStack() as stack:
+        for seed in range(7):
+            next(stack.enter_context(contextlib.closing(server.stream(endless(seed)))))
+        assert server.refusal(sampled(110), 422)["code"] == "request_quarantined"
+    # Nine halvings take a step of 512 tokens down to one, where it gets five tries.
+    assert server.status["totals"]["faults"] - num_faults <= 9 + 5
 
 
 def test_a_stream_that_turns_poisonous_ends_with_an_error_that_the_client_raises(server):
