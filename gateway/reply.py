@@ -53,6 +53,8 @@ class Reply:
         while unfinished:
             flight.news.clear()
             if deltas := [delta for choice in unfinished if (delta := choice.read())]:
+                if self._options.expectation and self.first_token_s is None:
+                    yield []  # opens a stream, so that a violation looks the same however soon it comes
                 for delta in deltas:
                     await self._settle(delta)
                 unfinished = [choice for choice in unfinished if not choice.finish_reason]

@@ -125,7 +125,10 @@ def test_a_schema_that_cannot_be_enforced_is_refused_with_its_path(llama, schema
     assert path in error["message"]
 
 
-@pytest.mark.parametrize("fields", [{"guided_json": TWINS}, {"guided_json": FLAG, "stop": ":"}])
+@pytest.mark.parametrize(
+    "fields",
+    [{"guided_json": TWINS}, {"guided_json": FLAG, "stop": ":"}, {"guided_json": FLAG, "stop": "{"}],
+)
 def test_an_invalid_reply_never_ends_with_stop(llama, fields):
     assert llama.refusal(chat("Hi", **fields), 422)["code"] == "schema_violation"
     *chunks, last = llama.stream(chat("Hi", **fields))
