@@ -12,7 +12,7 @@ import psutil
 
 from ..contract.faults import FaultKind
 from .client import Client
-from .history import Attempt, Blow, History
+from .history import Blow, History
 from .subject import Subject
 from .workload import Workload
 
@@ -36,7 +36,6 @@ class Nemesis:
         self._client = client
         self._timeout_s = timeout_s
         self._random = random.Random(f"nemesis {history.seed}")
-        self._met_by_nan: list[Attempt] = []
 
     async def run(self, workload: Workload, stop_at: float) -> None:
         while True:
@@ -86,16 +85,17 @@ class Nemesis:
 
     async def _inject(self, kind: FaultKind) -> Causes:
         if kind == FaultKind.NAN:
-            # A second NaN in the same request is no passing fault: it costs a conviction or a restart.
-            await self._when(
-                lambda _: all(attempt.ended_at for attempt in self._met_by_nan), "the last NaN's requests"
-            )
+            await self._outwait_last_nan()
         status = await self._when(_is_whole, "the engines to be ready")
         await self._arm(kind)
         await self._noticed(status, kind)
-        if kind == FaultKind.NAN:
-            self._met_by_nan = [attempt for attempt in self._history.attempts if not attempt.ended_at]
         return {kind: _ONCE}
+
+    async def _outwait_last_nan(self) -> None:
+        """A second NaN in the same request is no passing fault: it costs a conviction or a restart."""
+        ends = [blow.ended_at for blow in self._history.blows if blow.causes == {FaultKind.NAN: _ONCE}]
+        met = [attempt for attempt in self._history.attempts if ends and attempt.began_at <= ends[-1]]
+        await self._when(lambda _: all(attempt.ended_at for attempt in met), "the last NaN's requests")
 
     async def _poison(self, workload: Workload, kind: FaultKind) -> Causes:
         self._history.cases.append(case := workload.poison())
