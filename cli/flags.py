@@ -150,6 +150,8 @@ def _form(field: Field) -> dict[str, Any]:
     placeholder = _PLACEHOLDERS.get(field.name.rpartition("_")[2])
     if field.is_list:
         return {"action": "extend", "nargs": "+", "metavar": placeholder or "TEXT"}
+    if field.name == "hf_token":
+        return {"nargs": "?", "const": "true", "metavar": "TOKEN"}
     if choices := choices_of(field):
         return {"metavar": "{" + ",".join(choices) + "}"}
     if get_origin(field.kind) is dict:

@@ -142,6 +142,10 @@ def _refuse_swallowed_model(flags: Mapping[str, Any], *, has_model: bool) -> Non
     """In `--api-key KEY owner/model`, the model would become a second key, and one that anyone can guess."""
     if "model" in flags or "model_argument" in flags:
         return
+    if _looks_like_model(flags.get("hf_token", "")):
+        raise StartupError(
+            "--hf-token takes what follows as its value; give MODEL before it, or use --model."
+        )
     for name, values in flags.items():
         if not isinstance(values, list) or len(values) < 2:
             continue

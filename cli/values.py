@@ -8,7 +8,7 @@ from typing import Any, get_args, get_origin
 import msgspec
 
 from ..contract.errors import StartupError, shown
-from ..contract.settings import NGRAM
+from ..contract.settings import NGRAM, SECRETS
 from .flags import Field, choices_of
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([kKmMgGtT])(i?)([bB]?)")
@@ -38,7 +38,7 @@ def convert(field: Field, value: Any, origin: str) -> Any:
     except (ValueError, msgspec.ValidationError) as error:
         choices = choices_of(field)
         reason = f"choose from {', '.join(choices)}" if choices else _in_plain_words(str(error))
-        quoted = "not valid" if field.name == "api_key" else shown(value)
+        quoted = "not valid" if field.name in SECRETS else shown(value)
         raise StartupError(f"{origin} is {quoted}: {reason}. {field.description}") from None
     return converted
 
@@ -87,6 +87,8 @@ def _read(field: Field, value: Any) -> Any:
         return NGRAM
     if not isinstance(value, str):
         return value
+    if field.name == "hf_token":  # vLLM's true asks for the saved login, which is the default here
+        return None if value.lower() == "true" else value.strip()
     if field.kind is bool:
         return _SWITCH_WORDS.get(value.strip().lower(), value.strip())
     return read_size(value) if int in (field.kind, *get_args(field.kind)) else value
@@ -137,5 +139,7 @@ def _check(name: str, value: Any) -> None:
         raise ValueError("a name must not be empty")
     if name == "api_key" and not (value and all(key and key == key.strip() for key in value)):
         raise ValueError("a key must not be empty, nor begin or end with a space")
+    if name == "hf_token" and value is not None and not re.fullmatch(r"[!-~]+", value):
+        raise ValueError("a token is one word of ASCII")  # an HTTP library's own complaint would quote it
     if name == "limit_mm_per_prompt" and any(count for kind, count in value.items() if kind != "image"):
         raise ValueError("only image can be limited, and no other kind is served")

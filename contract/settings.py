@@ -7,6 +7,7 @@ from msgspec import Meta
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 NGRAM = "[ngram]"
+SECRETS = ("api_key", "hf_token")  # the settings that no message may quote
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]
@@ -23,6 +24,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ] = ()
     revision: Annotated[str | None, _about("model", "A branch, tag or commit on the hub.")] = None
     download_dir: Annotated[str | None, _about("model", "Where downloads are kept.")] = None
+    hf_token: Annotated[
+        str | None, _about("model", "The token for downloads. Default: HF_TOKEN or the saved login.")
+    ] = None
     trust_remote_code: Annotated[
         bool, _about("model", "Run configuration and tokenizer code that comes with the model.")
     ] = False
@@ -120,6 +124,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     shutdown_timeout: Annotated[
         float, Meta(ge=0, le=1e7), _about("recovery", "Seconds that SIGTERM gives live requests to finish.")
     ] = 30
+    hand_over_port: Annotated[
+        bool, _about("recovery", "Share the port with a successor, and stop accepting as a drain begins.")
+    ] = False
     incident_dir: Annotated[
         str | None, _about("recovery", "Write each fault's suspect jobs here, for selfright replay.")
     ] = None
