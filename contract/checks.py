@@ -54,6 +54,7 @@ class ReplyOptions(msgspec.Struct, frozen=True, kw_only=True):
     return_tokens_as_token_ids: bool = False
     reply_format: ReplyFormat = ReplyFormat()
     expectation: Expectation | None = None
+    user: str | None = None  # the caller's name for its end user, for the log
 
 
 class Checked(msgspec.Struct, frozen=True, tag=True):

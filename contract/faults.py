@@ -1,8 +1,10 @@
 """The names of the things that go wrong in an engine."""
 
 from enum import StrEnum
+from typing import Literal
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 
 class FaultKind(StrEnum):
@@ -40,7 +42,9 @@ INJECTABLE_KINDS = (
 
 
 class Injection(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Without a seed it fires once, in the next step. With one, in every step that holds such a request."""
+    """With a seed it fires in every step that holds such a request. Otherwise it fires once."""
 
     kind: FaultKind
     seed: int | None = None
+    phase: Literal["decode"] | UnsetType = UNSET  # spares steps that compute the request's prompt or replay
+    request_id: str | UnsetType = UNSET  # waits for a step of this live request, and ends with it

@@ -4,9 +4,12 @@ import asyncio
 import selectors
 import socket
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
+
+from .sharing import pack, unpack, wire_type
 
 _LENGTH = struct.Struct("<Q")
 _ENCODER = msgspec.msgpack.Encoder()
@@ -14,7 +17,7 @@ _ENCODER = msgspec.msgpack.Encoder()
 
 def encode_frame(message: object) -> bytearray:
     frame = bytearray(_LENGTH.size)
-    _ENCODER.encode_into(message, frame, _LENGTH.size)
+    _ENCODER.encode_into(pack(message), frame, _LENGTH.size)
     _LENGTH.pack_into(frame, 0, len(frame) - _LENGTH.size)
     return frame
 
@@ -24,7 +27,7 @@ class Channel:
 
     def __init__(self, sock: socket.socket, incoming: Any) -> None:
         self.socket = sock
-        self._decoder = msgspec.msgpack.Decoder(incoming)
+        self._decoder = msgspec.msgpack.Decoder(wire_type(incoming))
         self._selector = selectors.PollSelector()
         self._selector.register(sock, selectors.EVENT_READ)
 
@@ -36,7 +39,7 @@ class Channel:
 
     def receive(self) -> Any:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-        return self._decoder.decode(self._read(length))
+        return unpack(self._decoder.decode(self._read(length)))
 
     def _read(self, length: int) -> bytearray:
         buffer = bytearray(length)
@@ -56,7 +59,7 @@ class AsyncChannel:
         self._reader = reader
         self._writer = writer
         self._length: int | None = None  # of the frame being read, so that a cancelled read can go on
-        self._decoder = msgspec.msgpack.Decoder(incoming)
+        self._decoder = msgspec.msgpack.Decoder(wire_type(incoming))
 
     @classmethod
     async def open(cls, sock: socket.socket, incoming: Any) -> "AsyncChannel":
@@ -72,12 +75,14 @@ class AsyncChannel:
         if not self._writer.is_closing():
             self._writer.write(encode_frame(message))
 
-    async def receive(self) -> Any:
+    async def receive(self, weigh: Callable[[int], None] = lambda num_bytes: None) -> Any:
+        """`weigh` hears of the frame's size before the frame is read, and may raise to refuse it."""
         try:
             if self._length is None:
                 (self._length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
+            weigh(self._length)
             frame, self._length = await self._reader.readexactly(self._length), None
-            return self._decoder.decode(frame)
+            return unpack(self._decoder.decode(frame))
         except (OSError, msgspec.DecodeError) as error:
             raise EOFError from error
 

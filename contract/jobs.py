@@ -62,3 +62,4 @@ class Output(msgspec.Struct, array_like=True):
     scores: list[Score] = []
     prompt_scores: list[Score] = []
     finish_reason: FinishReason | None = None
+    start: int = 0  # the first position that the step computed

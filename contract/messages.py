@@ -15,6 +15,8 @@ class Baseline(msgspec.Struct, frozen=True):
 
     capacity: Capacity
     canary_logprobs: list[float]
+    attention_backend: str = ""
+    has_cuda_graphs: bool = False
 
 
 class Start(msgspec.Struct, frozen=True, tag=True):
@@ -31,6 +33,8 @@ class Submit(msgspec.Struct, frozen=True, tag=True):
 
     jobs: dict[int, Job]
     units: dict[str, ImageUnit]
+    fingerprint: str = ""  # tells the engine which jobs belong to the same request, or to a copy of it
+    request_id: str = ""  # for injected faults that name it
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):

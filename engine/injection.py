@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import torch
+from msgspec import UNSET
 from torch import Tensor
 
 from ..contract.faults import FaultKind, Injection
 from .canary import CANARY_JOB_ID
 from .scheduler import Chunk
+from .sequence import Sequence
 
 
 class Injector:
@@ -35,14 +37,18 @@ class Injector:
             return
         own_rows = hidden.split([stop - start for _, start, stop in chunks])
         for injection in list(self._armed):
-            if injection.seed is None:
+            targets = [
+                rows
+                for chunk, rows in zip(chunks, own_rows, strict=True)
+                if _aims_at(injection, chunk.sequence)
+            ]
+            if targets and injection.seed is None:
                 self._armed.remove(injection)
                 self._announce(injection)
                 self._fire(injection.kind, hidden)
                 return  # the next one belongs to the next step
-            for chunk, rows in zip(chunks, own_rows, strict=True):
-                if chunk.sequence.job.seed == injection.seed:
-                    self._fire(injection.kind, rows)
+            for rows in targets:
+                self._fire(injection.kind, rows)
 
     def _fire(self, kind: FaultKind, rows: Tensor) -> None:
         if kind == FaultKind.CANARY:
@@ -51,6 +57,14 @@ class Injector:
         if kind in (FaultKind.ILLEGAL_ADDRESS, FaultKind.DEVICE_ASSERT):
             self._sticky = kind
         _EFFECTS[kind](rows)
+
+
+def _aims_at(injection: Injection, sequence: Sequence) -> bool:
+    return (
+        injection.seed in (None, sequence.job.seed)
+        and injection.request_id in (UNSET, sequence.request_id)
+        and (injection.phase is UNSET or sequence.is_decoding)
+    )
 
 
 def _illegal_address(rows: Tensor) -> None:

@@ -36,7 +36,9 @@ class Intake:
             self._progressed_at = time.monotonic()
         for job_id, job in submit.jobs.items():
             positions = self._family.positions(job.image_spans, len(job.prompt_ids))
-            sequence = Sequence(job_id, job, pictures, positions, self._cross_attends)
+            sequence = Sequence(
+                job_id, job, pictures, positions, self._cross_attends, submit.fingerprint, submit.request_id
+            )
             build = self._grammars.matcher
             self._pending[sequence] = (
                 self._builder.submit(build, job.grammar, job.output_ids) if job.grammar else None

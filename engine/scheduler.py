@@ -99,8 +99,7 @@ class Scheduler:
     def advance(self, chunk: Chunk) -> None:
         """Record that a chunk was computed and gave finite results."""
         sequence = chunk.sequence
-        # Of the drafts, only those that became tokens count.
-        sequence.num_computed_tokens = min(chunk.stop, len(sequence) - 1)
+        sequence.note_computed(chunk.start, chunk.stop)
         if sequence.nan_at is not None and chunk.stop >= sequence.nan_at:
             sequence.nan_at = None
         num_full = sequence.num_computed_tokens // self._capacity.page_size

@@ -35,9 +35,13 @@ class Sequence:
         pictures: Mapping[str, Picture] | None = None,
         prompt_positions: NDArray[np.int64] | None = None,
         cross_attends: bool = False,
+        fingerprint: str = "",
+        request_id: str = "",
     ) -> None:
         self.id = job_id
         self.job = job
+        self.fingerprint = fingerprint
+        self.request_id = request_id
         self.pictures = pictures or {}
         self.prompt_positions = prompt_positions
         self.cross_attends = cross_attends and bool(job.image_spans)
@@ -73,6 +77,11 @@ class Sequence:
     def num_uncomputed_tokens(self) -> int:
         return len(self.token_ids) - self.num_computed_tokens
 
+    @property
+    def is_decoding(self) -> bool:
+        """Its prompt and any replay are behind it."""
+        return self.num_uncomputed_tokens == 1 and self.num_output_tokens > len(self.job.output_ids)
+
     def spans_within(self, start: int, stop: int) -> list[ImageSpan]:
         if start >= len(self.job.prompt_ids):
             return []
@@ -102,8 +111,13 @@ class Sequence:
         if self.next_to_score == len(self.job.prompt_ids):
             self.next_to_score = None
 
+    def note_computed(self, start: int, stop: int) -> None:
+        self._unreported.start = start
+        # Of the drafts, only those that became tokens count.
+        self.num_computed_tokens = min(stop, len(self) - 1)
+
     def take_output(self) -> Output:
-        output, self._unreported = self._unreported, Output(self.id, 0)
+        output, self._unreported = self._unreported, Output(self.id, 0, start=self.num_computed_tokens)
         output.num_computed_tokens = self.num_computed_tokens
         output.num_cached_tokens = self.num_cached_tokens
         output.finish_reason = self.finish_reason

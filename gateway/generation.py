@@ -6,7 +6,6 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 
-import structlog
 from aiohttp import web
 
 from ..contract.checks import Answered, Checked, ReplyOptions, Route
@@ -15,7 +14,7 @@ from ..supervisor.journal import Flight
 from .admission import Ticket
 from .events import EventStream
 from .intake import Intake
-from .middleware import HEADERS, REQUEST_ID, STREAM
+from .middleware import HEADERS, REPLY, REQUEST_ID, STREAM
 from .reply import Reply
 from .responses import deliver, json_response
 from .service import Service
@@ -23,8 +22,6 @@ from .wire import ChatWire, CompletionWire, Wire
 
 TIMEOUT_HEADER = "X-Selfright-Timeout"
 _MANY_SCORES = 1000
-
-log = structlog.get_logger()
 
 
 class Generation:
@@ -45,14 +42,13 @@ class Generation:
             async with self._deadline(request):
                 flight, options = await self._submit(route, request, ticket, arrived_at)
                 try:
-                    reply = Reply(self._service, flight, options, arrived_at)
+                    reply = request[REPLY] = Reply(self._service, flight, options, arrived_at)
                     wire = self._wire(route, request, reply, options)
                     response = await (
                         _stream(request, reply, wire) if options.stream else _gather(reply, wire)
                     )
                 finally:
                     self._service.supervisor.end(flight)  # a caller who hangs up cancels this handler
-            self._note_success(request[REQUEST_ID], reply, time.monotonic() - arrived_at)
             if isinstance(response, web.Response):
                 await deliver(request, response)
         return response
@@ -82,18 +78,6 @@ class Generation:
         except TimeoutError:
             message = f"The request took more than {limit_s:g} s. Ask for fewer tokens, or raise {source}."
             raise Refusal(Code.REQUEST_TIMEOUT, message) from None
-
-    def _note_success(self, request_id: str, reply: Reply, duration_s: float) -> None:
-        self._service.metrics.latency.observe(duration_s)
-        if not self._service.settings.disable_log_requests:
-            log.info(
-                "request finished",
-                request_id=request_id,
-                prompt_tokens=reply.num_prompt_tokens,
-                completion_tokens=reply.num_completion_tokens,
-                first_token_s=round(reply.first_token_s or 0, 3),
-                duration_s=round(duration_s, 3),
-            )
 
 
 async def _stream(request: web.Request, reply: Reply, wire: Wire) -> web.StreamResponse:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Callable
 
 import structlog
 
@@ -85,13 +86,13 @@ class GuardPool:
         for worker in list(self._workers):
             self._dismiss(worker)
 
-    async def ask(self, task: ToGuard) -> Answer:
-        """Raises Refusal. The caller bounds the wait for a worker."""
+    async def ask(self, task: ToGuard, weigh: Callable[[int], None] = lambda num_bytes: None) -> Answer:
+        """Raises Refusal, as `weigh` may for the answer's size. The caller bounds the wait for a worker."""
         is_heavy = isinstance(task, Check) and (len(task.body) > _LIGHT_BYTES or bool(task.fetched))
         async with self._heavy_turns if is_heavy else contextlib.nullcontext(), self._turns:
             for _ in range(_DEATHS_TO_REFUSE):
                 try:
-                    answer = await self._ask_once(task)
+                    answer = await self._ask_once(task, weigh)
                 except _WorkerLost as lost:
                     attempt = lost.attempt
                     continue
@@ -100,14 +101,14 @@ class GuardPool:
                 return answer
         raise _refusal(attempt, "crashed the process that tried it")
 
-    async def _ask_once(self, task: ToGuard) -> Answer | Problem:
+    async def _ask_once(self, task: ToGuard, weigh: Callable[[int], None]) -> Answer | Problem:
         worker = await self._borrow()
         attempt = _FIRST_ATTEMPT
         worker.channel.send(task)
         try:
             while True:
                 async with asyncio.timeout(attempt.timeout_s):
-                    message: FromGuard = await worker.channel.receive()
+                    message: FromGuard = await worker.channel.receive(weigh)
                 if not isinstance(message, Attempting):
                     self._idle.put_nowait(worker)
                     return message
@@ -119,6 +120,9 @@ class GuardPool:
             if is_late:
                 raise _refusal(attempt, f"took more than {attempt.timeout_s:g} s") from None
             raise _WorkerLost(attempt) from None
+        except Refusal:
+            self._dismiss(worker)  # its answer is too large to read
+            raise
         except asyncio.CancelledError:
             self._reclaiming.add(reclaiming := asyncio.create_task(self._reclaim(worker)))
             reclaiming.add_done_callback(self._reclaiming.discard)

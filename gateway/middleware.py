@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import hmac
 import re
+import time
 import uuid
 
 import structlog
@@ -12,11 +13,13 @@ from aiohttp.typedefs import Handler
 
 from ..contract.errors import Code, Problem, Refusal, shown
 from .events import EventStream
+from .reply import Reply
 from .responses import error_document, error_response
 from .service import Service
 
 REQUEST_ID = web.RequestKey("request_id", str)
 HEADERS = web.RequestKey("headers", dict[str, str])  # for the response, whichever it turns out to be
+REPLY = web.RequestKey("reply", Reply)
 STREAM = web.RequestKey("stream", EventStream)
 
 _OPEN_PATHS = {"/", "/health", "/health/live", "/health/ready", "/metrics"}
@@ -41,7 +44,10 @@ class Doorkeeper:
             return _preflight(request)
         try:
             self._authenticate(request)
-            return await handler(request)
+            response = await handler(request)
+            if reply := request.get(REPLY):
+                self._note_success(request_id, reply)
+            return response
         except Refusal as refusal:
             problem = refusal.problem
         except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
@@ -57,6 +63,19 @@ class Doorkeeper:
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(request.get(HEADERS, {}))
+
+    def _note_success(self, request_id: str, reply: Reply) -> None:
+        duration_s = time.monotonic() - reply.arrived_at
+        self._metrics.latency.observe(duration_s)
+        if self._logs_requests:
+            log.info(
+                "request finished",
+                request_id=request_id,
+                prompt_tokens=reply.num_prompt_tokens,
+                completion_tokens=reply.num_completion_tokens,
+                first_token_s=round(reply.first_token_s or 0, 3),
+                duration_s=round(duration_s, 3),
+            )
 
     def _authenticate(self, request: web.Request) -> None:
         if not self._keys or request.path in _OPEN_PATHS:

@@ -25,9 +25,9 @@ class Reply:
         ]
         self.first_token_s: float | None = None
         self._service = service
-        self._flight = flight
-        self._options = options
-        self._arrived_at = arrived_at
+        self.flight = flight
+        self.options = options
+        self.arrived_at = arrived_at
         self._last_token_at: dict[int, float] = {}
 
     @property
@@ -44,16 +44,16 @@ class Reply:
 
     @property
     def num_scores(self) -> int:
-        return sum(len(track.prompt_scores) + len(track.scores) for track in self._flight.tracks)
+        return sum(len(track.prompt_scores) + len(track.scores) for track in self.flight.tracks)
 
     async def deltas(self) -> AsyncGenerator[list[Delta], None]:
         """Raises Refusal if the request fails. A quiet spell gives an empty delta."""
-        flight, unfinished = self._flight, self.choices
+        flight, unfinished = self.flight, self.choices
         spoke_at = time.monotonic()
         while unfinished:
             flight.news.clear()
             if deltas := [delta for choice in unfinished if (delta := choice.read())]:
-                if self._options.expectation and self.first_token_s is None:
+                if self.options.expectation and self.first_token_s is None:
                     yield []  # opens a stream, so that a violation looks the same however soon it comes
                 for delta in deltas:
                     await self._settle(delta)
@@ -64,7 +64,7 @@ class Reply:
             elif flight.problem:
                 raise Refusal.of(flight.problem)
             elif not flight.has_started:
-                async with self._service.queueing(self._arrived_at):
+                async with self._service.queueing(self.arrived_at):
                     await flight.news.wait()
                 spoke_at = time.monotonic()
             elif not await _is_set_within(flight.news, spoke_at + _QUIET_S - time.monotonic()):
@@ -78,17 +78,17 @@ class Reply:
         if not delta.finish_reason:
             return
         self._service.supervisor.stop_track(choice.track)
-        if self._options.expectation and delta.finish_reason != "length":
+        if self.options.expectation and delta.finish_reason != "length":
             async with self._service.queueing(time.monotonic()):
                 await self._service.guards.ask(
-                    Verify(self._options.expectation, choice.content, choice.tool_calls)
+                    Verify(self.options.expectation, choice.content, choice.tool_calls)
                 )
         self._service.metrics.note_finish(delta.finish_reason)
 
     def _measure(self, delta: Delta) -> None:
         metrics, now = self._service.metrics, time.monotonic()
         if self.first_token_s is None:
-            self.first_token_s = now - self._arrived_at
+            self.first_token_s = now - self.arrived_at
             metrics.first_token.observe(self.first_token_s)
             metrics.prompt_tokens.inc(self.num_prompt_tokens)
         if delta.index in self._last_token_at:

@@ -11,6 +11,7 @@ from ..contract.errors import Code, Refusal
 from ..contract.jobs import Job
 from ..contract.model import Limits
 from ..contract.settings import Settings
+from ..contract.sharing import JobSet
 from . import fit
 from .api import ChatRequest, CompletionRequest, GenerationRequest
 from .body import unknown_fields
@@ -126,4 +127,4 @@ class JobMaker:
 def _fingerprint(jobs: list[Job], given_seed: int | None) -> str:
     """It leaves out a seed that the server chose, or every retry would evade a quarantine."""
     unseeded = [msgspec.structs.replace(job, seed=0) for job in jobs]
-    return hashlib.sha256(msgspec.msgpack.encode((given_seed, unseeded))).hexdigest()[:32]
+    return hashlib.sha256(msgspec.msgpack.encode((given_seed, JobSet.pack(unseeded)))).hexdigest()[:32]

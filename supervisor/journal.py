@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -10,6 +11,7 @@ import msgspec
 from ..contract.checks import Checked
 from ..contract.errors import Problem
 from ..contract.jobs import FinishReason, Job, Output, Score
+from .timeline import Timeline
 
 _AFFINITY_TOKENS = 64
 
@@ -57,9 +59,13 @@ class Flight:
         self.on_end = on_end
         self.replica: int | None = None
         self.problem: Problem | None = None
-        self.has_started = False
+        self.timeline = Timeline(time.monotonic())
         self.was_interrupted = False
         self.news = asyncio.Event()
+
+    @property
+    def has_started(self) -> bool:
+        return self.timeline.scheduled_at is not None
 
     @property
     def live_tracks(self) -> list[Track]:
@@ -88,7 +94,7 @@ class Journal:
 
     def check_out(self, flight: Flight, replica: int) -> dict[int, Job]:
         """The unfinished jobs as they stand now, under new ids."""
-        flight.replica = replica
+        flight.replica = flight.timeline.replica = replica
         jobs = {}
         for track in flight.live_tracks:
             track.job_id = next(self._numbers)
@@ -109,6 +115,7 @@ class Journal:
     def close(self, flight: Flight, problem: Problem | None) -> None:
         del self.flights[flight.number]
         flight.problem = problem
+        flight.timeline.end_pause(time.monotonic())
         flight.units = {}
         flight.news.set()
         flight.on_end()

@@ -94,6 +94,10 @@ class Policy:
         self._lost_since: float | None = None  # when the harmless streams last had the court
         self._recess: _Recess | None = None
 
+    @property
+    def is_isolating(self) -> bool:
+        return self._blame.has_accused
+
     def arrived(self, request: int, num_jobs: int = 1, affinity: int | None = None) -> None:
         self._requests[request] = _Request(num_jobs, affinity)
         self._unplaced.add(request)

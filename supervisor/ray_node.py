@@ -13,6 +13,7 @@ import msgspec
 import structlog
 
 from ..contract.errors import StartupError
+from ..contract.sharing import Packed, unpack
 from .hosts import Death, Engine
 from .launcher import Launcher, LauncherError
 from .local import LocalHost
@@ -28,7 +29,7 @@ class ReplicaActor:
     _host: LocalHost  # once it is primed
 
     def __init__(self) -> None:
-        self._decoder = msgspec.msgpack.Decoder(list[ToActor])
+        self._decoder = msgspec.msgpack.Decoder(list[ToActor | Packed])
         self._unread: asyncio.Queue[FromRelay] = asyncio.Queue(_MAX_UNREAD)
         self._running: tuple[Engine, asyncio.Task[None]] | None = None
         structlog.configure([self._log])
@@ -36,7 +37,7 @@ class ReplicaActor:
     async def write(self, batch: bytes) -> None:
         for message in self._decoder.decode(batch):
             try:
-                await self._obey(message)
+                await self._obey(unpack(message))
             except (StartupError, LauncherError) as error:
                 await self._unread.put(Failed(str(error)))
 

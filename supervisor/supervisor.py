@@ -6,9 +6,10 @@ from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 
 import structlog
+from msgspec import UNSET
 
 from ..contract.checks import Checked
-from ..contract.errors import Code, Problem, Refusal, StartupError
+from ..contract.errors import Code, Problem, Refusal, StartupError, shown
 from ..contract.faults import Fault, FaultKind, Injection
 from ..contract.jobs import Output
 from ..contract.messages import Arm, Baseline, Cancel, Fired, Load, Ready, Report, Submit, Tally
@@ -48,6 +49,7 @@ class Seat:
 @dataclass
 class Totals:
     resumed: int = 0
+    recomputed_tokens: int = 0
     quarantined: int = 0
     engine: Tally = field(default_factory=Tally)
 
@@ -64,6 +66,9 @@ class Supervisor:
         self.totals = Totals()
         self.baseline: Baseline | None = None
         self.on_incident: Callable[[Incident, Fault, list[Flight]], None] = lambda *_: None
+        self.on_pause: Callable[[float], None] = lambda seconds: None
+        self.recovering_s = 0.0  # in all, the time in which faults have held requests up
+        self.start_s = 0.0  # how long the last engine took to start
         self.has_started = asyncio.Event()
         self._has_baseline = asyncio.Event()
         self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
@@ -82,7 +87,9 @@ class Supervisor:
         try:
             while not self._failure.done():
                 self._act()
+                began_at, is_recovering = time.monotonic(), self._is_recovering()
                 await asyncio.wait([self._failure], timeout=_TICK_S)
+                self.recovering_s += (time.monotonic() - began_at) * is_recovering
             raise self._failure.result()
         finally:
             self._is_running = False
@@ -128,16 +135,35 @@ class Supervisor:
         self._act()
 
     def inject(self, injection: Injection) -> None:
+        live_ids = (flight.request_id for flight in self.journal.flights.values())
+        if injection.request_id is not UNSET and injection.request_id not in live_ids:
+            message = f"No live request has the id {shown(injection.request_id)}; name one that is running."
+            raise Refusal(Code.INVALID_VALUE, message, "request_id")
         busiest = max(
             self.policy.replicas, key=lambda replica: (len(replica.loads), replica.state == State.READY)
         )
-        target = busiest.index if injection.seed is None else None
+        target = busiest.index if injection.seed is None and not injection.request_id else None
         self.injections.add(injection, target)
         self._tell(Arm(injection), target)
 
     def disarm(self) -> None:
         self.injections.clear()
         self._tell(Arm(None), None)
+
+    def _drop_injection(self, request_id: str) -> None:
+        if self.injections.drop_for(request_id):
+            self._tell(Arm(None), None)
+            for replica in range(len(self.seats)):
+                self._arm(replica)
+
+    def _arm(self, replica: int) -> None:
+        for injection in self.injections.armed_on(replica):
+            self._tell(Arm(injection), replica)
+
+    def _is_recovering(self) -> bool:
+        flights = self.journal.flights.values()
+        is_replaying = any(flight.timeline.paused_at is not None for flight in flights)
+        return bool(self.baseline and (self.outage_s or is_replaying or self.policy.is_isolating))
 
     def _tell(self, message: Submit | Cancel | Arm, replica: int | None) -> None:
         for index, seat in enumerate(self.seats):
@@ -157,6 +183,7 @@ class Supervisor:
                 flight = self.journal.flights[request]
                 self._recall(flight, flight.tracks)
                 flight.replica = None
+                flight.timeline.pause()
             case StartEngine(replica):
                 self.seats[replica].num_starts += 1
                 self._occupy(replica, self._live(replica))
@@ -205,6 +232,8 @@ class Supervisor:
                     self._on_ready(replica, ready)
                 case Fired(injection):
                     self.injections.note_fired(injection, replica)
+                    if injection.request_id:
+                        self._drop_injection(injection.request_id)
                 case Death() as death:
                     self._on_death(replica, death)
             self._act()
@@ -226,8 +255,8 @@ class Supervisor:
         self._has_baseline.set()
         self.policy.engine_ready(replica, time.monotonic())
         self.incidents.close(replica)
-        for injection in self.injections.armed_on(replica):
-            self._tell(Arm(injection), replica)
+        self._arm(replica)
+        self.start_s = time.monotonic() - self.policy.replicas[replica].started_at
         log.info("engine ready", engine=replica, on=ready.description, restarts=seat.num_restarts)
         self._note_start()
 
@@ -254,7 +283,7 @@ class Supervisor:
         self.policy.step_began(replica, frozenset(flight.number for flight in seat.step) if job_ids else None)
         for flight in seat.step:
             if not flight.has_started:
-                flight.has_started = True
+                flight.timeline.scheduled_at = now
                 flight.news.set()
 
     def _keep_features(self, seat: Seat, report: Report, now: float) -> None:
@@ -263,14 +292,15 @@ class Supervisor:
             for flight in seat.step:
                 if key in flight.units and key not in flight.encoded_keys:
                     flight.encoded_keys.add(key)
-                    self.policy.progressed(flight.number, now, is_token=False)
+                    self._note_progress(flight, now, has_token=False)
 
     def _record(self, track: Track, output: Output, now: float) -> None:
         flight = track.flight
+        self.totals.recomputed_tokens += max(
+            0, min(output.num_computed_tokens, track.furthest) - output.start
+        )
         if track.record(output):
-            self.policy.progressed(
-                flight.number, now, is_token=bool(output.token_ids or output.finish_reason)
-            )
+            self._note_progress(flight, now, has_token=bool(output.token_ids or output.finish_reason))
             flight.news.set()
         else:
             self.policy.replayed(flight.number, now)
@@ -278,6 +308,13 @@ class Supervisor:
             self.journal.recall([track])
             if not flight.live_tracks:
                 self.end(flight)
+
+    def _note_progress(self, flight: Flight, now: float, *, has_token: bool) -> None:
+        self.policy.progressed(flight.number, now, is_token=has_token)
+        pause_s = flight.timeline.end_pause(now)
+        if pause_s is not None and flight.timeline.first_token_at is not None:
+            self.on_pause(pause_s)
+        flight.timeline.note_progress(now, has_token=has_token)
 
     def _note_troubles(self, replica: int, report: Report) -> None:
         for fault in report.survived:
@@ -332,14 +369,15 @@ class Supervisor:
         for flight in flights:
             self.journal.recall(flight.tracks)
             flight.replica = None
+            flight.timeline.pause()
         return flights
 
     def _dispatch(self, flight: Flight, replica: int) -> None:
         self.totals.resumed += flight.was_interrupted
+        flight.timeline.num_resumptions += flight.was_interrupted
         flight.was_interrupted = False
-        self._tell(
-            Submit(self.journal.check_out(flight, replica), self.features.complete(flight.units)), replica
-        )
+        jobs, units = self.journal.check_out(flight, replica), self.features.complete(flight.units)
+        self._tell(Submit(jobs, units, flight.fingerprint, flight.request_id), replica)
 
     def _recall(self, flight: Flight, tracks: list[Track]) -> None:
         if job_ids := self.journal.recall(tracks):
@@ -359,4 +397,5 @@ class Supervisor:
 
     def _close(self, flight: Flight, problem: Problem | None) -> None:
         self._recall(flight, flight.tracks)
+        self._drop_injection(flight.request_id)
         self.journal.close(flight, problem)
