@@ -5,8 +5,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from .model import Capacity, Limits
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 NGRAM = "[ngram]"
+AUTO = -1  # as max_model_len: the longest that the model and the cache allow
+ALL = -1  # as a number of logprobs: the whole vocabulary
 SECRETS = ("api_key", "hf_token")  # the settings that no message may quote
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
@@ -42,6 +46,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         _about("model", "Makes the seeds chosen for unseeded requests repeatable."),
     ] = None
     chat_template: Annotated[str | None, _about("model", "A Jinja template, or a file with one.")] = None
+    chat_template_content_format: Annotated[
+        Literal["auto", "string", "openai"],
+        _about("model", "How the template gets a message's text: as a string, or as a list of parts."),
+    ] = "auto"
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any], _about("model", "JSON variables for the chat template. A request's own win.")
+    ] = {}
     generation_config: Annotated[
         Literal["auto", "vllm"],
         _about("model", "auto takes sampling defaults from generation_config.json; vllm uses neutral ones."),
@@ -56,9 +67,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         tuple[str, ...], _about("network", "Origins whose pages may call the API (CORS); * is any.")
     ] = ()
     disable_log_requests: Annotated[bool, _about("network", "Do not log a line for each request.")] = False
+    disable_fastapi_docs: Annotated[bool, _about("network", "Do not serve /openapi.json.")] = False
 
     max_model_len: Annotated[
-        Count | None, _about("capacity", "Tokens in a prompt and its reply. Default: the model's own.")
+        Annotated[int, Meta(ge=AUTO, le=2**31)] | None,
+        _about(
+            "capacity",
+            "Tokens in a prompt and its reply; auto or -1 is the most that the model and the cache allow. "
+            "Default: the model's own.",
+        ),
     ] = None
     max_num_seqs: Annotated[
         Count | None, _about("capacity", "Choices that run at once. Default: 64 on CPU, 256 on CUDA.")
@@ -66,6 +83,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     max_num_batched_tokens: Annotated[
         Count | None, _about("capacity", "Tokens in one step. Default: 512 on CPU, 8192 on CUDA.")
     ] = None
+    max_logprobs: Annotated[
+        int,
+        Meta(ge=ALL, le=2**31),
+        _about("capacity", "The most top logprobs that a request may ask for; -1 is the whole vocabulary."),
+    ] = 20
     enable_chunked_prefill: Annotated[bool, _about("capacity", "Let a prompt span steps.")] = True
     enable_prefix_caching: Annotated[bool, _about("capacity", "Reuse the pages of known prefixes.")] = True
     gpu_memory_utilization: Annotated[
@@ -84,6 +106,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         Seconds | None, _about("capacity", "Seconds that a whole request may take. Default: no limit.")
     ] = None
 
+    language_model_only: Annotated[bool, _about("images", "Refuse images, and keep no memory for them.")] = (
+        False
+    )
     limit_mm_per_prompt: Annotated[
         dict[str, Annotated[int, Meta(ge=0)]],
         _about("images", "Images in one request, as image=1 or JSON. Default: 16."),
@@ -144,8 +169,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     @property
     def max_images(self) -> int:
-        return self.limit_mm_per_prompt.get("image", 16)
+        return 0 if self.language_model_only else self.limit_mm_per_prompt.get("image", 16)
 
     @property
     def draft_model(self) -> str | None:
         return None if self.speculative_model == NGRAM else self.speculative_model
+
+    def limits_within(self, limits: Limits, capacity: Capacity) -> Limits:
+        """The limits that callers are told. Under AUTO they depend on the cache, which an engine measures."""
+        if self.max_model_len != AUTO:
+            return limits
+        return msgspec.structs.replace(limits, max_model_len=min(limits.max_model_len, capacity.num_tokens))

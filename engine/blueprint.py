@@ -13,7 +13,7 @@ from transformers import AutoConfig
 
 from ..contract.errors import StartupError
 from ..contract.model import Limits
-from ..contract.settings import Settings
+from ..contract.settings import AUTO, Settings
 from .device import Device, Gpus, choose_device, find_gpus, first_line, presume_device
 from .families import family_for
 from .families.base import Family, VisionFamily
@@ -151,7 +151,9 @@ class Blueprint:
     @cached_property
     def limits(self) -> Limits:
         settings = self.settings
-        max_model_len = settings.max_model_len or self.target.context_length
+        max_model_len = settings.max_model_len
+        if max_model_len is None or max_model_len == AUTO:
+            max_model_len = self.target.context_length
         max_num_seqs, budget = (64, 512) if self.device == "cpu" else (256, 8192)
         if not settings.enable_chunked_prefill:
             budget = max(budget, max_model_len)

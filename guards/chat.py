@@ -64,6 +64,11 @@ class ChatGuard:
         if attachments and self.planner is None:
             message = f"{self.settings.model_names[0]} is a text model and cannot see images; send only text."
             raise Refusal(Code.INVALID_IMAGE, message, attachments[0].param)
+        if attachments and self.settings.language_model_only:
+            message = (
+                "This server takes no images. Send only text, or start it without --language-model-only."
+            )
+            raise Refusal(Code.TOO_MANY_IMAGES, message, "messages")
         if len(attachments) > self.settings.max_images:
             raise Refusal(
                 Code.TOO_MANY_IMAGES,
