@@ -25,6 +25,7 @@ def _add_check_arguments(parser: Parser) -> None:
 def _add_chaos_arguments(parser: Parser) -> None:
     add = parser.add_argument_group("chaos", "--seed picks the requests and the faults.").add_argument
     add("--duration", type=_positive, default=60, metavar="SECONDS", help="Of faults. Default: 60.")
+    add("--rounds", type=int, choices=range(100), default=0, metavar="N", help="Deal each fault N times.")
     add("--users", type=int, choices=range(1, 65), default=8, metavar="N", help="At once. Default: 8.")
     add("--patience", type=_positive, default=600, metavar="SECONDS", help="For anything. Default: 600.")
     add("--out", metavar="FOLDER", help="For the timeline, history and log. Default: chaos-SEED.")

@@ -60,13 +60,23 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     host: Annotated[str, _about("network", "The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), _about("network", "The port; 0 picks a free one.")] = 8000
+    hand_over_port: Annotated[
+        bool,
+        _about(
+            "network",
+            "Share the port with the next server that has this flag, so that an upgrade loses no request. "
+            "Linux only.",
+        ),
+    ] = False
     api_key: Annotated[tuple[str, ...], _about("network", "Require one of these bearer keys.")] = ()
     ssl_certfile: Annotated[str | None, _about("network", "Serve TLS with this certificate.")] = None
     ssl_keyfile: Annotated[str | None, _about("network", "The certificate's private key.")] = None
     allowed_origins: Annotated[
         tuple[str, ...], _about("network", "Origins whose pages may call the API (CORS); * is any.")
     ] = ()
-    disable_log_requests: Annotated[bool, _about("network", "Do not log a line for each request.")] = False
+    disable_log_requests: Annotated[
+        bool, _about("network", "Log only the requests that end in an error.")
+    ] = False
     disable_fastapi_docs: Annotated[bool, _about("network", "Do not serve /openapi.json.")] = False
 
     max_model_len: Annotated[
@@ -149,9 +159,6 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     shutdown_timeout: Annotated[
         float, Meta(ge=0, le=1e7), _about("recovery", "Seconds that SIGTERM gives live requests to finish.")
     ] = 30
-    hand_over_port: Annotated[
-        bool, _about("recovery", "Share the port with a successor, and stop accepting as a drain begins.")
-    ] = False
     incident_dir: Annotated[
         str | None, _about("recovery", "Write each fault's suspect jobs here, for selfright replay.")
     ] = None

@@ -28,6 +28,11 @@ def _as_parts(value: object) -> object:
     return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
 
 
+def _as_text(value: object) -> object:
+    # Clients send numbers and objects as `user`. It only labels a log record, so none is refused.
+    return value if value is None else str(value)
+
+
 def _as_url_object(value: object) -> object:
     return {"url": value} if isinstance(value, str) else value
 
@@ -126,6 +131,7 @@ class GenerationRequest(ModelRequest, GuidedFields):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    user: Annotated[str | None, BeforeValidator(_as_text, Any)] = None
 
 
 class ChatRequest(Conversation, GenerationRequest):
