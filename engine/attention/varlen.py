@@ -107,6 +107,13 @@ class TorchVarlenCache(VarlenCache):
     def _call(
         self, queries: Tensor, keys: Tensor, values: Tensor, plan: VarlenPlan, reach: tuple[int, int]
     ) -> Tensor:
+        # When PyTorch's kernel splits the keys among thread blocks, it writes every sequence over the
+        # first (pytorch/pytorch#194167). Only grouped heads with lone, unmasked queries are spared.
+        may_split = (
+            plan.max_queries == 1
+            and self.shape.num_heads > self.shape.num_kv_heads
+            and reach == (_UNBOUNDED, _UNBOUNDED)
+        )
         attended = varlen_attn(
             queries,
             keys,
@@ -119,6 +126,7 @@ class TorchVarlenCache(VarlenCache):
             enable_gqa=True,
             seqused_k=plan.key_lengths,
             block_table=plan.page_table,
+            num_splits=None if may_split else 1,
         )
         assert isinstance(attended, Tensor)
         return attended

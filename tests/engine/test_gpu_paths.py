@@ -4,11 +4,12 @@ import sys
 
 import pytest
 import torch
+from torch.nn.attention.varlen import varlen_attn
 
 from selfright.engine import fast_paths, graphs
-from selfright.engine.attention import fast_backends
+from selfright.engine.attention import fast_backends, varlen
 from selfright.engine.attention.base import CacheShape, PagedCache
-from selfright.engine.attention.trial import relative_error, try_backend
+from selfright.engine.attention.trial import KernelError, relative_error, try_backend
 from selfright.engine.attention.varlen import FlashAttnCache, TorchVarlenCache
 from selfright.engine.blueprint import Blueprint
 from selfright.engine.cpu.attention import InPlaceCache
@@ -41,8 +42,34 @@ def on_cuda(blueprint, card_bytes=40 * GIB):
 @pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize("window", [None, 1, 24])
-def test_kernel_calls_equal_sdpa(backend, batch, window):
-    assert error_against_sdpa(backend, BATCHES[batch], window, (6, 2, 16), torch.float16, CPU) < 2e-3
+@pytest.mark.parametrize("heads", [(6, 2, 16), (2, 2, 16)], ids=["grouped", "ungrouped"])
+def test_kernel_calls_equal_sdpa(backend, batch, window, heads):
+    assert error_against_sdpa(backend, BATCHES[batch], window, heads, torch.float16, CPU) < 2e-3
+
+
+def test_keys_are_still_split_where_that_is_safe(monkeypatch):
+    asked = []
+
+    def spy(*arguments, **options):
+        asked.append(options["num_splits"])
+        return varlen_attn(*arguments, **options)
+
+    monkeypatch.setattr(varlen, "varlen_attn", spy)
+    error_against_sdpa(TorchVarlenCache, BATCHES["decode"], None, (6, 2, 16), torch.float16, CPU)
+    assert asked == [None]
+
+
+# With the first heads, those of Llama 3.2 1B, the kernel splits only long contexts.
+@pytest.mark.parametrize("heads", [(32, 8, 64), (28, 4, 128), (9, 3, 64), (4, 4, 128)])
+def test_the_trial_finds_a_kernel_that_splits_keys_wrongly(heads, monkeypatch):
+    def left_to_choose(*arguments, **options):
+        return varlen_attn(*arguments, **options | {"num_splits": None})
+
+    shape = CacheShape(1, 4, PAGE, *heads)
+    try_backend(TorchVarlenCache, shape, torch.float16, CPU)
+    monkeypatch.setattr(varlen, "varlen_attn", left_to_choose)
+    with pytest.raises(KernelError, match="differ from plain attention"):
+        try_backend(TorchVarlenCache, shape, torch.float16, CPU)
 
 
 @pytest.mark.parametrize("backend", KERNELS)

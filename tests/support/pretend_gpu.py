@@ -1,12 +1,14 @@
 """Stand-ins that let the CUDA paths run on a CPU: the paged kernel, and graph capture.
 
 The kernel refuses whatever `mha_varlen_fwd` refuses in flash-attn 2.8.3, which PyTorch's copy also does.
-PyTorch's own `varlen_attn` and the schema of its operator are the real ones.
+PyTorch's own `varlen_attn` and the schema of its operator are the real ones. Its kernel also has the real
+one's bug, pytorch/pytorch#194167: when it splits the keys, it writes every sequence over the first.
 """
 
 import functools
 import importlib.machinery
 import itertools
+import math
 import sys
 import types
 
@@ -16,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 _WAITS_FOR_DEVICE = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero")
 _COMES_FROM_HOST = "lift_fresh"
+_THREAD_BLOCKS_AT_ONCE = 2 * 58  # an L4's. Larger cards split keys more readily
 
 
 def paged_kernel(q, k, v, offsets_q, offsets_k, lengths_k, table, max_q, max_k, causal, left, right):
@@ -55,15 +58,41 @@ def paged_kernel(q, k, v, offsets_q, offsets_k, lengths_k, table, max_q, max_k, 
     return output
 
 
+def _splits_keys(num_sequences, num_heads, head_dim, max_q, max_k):
+    """The kernel's own choice: it splits if that keeps clearly more of the card busy."""
+    num_tasks = num_sequences * num_heads * math.ceil(max_q / 64)
+    num_key_blocks = math.ceil(max_k / (256 if head_dim <= 64 else 128 if head_dim <= 128 else 64))
+
+    def occupancy(num_splits):
+        waves = num_tasks * num_splits / _THREAD_BLOCKS_AT_ONCE
+        return waves / math.ceil(waves)
+
+    best = max(map(occupancy, range(1, num_key_blocks + 1)))
+    return num_tasks < 0.8 * _THREAD_BLOCKS_AT_ONCE and occupancy(1) < 0.85 * best
+
+
+def _written_over_the_first(output, offsets_q):
+    spoiled = torch.zeros_like(output)  # the real one leaves the other rows as it found them
+    for start, stop in itertools.pairwise(offsets_q):
+        spoiled[: stop - start] = output[start:stop]
+    return spoiled
+
+
 def _aten_forward(
     q, k, v, offsets_q, offsets_k, max_q, max_k, dropout_p, causal, return_debug_mask, **options
 ):
+    num_splits = options.pop("num_splits", None)
     assert options.keys() <= {"window_size_left", "window_size_right", "seqused_k", "block_table"}
     assert options.get("seqused_k") is not None, "a block table needs seqused_k"
     assert (dropout_p, return_debug_mask) == (0, False)
     paging = options["seqused_k"], options["block_table"]
     reach = options["window_size_left"], options["window_size_right"]
     output = paged_kernel(q, k, v, offsets_q, offsets_k, *paging, max_q, max_k, causal, *reach)
+    # For such a call it gives the queries a batch dimension, and then it knows where each sequence goes.
+    is_batched = max_q == 1 and q.shape[1] > k.shape[2] and max(reach) < 0
+    splits = num_splits > 1 if num_splits else _splits_keys(len(offsets_q) - 1, *q.shape[1:], max_q, max_k)
+    if splits and not is_batched:
+        output = _written_over_the_first(output, offsets_q)
     return output, *(torch.empty(0) for _ in range(4))
 
 
