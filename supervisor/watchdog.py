@@ -1,16 +1,17 @@
 """Tells a hung engine from a slow one.
 
-A step's deadline scales with its planned work, at the speed that earlier steps showed. Its clock does not
-count time in which the engine was waiting for a core, so a starved machine is no hang.
+A step's deadline scales with its planned work, by the time that steps of about its size took. Its clock does
+not count time in which the engine was waiting for a core, so a starved machine is no hang.
 """
 
 import contextlib
+import math
 from typing import NamedTuple
 
 import psutil
 
 _MARGIN = 8
-_MEMORY = 0.99  # of each earlier step, in the estimate of speed
+_FIRST_FLOPS_A_SECOND = 1e10  # a pessimistic guess, until a step has been timed
 _IDLE_REPORT_S = 1.0
 
 
@@ -32,6 +33,38 @@ def sample_activity(pids: list[int]) -> Activity:
     return Activity(cpu_s, psutil.STATUS_RUNNING in states, psutil.STATUS_STOPPED in states)
 
 
+class Timing(NamedTuple):
+    flops: float
+    seconds: float
+
+
+class StepTimes:
+    """Estimates a step's time as a fixed cost plus a rate, from the timed steps nearest to it in size.
+
+    One rate would not do: a decode step's time is mostly fixed, so it makes a prefill seem far too slow.
+    """
+
+    def __init__(self) -> None:
+        self._timings: dict[int, Timing] = {}  # the latest for each power of two of FLOPs
+
+    def estimate_s(self, flops: float) -> float:
+        smaller = max((each for each in self._timings.values() if each.flops <= flops), default=None)
+        larger = min((each for each in self._timings.values() if each.flops > flops), default=None)
+        if smaller and larger:
+            rate = (larger.seconds - smaller.seconds) / (larger.flops - smaller.flops)
+            return smaller.seconds + rate * (flops - smaller.flops)
+        if smaller:
+            # Not along the last slope: that is flat while memory is the limit, and rises once arithmetic is.
+            return smaller.seconds * flops / smaller.flops
+        return larger.seconds if larger else flops / _FIRST_FLOPS_A_SECOND
+
+    def record(self, flops: float, seconds: float) -> None:
+        if self._timings:
+            # A step seems quick if it failed early or if its start was heard late, so one proves little.
+            seconds = max(seconds, self.estimate_s(flops) / 2)
+        self._timings[math.floor(math.log2(flops))] = Timing(flops, seconds)
+
+
 class Watchdog:
     """It outlives its engines, since what it has learnt of the device's speed still holds."""
 
@@ -39,8 +72,7 @@ class Watchdog:
         self.tick_s = min(0.25, floor_s / 4)
         self.allowance_s = floor_s
         self._floor_s = floor_s
-        # A pessimistic 10 GFLOP/s, with so little weight that the first real step outweighs it.
-        self._seconds, self._flops = 1e-4, 1e6
+        self._times = StepTimes()
         self._step_flops = 0.0
         self._began_at = 0.0
         self._charged_s = 0.0
@@ -52,12 +84,11 @@ class Watchdog:
     def expect_step(self, flops: float | None, now: float) -> None:
         """The last step is done, and one of this size begins; None means that the engine is idle."""
         if self._step_flops:
-            self._seconds = _MEMORY * self._seconds + now - self._began_at
-            self._flops = _MEMORY * self._flops + self._step_flops
+            self._times.record(self._step_flops, now - self._began_at)
         if flops is None:
             self._begin(self._floor_s + _IDLE_REPORT_S, 0, now)
         else:
-            self._begin(max(self._floor_s, _MARGIN * flops * self._seconds / self._flops), flops, now)
+            self._begin(max(self._floor_s, _MARGIN * self._times.estimate_s(flops)), flops, now)
 
     def is_worth_a_look(self, now: float) -> bool:
         return now - self._began_at >= self.tick_s
@@ -70,8 +101,9 @@ class Watchdog:
         self._charged_s += min(elapsed_s, activity.cpu_s - before.cpu_s) if is_starvable else elapsed_s
         if self._charged_s <= (self._floor_s if activity.is_stopped else self.allowance_s):
             return False
-        if is_starvable:
-            self._seconds *= 2  # it was computing, so the estimate may be wrong: be more patient next time
+        if is_starvable and self._step_flops:
+            # It was computing, so the estimate may be wrong: be more patient with such a step next time.
+            self._times.record(self._step_flops, 2 * self._times.estimate_s(self._step_flops))
         return True
 
     def _begin(self, allowance_s: float, flops: float, now: float) -> None:
