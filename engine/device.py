@@ -90,6 +90,8 @@ def claim(device: str, slot: int, num_slots: int) -> torch.device:
     if device == "cuda":
         torch.set_num_threads(min(num_threads, 8))
         torch.cuda.set_device(slot)
+        # cuDNN, which SDPA prefers on an H100, builds a plan for each new shape, and ours change every step.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         return torch.device("cuda", slot)
     torch.set_num_threads(num_threads)
     keep_freed_memory()

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from selfright.contract.errors import StartupError
 from selfright.contract.faults import FaultKind
@@ -57,6 +58,16 @@ def test_a_driver_that_crashes_takes_only_the_probe_with_it(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(device, "_ask_cuda", lambda: os._exit(1))
     assert find_gpus() == Gpus([], problem="asking the driver crashed the process")
+
+
+def test_an_engine_on_cuda_keeps_sdpa_away_from_cudnn(monkeypatch):
+    monkeypatch.setattr(device, "take_cores", lambda *_, **__: 1)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]):  # restores them afterwards
+        assert device.claim("cuda", 1, 2) == torch.device("cuda", 1)
+        assert torch.backends.cuda.flash_sdp_enabled()
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def test_engines_that_run_elsewhere_are_taken_at_their_word(monkeypatch):
