@@ -1,7 +1,7 @@
 # From the repository's root:
 #   docker build -f deploy/Dockerfile -t selfright .                                      CUDA; runs on CPU too
 #   docker build -f deploy/Dockerfile -t selfright --build-arg TORCH_INDEX_URL=URL .      CPU only, or another CUDA
-# torch's wheels bring their own CUDA libraries, so the host needs only the driver.
+# torch's wheels bring their own CUDA libraries, so the host needs only the driver: 580 or newer by default.
 ARG PYTHON_IMAGE=python:3.11-slim
 
 FROM ${PYTHON_IMAGE} AS build
@@ -15,9 +15,15 @@ COPY . /source
 RUN /opt/selfright/bin/pip install "/source${EXTRAS:+[$EXTRAS]}"
 
 FROM ${PYTHON_IMAGE}
+# On CUDA, torch runs some operators in Triton, which compiles C when it is first used.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
 RUN useradd --uid 10001 --user-group --home-dir /data --create-home selfright
 COPY --from=build /opt/selfright /opt/selfright
-ENV PATH=/opt/selfright/bin:$PATH \
+# GKE mounts the driver in /usr/local/nvidia and does not tell the loader.
+ENV PATH=/opt/selfright/bin:$PATH:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     HF_HOME=/data/huggingface \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     SELFRIGHT_HOST=0.0.0.0 \
