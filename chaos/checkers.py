@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 from ..contract.errors import Code
 from ..contract.faults import FaultKind
 from .differences import differences, is_tie, references
-from .history import Attempt, History
+from .history import DOUBLE_NAN, Attempt, History, Said
+from .liveness import harmless_callers_make_progress, poison_is_convicted_soon
 
 _LONGEST_EXCUSED_OUTAGE_S = 8.0  # the server's five seconds, and time for the samples
 _MEMORY_GROWTH, _MEMORY_SLACK_BYTES = 1.1, 16 * 2**20
@@ -17,7 +18,7 @@ _CURED_IN_PLACE = (FaultKind.OOM, FaultKind.NAN)
 
 
 def every_request_ends_once(history: History) -> Iterator[str]:
-    for name, attempt in _named(history):
+    for name, attempt in history.named_attempts():
         num_choices = history.cases[attempt.case].body.get("n", 1)
         counts = [len(said.finish_reasons) for said in attempt.choices.values()]
         if len(attempt.endings) != 1 or attempt.endings[0] in ("cut off", "timed out"):
@@ -29,7 +30,7 @@ def every_request_ends_once(history: History) -> Iterator[str]:
 def answers_equal_the_undisturbed(history: History) -> Iterator[str]:
     undisturbed = references(history)
     tied = {(each.attempt, each.choice) for each in differences(history) if is_tie(history, each)}
-    for number, (name, attempt) in enumerate(_named(history)):
+    for number, (name, attempt) in enumerate(history.named_attempts()):
         if attempt.purpose == "reference":
             deserved = history.cases[attempt.case].refusal or "done"
             if attempt.endings != [deserved]:
@@ -40,17 +41,30 @@ def answers_equal_the_undisturbed(history: History) -> Iterator[str]:
 
 
 def only_poison_is_quarantined(history: History) -> Iterator[str]:
-    for name, attempt in _named(history):
+    for name, attempt in history.named_attempts():
+        has_given_up = attempt.manner == "impatient" and attempt.endings == ["hung up"]
+        if attempt.purpose == "evaluation" or has_given_up:
+            continue
         if (attempt.purpose in ("poison", "retry")) != (Code.REQUEST_QUARANTINED in attempt.endings):
             yield f"{name} ended with {attempt.endings}"
+    for blow in history.blows:
+        endings = [
+            attempt.endings
+            for attempt in history.attempts
+            if attempt.purpose == "evaluation" and blow.at <= attempt.began_at < blow.ended_at
+        ]
+        # Both NaNs may meet one request while it is alone, and then it cannot be told from poison.
+        if [each for each in endings if each != ["done"]] not in ([], [[Code.REQUEST_QUARANTINED]]):
+            yield f"the requests that shared a seed at {blow.at} s ended with {endings}"
 
 
 def health_tells_the_truth(history: History) -> Iterator[str]:
     last_up_at: float | None = None
-    num_restarts = 0
+    num_restarts = num_draining = 0
     for sample in history.samples:
         if history.draining_at is not None and sample.at >= history.draining_at:
-            if sample.health == 200 and sample.at > history.draining_at + 1:
+            num_draining += 1  # the first may have asked before the signal, however late its answer came
+            if sample.health == 200 and num_draining > 1 and sample.at > history.draining_at + 1:
                 yield f"/health said 200 at {sample.at} s, during the drain"
             continue
         was_down = sample.num_ready == 0 and sample.num_restarts == num_restarts
@@ -105,6 +119,8 @@ CHECKERS: tuple[Callable[[History], Iterator[str]], ...] = (
     every_request_ends_once,
     answers_equal_the_undisturbed,
     only_poison_is_quarantined,
+    poison_is_convicted_soon,
+    harmless_callers_make_progress,
     health_tells_the_truth,
     metrics_match_what_happened,
     nothing_leaks,
@@ -154,11 +170,6 @@ def memory_trend(history: History) -> dict[str, tuple[int, int]]:
     }
 
 
-def _named(history: History) -> Iterator[tuple[str, Attempt]]:
-    for number, attempt in enumerate(history.attempts):
-        yield f"request {number} ({history.cases[attempt.case].name}, at {attempt.began_at} s)", attempt
-
-
 def _deviations(attempt: Attempt, reference: Attempt, excused: set[int]) -> Iterator[str]:
     has_hung_up = attempt.endings == ["hung up"]
     if not has_hung_up and attempt.endings != reference.endings:
@@ -166,14 +177,16 @@ def _deviations(attempt: Attempt, reference: Attempt, excused: set[int]) -> Iter
         return
     for index in reference.choices.keys() & attempt.choices.keys() - excused:
         said, expected = attempt.choices[index], reference.choices[index]
-        is_start = (
-            expected.text.startswith(said.text)
-            and expected.token_ids[: len(said.token_ids)] == said.token_ids
-        )
-        if not (is_start if has_hung_up else said == expected):
-            yield f"said {said.text!r} and not {expected.text!r}"
+        if not (_is_start(said, expected) if has_hung_up else said == expected):
+            yield f"said {said.texts} and not {expected.texts}"
     if not has_hung_up and not excused and attempt.usage != reference.usage:
         yield f"has the usage {attempt.usage} and not {reference.usage}"
+
+
+def _is_start(said: Said, whole: Said) -> bool:
+    return whole.token_ids[: len(said.token_ids)] == said.token_ids and all(
+        whole.texts.get(part, "").startswith(text) for part, text in said.texts.items()
+    )
 
 
 def _is_up_soon_after(history: History, at: float) -> bool:
@@ -197,20 +210,28 @@ def _expected_counts(history: History) -> dict[str, tuple[float, float]]:
         )
     endings = Counter(ending for attempt in attempts for ending in attempt.endings)
     expected |= {f"selfright_guard_rejections_total/{code}": (endings[code], endings[code]) for code in Code}
+    # A caller may give up just as its refusal is sent.
+    num_given_up = sum(each.manner == "impatient" and each.endings == ["hung up"] for each in attempts)
+    num_refused = endings[Code.REQUEST_QUARANTINED]
+    expected[f"selfright_guard_rejections_total/{Code.REQUEST_QUARANTINED}"] = (
+        num_refused,
+        num_refused + num_given_up,
+    )
 
     num_fatal = sum(
         _total(metrics, f"selfright_engine_faults_total/{k}") for k in FaultKind if k not in _CURED_IN_PLACE
     )
     num_engines = sum(series.startswith("selfright_engine_up/") for series in metrics)
     num_restarts = num_fatal + num_engines * sum(blow.name == "reload" for blow in blows)
-    num_poisons = sum(attempt.purpose == "poison" for attempt in attempts)
+    num_double_nans = sum(blow.name == DOUBLE_NAN for blow in blows)  # each may cost an engine
+    num_convicted = len({attempt.case for attempt in attempts if Code.REQUEST_QUARANTINED in attempt.endings})
     heard = sum(len(said.token_ids) for attempt in attempts for said in attempt.choices.values())
     bodies = [history.cases[attempt.case].body for attempt in attempts if attempt.endings == ["hung up"]]
     unheard = sum(body["max_tokens"] * body.get("n", 1) for body in bodies)
     return expected | {
         "selfright_engine_up": (num_engines, num_engines),
-        "selfright_engine_restarts_total": (num_restarts, num_restarts),
-        "selfright_requests_quarantined_total": (num_poisons, num_poisons),
+        "selfright_engine_restarts_total": (num_restarts, num_restarts + num_double_nans),
+        "selfright_requests_quarantined_total": (num_convicted, num_convicted),
         "vllm:generation_tokens_total": (heard, heard + unheard),
     }
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import aiohttp
@@ -38,7 +39,11 @@ class Client:
             attempt.endings.append("timed out")
         except (aiohttp.ClientError, ValueError):
             attempt.endings.append("cut off")
-        attempt.ended_at = self._subject.now()
+        except asyncio.CancelledError:
+            attempt.endings = attempt.endings or ["hung up"]
+            raise
+        finally:
+            attempt.ended_at = self._subject.now()
         return attempt
 
     async def _listen(self, attempt: Attempt, reply: aiohttp.ClientResponse) -> None:
@@ -69,13 +74,22 @@ class Client:
         if usage := event.get("usage"):
             attempt.usage = usage["prompt_tokens"], usage["completion_tokens"]
         for choice in event["choices"]:
-            said = attempt.choices.setdefault(choice["index"], Said())
-            said.text += choice.get("text") or _words(choice.get("delta") or choice.get("message") or {})
-            said.token_ids += choice.get("token_ids", [])
-            said.finish_reasons += [choice["finish_reason"]] if choice["finish_reason"] else []
+            hear_choice(attempt.choices.setdefault(choice["index"], Said()), choice)
 
 
-def _words(message: dict[str, Any]) -> str:
-    functions = [call["function"] for call in message.get("tool_calls", [])]
-    calls = [function.get("name", "") + function["arguments"] for function in functions]
-    return "".join([message.get("reasoning") or "", message.get("content") or "", *calls])
+def hear_choice(said: Said, choice: dict[str, Any]) -> None:
+    """Add a whole choice, or one delta of it. The same reply gives the same `Said` either way."""
+    message = choice.get("delta") or choice.get("message") or {}
+    said.text += choice.get("text") or message.get("content") or ""
+    for part, text in _other_parts(message):
+        if text:
+            said.parts[part] = said.parts.get(part, "") + text
+    said.token_ids += choice.get("token_ids", [])
+    said.finish_reasons += [choice["finish_reason"]] if choice["finish_reason"] else []
+
+
+def _other_parts(message: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
+    yield "reasoning", message.get("reasoning")
+    for position, call in enumerate(message.get("tool_calls") or []):
+        for field in ("name", "arguments"):
+            yield f"{field} of call {call.get('index', position)}", call["function"].get(field)

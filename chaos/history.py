@@ -3,6 +3,7 @@
 Times are seconds since the server was started.
 """
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,10 +11,11 @@ import msgspec
 
 from ..contract.errors import StartupError
 
-VERSION = 1
+VERSION = 2
+DOUBLE_NAN = "inject nan twice into requests that share a seed"  # the name of a blow
 
-Manner = Literal["whole", "stream", "slow", "hang_up"]
-Purpose = Literal["reference", "load", "poison", "retry", "probe"]
+Manner = Literal["whole", "stream", "slow", "hang_up", "impatient"]
+Purpose = Literal["reference", "load", "evaluation", "poison", "retry", "probe"]
 
 
 class Case(msgspec.Struct, frozen=True):
@@ -28,9 +30,15 @@ class Case(msgspec.Struct, frozen=True):
 class Said(msgspec.Struct):
     """One choice."""
 
-    text: str = ""
+    text: str = ""  # the content; in version 1, the other parts too
     token_ids: list[int] = []
     finish_reasons: list[str] = []  # exactly one, if all is well
+    # The reasoning, and each call's name and arguments. Only the order within a part is promised.
+    parts: dict[str, str] = {}
+
+    @property
+    def texts(self) -> dict[str, str]:
+        return {"content": self.text} | self.parts
 
 
 class Attempt(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -55,6 +63,7 @@ class Blow(msgspec.Struct, frozen=True):
     at: float
     ended_at: float
     causes: dict[str, tuple[int, int]] = {}
+    num_restarts: int = 0  # while it lasted
 
 
 class Sample(msgspec.Struct, frozen=True):
@@ -65,6 +74,7 @@ class Sample(msgspec.Struct, frozen=True):
     num_restarts: int
     gateway_bytes: int
     launcher_bytes: int
+    is_idle: bool = False  # the engines were ready with nothing to run, and no worker wanted a core
 
 
 class Census(msgspec.Struct, frozen=True):
@@ -96,6 +106,14 @@ class History(msgspec.Struct, kw_only=True):
     census_at: float | None = None  # of `after`
     remains: Remains | None = None
     mishaps: list[str] = []  # whatever cut the run short
+
+    def add_case(self, case: Case) -> int:
+        self.cases.append(case)
+        return len(self.cases) - 1
+
+    def named_attempts(self) -> Iterator[tuple[str, Attempt]]:
+        for number, attempt in enumerate(self.attempts):
+            yield f"request {number} ({self.cases[attempt.case].name}, at {attempt.began_at} s)", attempt
 
     def save(self, path: Path) -> None:
         path.write_bytes(msgspec.json.encode(self))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import random
 import signal
 from collections.abc import Awaitable, Callable
@@ -12,8 +13,9 @@ import psutil
 
 from ..contract.faults import FaultKind
 from .client import Client
-from .history import Blow, History
-from .subject import Subject
+from .history import DOUBLE_NAN, Blow, History
+from .subject import Mishap, Subject
+from .users import Users
 from .workload import Workload
 
 Causes = dict[str, tuple[int, int]]
@@ -21,9 +23,12 @@ Causes = dict[str, tuple[int, int]]
 POISON_LANE = -1
 _ONCE = (1, 1)
 _PER_POISON = (1, 40)
+_NUM_EVALUATION_PROMPTS = 8
 _LONGEST_CALM_S = 0.4
 _POISONS = (FaultKind.ILLEGAL_ADDRESS, FaultKind.ABORT, FaultKind.NAN, FaultKind.OOM, FaultKind.HANG)
+_CRASHES = (FaultKind.ILLEGAL_ADDRESS, FaultKind.ABORT, FaultKind.SEGFAULT)
 _INJECTED = (*_POISONS, FaultKind.DEVICE_ASSERT, FaultKind.SEGFAULT)
+_KILL_GUARD = "kill a guard worker"
 _KIND_OF_SIGNAL = {signal.SIGKILL: FaultKind.KILLED, signal.SIGSTOP: FaultKind.HANG}
 
 
@@ -37,13 +42,13 @@ class Nemesis:
         self._timeout_s = timeout_s
         self._random = random.Random(f"nemesis {history.seed}")
 
-    async def run(self, workload: Workload, stop_at: float) -> None:
-        while True:
-            deck = self._deck(workload)
+    async def run(self, workload: Workload, users: Users, stop_at: float, num_rounds: int) -> None:
+        for num_dealt in itertools.count():
+            deck = self._deck(workload, users)
             self._random.shuffle(deck)
             for name, blow in deck:
                 await asyncio.sleep(self._random.uniform(0, _LONGEST_CALM_S))
-                if self._subject.now() >= stop_at:
+                if self._subject.now() >= stop_at and num_dealt >= num_rounds:
                     return
                 await self._strike(name, blow)
 
@@ -54,8 +59,9 @@ class Nemesis:
         """The server may finish and exit first, so this does not wait to be noticed."""
         await self._strike("abort during the drain", partial(self._arm, FaultKind.ABORT))
 
-    def _deck(self, workload: Workload) -> list[tuple[str, Callable[[], Awaitable[Causes]]]]:
+    def _deck(self, workload: Workload, users: Users) -> list[tuple[str, Callable[[], Awaitable[Causes]]]]:
         poisons = [FaultKind.DEVICE_ASSERT, *self._random.sample(_POISONS, 2)]
+        crash = self._random.choice(_CRASHES)
         return [
             *((f"inject {kind}", partial(self._inject, kind)) for kind in _INJECTED),
             *(
@@ -64,9 +70,19 @@ class Nemesis:
                 if kind != FaultKind.HANG
             ),
             *((f"poison with {kind}", partial(self._poison, workload, kind)) for kind in poisons),
+            (f"poison decode steps with {crash}", partial(self._poison, workload, crash, in_decode=True)),
+            (
+                "poison with hang, impatiently",
+                partial(self._poison, workload, FaultKind.HANG, is_patient=False),
+            ),
+            (
+                f"poison decode steps with {crash}, impatiently",
+                partial(self._poison, workload, crash, in_decode=True, is_patient=False),
+            ),
+            (DOUBLE_NAN, partial(self._inject_nan_twice, workload, users)),
             *[("kill the engine", partial(self._signal_engine, signal.SIGKILL))] * 4,
             *[("kill the engine as it recovers", self._kill_twice)] * 2,
-            *[("kill a guard worker", self._kill_guard)] * 2,
+            *[(_KILL_GUARD, self._kill_guard)] * 2,
             ("stop the engine", partial(self._signal_engine, signal.SIGSTOP)),
             ("damage the engine silently", partial(self._damage, workload)),
             ("kill the launcher", self._kill_launcher),
@@ -75,36 +91,80 @@ class Nemesis:
 
     async def _strike(self, name: str, blow: Callable[[], Awaitable[Causes]]) -> None:
         self._subject.note_family()
-        began_at = self._subject.now()
+        before, began_at = await self._subject.status(), self._subject.now()
         causes = await blow()
-        self._history.blows.append(Blow(name, began_at, self._subject.now(), causes))
+        after = await self._subject.status()
+        num_restarts = _num_restarts(after) - _num_restarts(before) if before and after else 0
+        self._history.blows.append(Blow(name, began_at, self._subject.now(), causes, num_restarts))
 
-    async def _arm(self, kind: FaultKind, seed: int | None = None) -> Causes:
-        await self._subject.ask("POST", "/admin/faults", {"kind": kind, "seed": seed})
+    async def _arm(self, kind: FaultKind, **fields: object) -> Causes:
+        code, body = await self._subject.ask("POST", "/admin/faults", {"kind": kind, **fields})
+        if code >= 400 and self._history.draining_at is None:
+            raise Mishap(f"/admin/faults said {code}: {body}")
         return {}
 
     async def _inject(self, kind: FaultKind) -> Causes:
-        if kind == FaultKind.NAN:
-            await self._outwait_last_nan()
+        await self._outwait(kind)
         status = await self._when(_is_whole, "the engines to be ready")
         await self._arm(kind)
         await self._noticed(status, kind)
         return {kind: _ONCE}
 
-    async def _outwait_last_nan(self) -> None:
-        """A second NaN in the same request is no passing fault: it costs a conviction or a restart."""
-        ends = [blow.ended_at for blow in self._history.blows if blow.causes == {FaultKind.NAN: _ONCE}]
-        met = [attempt for attempt in self._history.attempts if ends and attempt.began_at <= ends[-1]]
-        await self._when(lambda _: all(attempt.ended_at for attempt in met), "the last NaN's requests")
+    async def _outwait(self, cause: str) -> None:
+        """Wait for the end of the requests that met the last blow with this name or kind of fault.
 
-    async def _poison(self, workload: Workload, kind: FaultKind) -> Causes:
-        self._history.cases.append(case := workload.poison())
-        number = len(self._history.cases) - 1
-        await self._arm(kind, case.body["seed"])
-        await self._client.send(number, "poison", "stream", POISON_LANE)
+        To the server, a request that meets the same fault again and again is poison.
+        """
+        ends = [blow.ended_at for blow in self._history.blows if cause in (blow.name, *blow.causes)]
+        met = [
+            each
+            for each in self._history.attempts
+            if ends and each.began_at <= ends[-1] and not each.ended_at
+        ]
+        await self._when(lambda _: all(each.ended_at for each in met), f"the requests that met {cause!r}")
+
+    async def _inject_nan_twice(self, workload: Workload, users: Users) -> Causes:
+        """A crash comes first, so that the requests gather and share the next engine's first two steps."""
+        numbers = map(self._history.add_case, workload.evaluation(_NUM_EVALUATION_PROMPTS))
+        async with users.paused():
+            await self._when(_is_at_rest, "the engines to be idle")
+            for kind in (FaultKind.ABORT, FaultKind.NAN, FaultKind.NAN):
+                await self._arm(kind)
+            await asyncio.gather(
+                *(self._client.send(each, "evaluation", "stream", POISON_LANE) for each in numbers)
+            )
+            await self._subject.ask("DELETE", "/admin/faults")
+        # With several replicas, the requests may go to another than the one that is armed.
+        return {FaultKind.ABORT: (0, 1), FaultKind.NAN: (0, 2)}
+
+    async def _poison(
+        self, workload: Workload, kind: FaultKind, *, in_decode: bool = False, is_patient: bool = True
+    ) -> Causes:
+        await self._outwait(kind)
+        number = self._history.add_case(case := workload.poison())
+        await self._arm(kind, seed=case.body["seed"], **({"phase": "decode"} if in_decode else {}))
+        if is_patient:
+            await self._client.send(number, "poison", "stream", POISON_LANE)
+        else:
+            await self._send_impatiently(number)
         await self._client.send(number, "retry", "whole", POISON_LANE)
         await self._subject.ask("DELETE", "/admin/faults")
         return {kind: _PER_POISON}
+
+    async def _send_impatiently(self, case: int) -> None:
+        """Give up after about one or two faults and send it again, until it gets an answer."""
+        chance = random.Random(f"impatience {self._history.seed} {case}")
+        for _ in range(_PER_POISON[1]):
+            before, began_at = await self._when(bool, "/status"), self._subject.now()
+            sending = asyncio.create_task(self._client.send(case, "poison", "impatient", POISON_LANE))
+            try:
+                await self._noticed(before, "poison", unless=sending.done)
+                await asyncio.wait([sending], timeout=chance.random() * (self._subject.now() - began_at))
+            finally:
+                sending.cancel()
+            await asyncio.wait([sending])
+            if not sending.cancelled():
+                return
 
     async def _damage(self, workload: Workload) -> Causes:
         """A busy engine runs its canary only before it blames a request, so it is given one to blame."""
@@ -113,6 +173,7 @@ class Nemesis:
         return await self._poison(workload, FaultKind.NAN) | {FaultKind.CANARY: (0, 1)}
 
     async def _signal_engine(self, number: signal.Signals) -> Causes:
+        await self._outwait(_KIND_OF_SIGNAL[number])
         status = await self._when(_is_whole, "the engines to be ready")
         pids = [pid for engine in status["engines"] for pid in engine["pids"]]
         if not self._signal(self._random.choice(pids), number):
@@ -121,6 +182,8 @@ class Nemesis:
         return {_KIND_OF_SIGNAL[number]: _ONCE}
 
     async def _kill_twice(self) -> Causes:
+        await self._outwait(FaultKind.KILLED)
+        await self._outwait(FaultKind.ABORT)
         before = await self._when(_is_whole, "the engines to be ready")
         await self._inject(FaultKind.ABORT)
         status = await self._when(lambda status: bool(_pids(status) - _pids(before)), "a new engine")
@@ -130,6 +193,7 @@ class Nemesis:
         return {FaultKind.ABORT: _ONCE, FaultKind.KILLED: _ONCE}
 
     async def _kill_guard(self) -> Causes:
+        await self._outwait(_KILL_GUARD)
         status = await self._when(lambda status: bool(status["guard_pids"]), "a guard worker")
         self._signal(self._random.choice(status["guard_pids"]), signal.SIGKILL)
         return {}
@@ -153,9 +217,12 @@ class Nemesis:
                 return True
         return False
 
-    async def _noticed(self, before: dict[str, Any], kind: FaultKind) -> None:
+    async def _noticed(
+        self, before: dict[str, Any], cause: str, unless: Callable[[], bool] = lambda: False
+    ) -> None:
         await self._when(
-            lambda status: status["totals"]["faults"] > before["totals"]["faults"], f"a fault ({kind})"
+            lambda status: status["totals"]["faults"] > before["totals"]["faults"] or unless(),
+            f"a fault ({cause})",
         )
 
     async def _when(self, holds: Callable[[dict[str, Any]], bool], what: str) -> dict[str, Any]:
@@ -168,6 +235,14 @@ class Nemesis:
 
 def _is_whole(status: dict[str, Any]) -> bool:
     return all(engine["state"] == "ready" for engine in status["engines"])
+
+
+def _is_at_rest(status: dict[str, Any]) -> bool:
+    return _is_whole(status) and not status["load"]["running"]
+
+
+def _num_restarts(status: dict[str, Any]) -> int:
+    return sum(engine["restarts"] for engine in status["engines"])
 
 
 def _pids(status: dict[str, Any]) -> set[int]:

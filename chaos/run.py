@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import random
+import json
 import signal
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,16 +11,16 @@ import psutil
 
 from .client import Client
 from .differences import differences
-from .history import History, Manner, Sample
+from .history import History, Sample
 from .nemesis import Nemesis
 from .subject import Mishap, Subject
-from .workload import Workload
+from .users import Users
+from .workload import TEXT, Model, Workload
 
 _SAMPLE_S = 0.25
 _REFERENCE_SHARE = 0.1  # of the duration
 _MAX_CASES = 200
 _MAX_PROBES = 64
-_MANNERS: tuple[Manner, ...] = ("stream",) * 6 + ("whole", "whole", "slow", "hang_up")
 _SETTLED_SAMPLES = 3
 # Logits that are recomputed differ by less than this.
 _TIE_IN_FLOAT32, _TIE_IN_HALF_PRECISION = 0.002, 0.25
@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     duration_s: float
     num_users: int
     patience_s: float  # the longest that anything is waited for
+    num_rounds: int = 0  # the faults go on past the duration until each has been dealt so often
 
 
 class Run:
@@ -50,7 +51,7 @@ class Run:
             await self._nemesis.spoil_start()
             status = await self._settle()
             history.ready_at = subject.now()
-            workload = Workload(history.seed, has_images=status["accepts_images"])
+            workload = Workload(history.seed, await self._describe_model(status))
             await self._learn(workload)
             await self._settle()
             history.before = await subject.census()
@@ -64,6 +65,15 @@ class Run:
         finally:
             sampler.cancel()
 
+    async def _describe_model(self, status: dict[str, Any]) -> Model:
+        code, body = await self._subject.ask(
+            "POST", "/tokenize", {"prompt": TEXT, "add_special_tokens": False}
+        )
+        if code != 200:
+            raise Mishap(f"/tokenize said {code}: {body}")
+        answer = json.loads(body)
+        return Model(status["accepts_images"], answer["max_model_len"], answer["tokens"])
+
     async def _learn(self, workload: Workload) -> None:
         self._phase = "learning the undisturbed answers"
         cases, stop_at = self._history.cases, self._subject.now() + _REFERENCE_SHARE * self._plan.duration_s
@@ -72,29 +82,20 @@ class Run:
                 len(cases) >= workload.num_kinds and self._subject.now() > stop_at
             ):
                 return
-            cases.append(case)
-            await self._client.send(len(cases) - 1, "reference", "whole", 0)
+            await self._client.send(self._history.add_case(case), "reference", "whole", 0)
 
     async def _storm(self, workload: Workload) -> None:
         self._phase = "breaking it under load"
-        num_cases, is_over = len(self._history.cases), False
-
-        async def use(lane: int) -> None:
-            chance = random.Random(f"user {self._history.seed} {lane}")
-            while not is_over:
-                # Some prompts are found in the prefix cache, and some are not.
-                salt = chance.choice(["", f"{chance.random()}"])
-                await self._client.send(
-                    chance.randrange(num_cases), "load", chance.choice(_MANNERS), lane, cache_salt=salt
-                )
-
-        users = asyncio.gather(*map(use, range(self._plan.num_users)))
+        users = Users(self._history, self._client, self._plan.num_users)
+        load = asyncio.create_task(users.run())
         try:
-            await self._nemesis.run(workload, self._subject.now() + self._plan.duration_s)
-            is_over, self._phase = True, "letting it heal"
-            await users
+            stop_at = self._subject.now() + self._plan.duration_s
+            await self._nemesis.run(workload, users, stop_at, self._plan.num_rounds)
+            self._phase = "letting it heal"
+            users.stop()
+            await load
         finally:
-            users.cancel()
+            load.cancel()
 
     async def _probe_ties(self, status: dict[str, Any]) -> None:
         """If a difference is a near-tie, the least nudge turns the undisturbed answer into the other."""
@@ -163,10 +164,27 @@ class Run:
                     num_restarts=sum(engine["restarts"] for engine in engines),
                     gateway_bytes=_resident_bytes(subject.gateway.pid),
                     launcher_bytes=_resident_bytes(status.get("launcher_pid")),
+                    is_idle=_is_idle(status),
                 )
             )
             num_faults = status["totals"]["faults"] if status else 0
             self._show(f"{self._phase}: {len(history.attempts)} requests, {num_faults} faults")
+
+
+def _is_idle(status: dict[str, Any]) -> bool:
+    """A process that waits for a core is not idle, and nor is a server that waits for its guard workers."""
+    if not status or status["load"]["running"] or not status["guard_pids"]:
+        return False
+    if any(engine["state"] != "ready" for engine in status["engines"]):
+        return False
+    pids = [pid for engine in status["engines"] for pid in engine["pids"]]
+    return not any(map(_wants_a_core, [*pids, *status["guard_pids"], status["launcher_pid"]]))
+
+
+def _wants_a_core(pid: int | None) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return bool(pid) and psutil.Process(pid).status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+    return False
 
 
 def _resident_bytes(pid: int | None) -> int:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import statistics
 import subprocess
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -99,13 +100,10 @@ class Subject:
         engine_pids = [pid for engine in status["engines"] for pid in engine["pids"]]
         known = {status["launcher_pid"], *status["guard_pids"], *engine_pids}
         present = {process.pid for process in self._descendants()}
-        num_connections = sum(
-            each.laddr[1] == self._port for each in self.gateway.net_connections("tcp") if each.laddr
-        )
+        # A connection may close between the two counts, so one reading could be off by one.
+        num_descriptors = statistics.median_low(self._count_descriptors() for _ in range(3))
         return Census(
-            num_descriptors=self.gateway.num_fds()
-            - num_connections
-            - _DESCRIPTORS_PER_CHILD * len(present & known),
+            num_descriptors=num_descriptors - _DESCRIPTORS_PER_CHILD * len(present & known),
             stray_processes=sorted(present - known),
             metrics={
                 _series(sample.name, sample.labels): sample.value
@@ -132,6 +130,11 @@ class Subject:
     @property
     def _port(self) -> int:
         return int(self.url.rpartition(":")[2])
+
+    def _count_descriptors(self) -> int:
+        """The gateway's, but for its callers' connections."""
+        ports = [each.laddr[1] for each in self.gateway.net_connections("tcp") if each.laddr]
+        return self.gateway.num_fds() - ports.count(self._port)
 
     def _descendants(self) -> list[psutil.Process]:
         try:

@@ -1,11 +1,11 @@
-"""The seeded requests: text, images, schemas, tools, several choices, and some that must be refused."""
+"""The seeded requests: text, images, schemas, tools, choices, long prompts, and some that must be refused."""
 
 import base64
 import io
 import itertools
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
@@ -14,7 +14,10 @@ from .history import Case
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 POISON_SEEDS = 2**40  # and above; ordinary cases have lower ones
 
+_LONG_PROMPT_TOKENS = (1100, 1300)  # three steps of a CPU engine
+_POISON_TOKENS = 64  # each replay yields a token, and replays alone must not finish a poison request
 _WORDS = ("boat", "keel", "storm", "crew", "harbour", "wave", "rope", "tide", "lantern", "café", "海", "⛵")
+TEXT = " ".join(_WORDS)
 _VESSEL = {
     "type": "object",
     "properties": {
@@ -41,11 +44,29 @@ _MISTAKES: dict[str, dict[str, object]] = {
 }
 
 
+class Model(NamedTuple):
+    """What the workload must know of the model that is served."""
+
+    has_images: bool
+    max_model_len: int
+    word_ids: list[int]  # the tokens of `TEXT`
+
+
 class Workload:
-    def __init__(self, seed: int, *, has_images: bool) -> None:
+    def __init__(self, seed: int, model: Model) -> None:
         self._random = random.Random(f"workload {seed}")
-        self._makers = [self._text, self._schema, self._choices, self._tool, self._bad, self._completion]
-        if has_images:
+        self._model = model
+        self._shared_seed = self._random.randrange(POISON_SEEDS)
+        self._makers = [
+            self._text,
+            self._schema,
+            self._choices,
+            self._tool,
+            self._bad,
+            self._completion,
+            self._long,
+        ]
+        if model.has_images:
             self._makers.insert(1, self._image)
         self._poison_seeds = itertools.count(POISON_SEEDS)
 
@@ -59,9 +80,27 @@ class Workload:
 
     def poison(self) -> Case:
         """Harmless, until a fault is tied to its seed."""
-        return Case(
-            "poison", CHAT, self._chat(self._sentence(), seed=next(self._poison_seeds)), "request_quarantined"
+        case = self._random.choice([self._plain, self._plain, self._long])()
+        fields = {"seed": next(self._poison_seeds), "max_tokens": _POISON_TOKENS, "ignore_eos": True}
+        return Case("poison", case.route, case.body | fields, "request_quarantined")
+
+    def evaluation(self, num_prompts: int) -> list[Case]:
+        """Different prompts with one seed, as an evaluation sends them. None is ever sent again."""
+        seed = self._random.randrange(POISON_SEEDS)
+        return [
+            Case("evaluation", CHAT, self._chat(f"{number}. {self._sentence()}", seed=seed))
+            for number in range(num_prompts)
+        ]
+
+    def _plain(self) -> Case:
+        return Case("text", CHAT, self._chat(self._sentence()))
+
+    def _long(self) -> Case:
+        room = max(1, self._model.max_model_len - _POISON_TOKENS)
+        prompt = self._random.choices(
+            self._model.word_ids, k=min(self._random.randint(*_LONG_PROMPT_TOKENS), room)
         )
+        return Case("long", COMPLETIONS, self._sampling() | {"prompt": prompt})
 
     def _text(self) -> Case:
         return Case("text", CHAT, self._chat(self._sentence(), **self._random.choice(_EXTRAS)))
@@ -102,7 +141,7 @@ class Workload:
 
     def _sampling(self) -> dict[str, Any]:
         return {
-            "seed": self._random.randrange(POISON_SEEDS),
+            "seed": self._random.choice([self._shared_seed, self._random.randrange(POISON_SEEDS)]),
             "temperature": self._random.choice([0, 0.7, 1]),
             "top_k": self._random.choice([0, 20]),
             "top_p": 1,  # a tie at the edge of the nucleus could not be verified from outside

@@ -50,7 +50,7 @@ def run(namespace: argparse.Namespace) -> int:
         raise StartupError(f"{folder} cannot be made ({error.strerror}); pass another --out.") from None
     print(f"Seed {seed}: {namespace.duration:g} s of faults against {settings.model}", flush=True)
     history = History(model=settings.model, seed=seed)
-    plan = Plan(namespace.duration, namespace.users, namespace.patience)
+    plan = Plan(namespace.duration, namespace.users, namespace.patience, namespace.rounds)
     values = msgspec.structs.asdict(settings)
     changed = {name: value for name, value in values.items() if value != FIELDS[name].default}
     with tempfile.TemporaryDirectory() as scratch:

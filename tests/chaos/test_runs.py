@@ -21,13 +21,28 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def passed(folder):
-    return chaos(folder, checkpoint("idefics3"), 1, 45, "--speculative-model", "[ngram]")
+    return chaos(
+        folder,
+        checkpoint("idefics3"),
+        1,
+        10,
+        "--rounds",
+        1,
+        "--hang-timeout",
+        0.5,
+        "--speculative-model",
+        "[ngram]",
+    )
 
 
 def test_a_run_with_every_fast_path_on_keeps_every_promise(passed, folder):
     assert num_faults(passed) >= 30
     assert passed.after.metrics["vllm:prefix_cache_hits_total"] > 0
     assert passed.after.metrics["vllm:spec_decode_num_accepted_tokens_total"] > 0
+    assert any(
+        attempt.manner == "impatient" and attempt.endings == ["hung up"] for attempt in passed.attempts
+    )
+    assert max(attempt.usage[0] for attempt in passed.attempts if attempt.usage) > 1024
     page = (folder / "timeline.html").read_text()
     assert page.count("<line ") >= len(passed.blows) - 1
     assert "http" not in page
@@ -74,6 +89,17 @@ def acquit_poison(history):
     next(attempt for attempt in history.attempts if attempt.purpose == "poison").endings = ["done"]
 
 
+def prolong_convictions(history):
+    history.blows = [msgspec.structs.replace(each, num_restarts=61) for each in history.blows]
+
+
+def forget_a_request(history):
+    forgotten = finished(history)
+    forgotten.heard_at, forgotten.ended_at = [], history.draining_at
+    history.blows = [each for each in history.blows if "hang" not in each.causes]
+    change_samples(history, 0, is_idle=True)
+
+
 def leak_memory(history):
     history.samples = [
         msgspec.structs.replace(each, gateway_bytes=each.gateway_bytes + int(each.at * 5e6))
@@ -103,6 +129,8 @@ SPOILERS = {
         lambda h: setattr(finished(h), "endings", ["request_quarantined"]),
         acquit_poison,
     ],
+    "poison is convicted soon": [prolong_convictions],
+    "harmless callers make progress": [forget_a_request],
     "health tells the truth": [
         lambda h: change_sample(h, live=0),
         lambda h: change_sample(h, health=503),
