@@ -111,7 +111,12 @@ def _memory_table(blueprint: Blueprint, footprint: Footprint) -> Table:
 
 
 def _what_fits(blueprint: Blueprint, footprint: Footprint) -> list[str]:
-    capacity, length = footprint.capacity, blueprint.limits.max_model_len
+    capacity = footprint.capacity
+    # An empty cache would leave an automatic length of 0.
+    length = (
+        blueprint.settings.limits_within(blueprint.limits, capacity).max_model_len
+        or blueprint.limits.max_model_len
+    )
     token_bytes, image_row_bytes = bytes_per_slot(blueprint)
     lines = [
         f"The cache holds {capacity.num_tokens} tokens, at {size_text(token_bytes)} each.",

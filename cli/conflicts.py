@@ -1,13 +1,17 @@
 """Settings that do not suit the model, the machine or each other, each with the change that cures it."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
+from ..contract.errors import shown
+from ..contract.settings import AUTO
 from ..engine.blueprint import Architecture, Blueprint
 from ..engine.footprint import Footprint
 from ..guards.loading import load_tokenizer
+from ..guards.template import RESERVED_VARIABLES, find_template
 from .cures import can_start, find_cure, tensor_parallel_sizes
 
 
@@ -17,7 +21,7 @@ class Conflict(NamedTuple):
 
 
 def find_conflicts(blueprint: Blueprint) -> list[Conflict]:
-    checks = [_ranks, _context, _draft, _precision, _step_budget, _image_context]
+    checks = [_ranks, _context, _draft, _precision, _step_budget, _image_context, _template_variables]
     if blueprint.gpus is not None:
         checks += [_cards, _memory]
     return [conflict for check in checks for conflict in check(blueprint)]
@@ -104,6 +108,24 @@ def _image_context(blueprint: Blueprint) -> Iterator[Conflict]:
         )
 
 
+def _template_variables(blueprint: Blueprint) -> Iterator[Conflict]:
+    settings, target = blueprint.settings, blueprint.target
+    if not settings.default_chat_template_kwargs:
+        return
+    tokenizer = load_tokenizer(target.folder, settings)
+    source = find_template(
+        target.folder, tokenizer, settings.chat_template, has_processor=bool(target.vision)
+    )
+    for name in settings.default_chat_template_kwargs:
+        subject = f"--default-chat-template-kwargs sets {shown(name)}"
+        if name in RESERVED_VARIABLES:
+            yield Conflict(f"{subject}, which each request gives for itself; remove it.")
+        elif not re.search(rf"\b{re.escape(name)}\b", source or ""):
+            yield Conflict(
+                f"{subject}, which the chat template never reads; check its spelling.", is_fatal=False
+            )
+
+
 def _cards(blueprint: Blueprint) -> Iterator[Conflict]:
     assert blueprint.gpus is not None
     needed, present = blueprint.num_local_ranks, len(blueprint.gpus.memory_bytes)
@@ -124,7 +146,7 @@ def _memory(blueprint: Blueprint) -> Iterator[Conflict]:
     elif not can_start(footprint):
         is_given = blueprint.settings.kv_cache_memory_bytes is not None
         problem = f"{'--kv-cache-memory-bytes' if is_given else f'The {memory}'} leaves no room for a cache"
-    elif (num_tokens := footprint.capacity.num_tokens) < length:
+    elif (num_tokens := footprint.capacity.num_tokens) < length and blueprint.settings.max_model_len != AUTO:
         problem = (
             f"The cache holds {num_tokens} tokens of the {length} that a request may have, "
             "so longer ones will be refused"

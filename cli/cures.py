@@ -26,7 +26,8 @@ def can_start(footprint: Footprint) -> bool:
 def fits(blueprint: Blueprint) -> bool:
     """Whether it starts, with room for a request of full length."""
     footprint = Footprint.of(blueprint)
-    return can_start(footprint) and footprint.capacity.num_tokens >= blueprint.limits.max_model_len
+    limits = blueprint.settings.limits_within(blueprint.limits, footprint.capacity)
+    return can_start(footprint) and footprint.capacity.num_tokens >= limits.max_model_len
 
 
 def tensor_parallel_sizes(blueprint: Blueprint) -> list[int]:

@@ -14,7 +14,12 @@ _SHORT_FLAGS = {
     "data_parallel_size": ["-dp"],
     "pipeline_parallel_size": ["-pp"],
     "quantization": ["-q"],
-    "compilation_config": ["-O"],
+    "compilation_config": ["-cc", "-O"],
+    "attention_config": ["-ac"],
+    "speculative_config": ["-sc"],
+    "enable_expert_parallel": ["-ep"],
+    "decode_context_parallel_size": ["-dcp"],
+    "data_parallel_size_local": ["-dpl"],
 }
 _PLACEHOLDERS = {  # by the last word of a setting's name
     "bytes": "SIZE",
@@ -49,6 +54,10 @@ class Field(NamedTuple):
     def is_list(self) -> bool:
         return get_origin(self.kind) is tuple
 
+    @property
+    def is_object(self) -> bool:
+        return get_origin(self.kind) is dict
+
 
 def _fields() -> Iterator[Field]:
     defaults, kinds = Settings(), get_type_hints(Settings)
@@ -63,12 +72,30 @@ FIELDS = {field.name: field for field in _fields()}
 
 
 def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    head, dot, path = name.partition(".")
+    return "--" + head.replace("_", "-") + dot + path
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, known, 1)
-    return f"did you mean {close[0]}?" if close else "--help lists what there is."
+    """Only for a likely typo or abbreviation: a name that merely looks alike would do something else."""
+    typed = _bare(word)
+    names = {_bare(name): name for name in known}
+    allowed = 0 if len(typed) <= 3 else 2 if len(typed) < 12 else 3
+    typos = sorted((count, bare) for bare in names if (count := _num_differences(typed, bare)) <= allowed)
+    longer = [bare for bare in names if len(typed) > 3 and bare.startswith(typed)]
+    if typos or len(longer) == 1:
+        return f"did you mean {names[typos[0][1] if typos else longer[0]]}?"
+    return "--help lists what there is."
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"^selfright_|[-_]", "", name.lower())
+
+
+def _num_differences(one: str, other: str) -> int:
+    """A missing letter counts once. A wrong letter counts twice, as do two that changed places."""
+    blocks = difflib.SequenceMatcher(None, one, other).get_matching_blocks()
+    return len(one) + len(other) - 2 * sum(block.size for block in blocks)
 
 
 class Parser(argparse.ArgumentParser):
@@ -79,11 +106,15 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, arguments: Sequence[str]) -> argparse.Namespace:
         dashed = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), each) for each in arguments]
-        namespace, rest = self.parse_known_args(_fold_dotted(dashed))
-        flags = [each.partition("=")[0] for each in rest if each.startswith("-")]
+        others, members = self._split_dotted(dashed)
+        namespace, rest = self.parse_known_args(others)
+        vars(namespace).update(members)
+        flags = [re.split(r"[.=]", each)[0] for each in rest if each.startswith("-")]
         # What has one dash and is longer than a short flag may be a key.
         if flags := [each for each in flags if each.startswith("--") or len(each) <= len("-tp8")]:
-            self.error(f"there is no flag {flags[0]}; {suggestion(flags[0], self._option_string_actions)}")
+            actions = self._option_string_actions
+            working = [flag for flag, action in actions.items() if action.help != argparse.SUPPRESS]
+            self.error(f"there is no flag {flags[0]}; {suggestion(flags[0], working)}")
         if rest:
             # Not quoted, since it may be a key that has lost its flag.
             self.error(f"{len(rest)} argument(s) belong to no flag. Give one MODEL; a switch takes no value.")
@@ -92,18 +123,23 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}\n")
 
-
-def _fold_dotted(arguments: list[str]) -> list[str]:
-    """vLLM's `--limit-mm-per-prompt.image 2` becomes `--limit-mm-per-prompt=image=2`."""
-    members: dict[str, list[str]] = {}
-    others, remaining = [], iter(arguments)
-    for argument in remaining:
-        if match := re.fullmatch(r"(--[\w-]+)\.([\w.]+)(?:=(.*))?", argument):
-            flag, name, value = match.groups()
-            members.setdefault(flag, []).append(f"{name}={next(remaining, '') if value is None else value}")
-        else:
-            others.append(argument)
-    return others + [f"{flag}={','.join(pairs)}" for flag, pairs in members.items()]
+    def _split_dotted(self, arguments: list[str]) -> tuple[list[str], dict[str, str]]:
+        """Takes out vLLM's `-cc.mode=3` and `--limit-mm-per-prompt.image 2`, which argparse cannot read."""
+        others: list[str] = []
+        members: dict[str, str] = {}
+        remaining = iter(arguments)
+        for argument in remaining:
+            match = re.fullmatch(r"(-[\w-]+)\.([^=]+)(?:=(.*))?", argument, re.DOTALL)
+            if not match or match[1] not in self._option_string_actions:
+                others.append(argument)
+                continue
+            flag, path, value = match.groups()
+            if value is None and (value := next(remaining, "--")).startswith("--"):
+                self.error(f"{flag}.{path} needs a value.")
+            name = f"{self._option_string_actions[flag].dest}.{path}"
+            is_appended = path.endswith("+") and name in members
+            members[name] = f"{members[name]},{value}" if is_appended else value
+        return others, members
 
 
 def add_settings(parser: Parser) -> None:
@@ -117,12 +153,12 @@ def add_settings(parser: Parser) -> None:
     for field in FIELDS.values():
         groups[field.group].add_argument(*_spellings(field.name), help=describe(field), **_form(field))
     groups["speculation"].add_argument(
-        "--speculative-config",
+        *_spellings("speculative_config"),
         metavar="JSON",
         help='The flags above in one, such as {"method": "ngram", "num_speculative_tokens": 5}.',
     )
     for name in VLLM_SWITCHES:
-        parser.add_argument(flag_of(name), action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
+        parser.add_argument(*_spellings(name), action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
     for name in VLLM_VALUES:
         parser.add_argument(
             *_spellings(name), nargs="+" if name in VLLM_LISTS else None, help=argparse.SUPPRESS
@@ -154,6 +190,6 @@ def _form(field: Field) -> dict[str, Any]:
         return {"nargs": "?", "const": "true", "metavar": "TOKEN"}
     if choices := choices_of(field):
         return {"metavar": "{" + ",".join(choices) + "}"}
-    if get_origin(field.kind) is dict:
+    if field.is_object:
         return {"metavar": "JSON"}
     return {"metavar": placeholder or ("TEXT" if str in (field.kind, *get_args(field.kind)) else "N")}

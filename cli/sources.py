@@ -12,11 +12,12 @@ import yaml
 from ..contract.errors import StartupError, shown
 from ..contract.settings import Settings
 from .flags import FIELDS, flag_of, suggestion
-from .values import convert, unfold_speculative_config
-from .vllm_flags import VLLM_SWITCHES, VLLM_VALUES, notice_for
+from .values import convert, read_vllm_value, unfold_speculative_config, with_member
+from .vllm_flags import VLLM_OBJECTS, VLLM_SWITCHES, VLLM_VALUES, notice_for, our_settings_for
 
 _PREFIX = "SELFRIGHT_"
 _NAMES = (*FIELDS, "speculative_config", *VLLM_SWITCHES, *VLLM_VALUES)
+_OBJECTS = (*(name for name, field in FIELDS.items() if field.is_object), "speculative_config", *VLLM_OBJECTS)
 # Kubernetes makes such variables for every Service whose name begins with ours.
 _SERVICE_LINK = re.compile(r"\w*(_SERVICE_(HOST|PORT\w*)|_PORT_\d+_(TCP|UDP)\w*)=.*|\w*_PORT=(tcp|udp)://.*")
 _YAML_HINTS = {
@@ -41,21 +42,47 @@ def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> t
         _from_flags(flags),
     ]
     values = {}
-    for layer in layers:
+    for layer in map(_fold_members, layers):
         if folded := layer.pop("speculative_config", None):
             unfolded = unfold_speculative_config(folded.value, folded.origin)
             layer.update({name: Given(value, folded.origin) for name, value in unfolded.items()} | layer)
         for name, (value, origin) in layer.items():
             if name in FIELDS:
                 values[name] = convert(FIELDS[name], value, origin)
+                continue
+            value = read_vllm_value(name, value, origin)
+            if ours := our_settings_for(name, value):
+                values |= {each: ours[each] for each in ours.keys() - layer.keys()}
             else:
                 notices.append(notice_for(name, value))
     _refuse_swallowed_model(flags, has_model="model" in values)
     return msgspec.convert(values, Settings), notices
 
 
+def _is_known(name: str) -> bool:
+    """A name may have a path after it, as in `limit_mm_per_prompt.image`."""
+    return name.partition(".")[0] in _NAMES
+
+
+def _fold_members(layer: dict[str, Given]) -> dict[str, Given]:
+    """Puts each dotted name into its object, on top of what the same source gave for the whole."""
+    folded = {name: given for name, given in layer.items() if "." not in name}
+    for dotted, (value, origin) in layer.items():
+        name, is_dotted, path = dotted.partition(".")
+        if not is_dotted:
+            continue
+        if name not in _OBJECTS:
+            raise StartupError(f"{flag_of(name)} is no JSON object, so drop the dot and what follows it.")
+        whole = folded.get(name, Given({}, origin))
+        try:
+            folded[name] = Given(with_member(whole.value, path, value), whole.origin)
+        except ValueError as error:
+            raise StartupError(f"{origin} cannot be set: {error}.") from None
+    return folded
+
+
 def _from_flags(flags: Mapping[str, Any]) -> dict[str, Given]:
-    layer = {name: Given(value, flag_of(name)) for name, value in flags.items() if name in _NAMES}
+    layer = {name: Given(value, flag_of(name)) for name, value in flags.items() if _is_known(name)}
     if (model := flags.get("model_argument")) is not None:
         if model.lower() in ("true", "false"):
             raise StartupError(
@@ -79,7 +106,7 @@ def _from_environment(environment: Mapping[str, str], notices: list[str]) -> dic
             or _SERVICE_LINK.fullmatch(f"{variable}={value}")
         ):
             continue
-        if name not in _NAMES:
+        if not _is_known(name):
             known = [_PREFIX + each.upper() for each in FIELDS]
             notices.append(f"{variable} is no setting; {suggestion(variable, known)}")
         elif value:
@@ -90,12 +117,13 @@ def _from_environment(environment: Mapping[str, str], notices: list[str]) -> dic
 def _from_file(path: Path, notices: list[str]) -> dict[str, Given]:
     layer = {}
     for key, value in _read_yaml(path).items():
-        name = key.lstrip("-").replace("-", "_")
-        if name not in _NAMES:
+        head, dot, members = key.lstrip("-").partition(".")
+        name = head.replace("-", "_") + dot + members
+        if not _is_known(name):
             known = [each.replace("_", "-") for each in FIELDS]
-            word = re.split(r"[\s:=]", key)[0]  # the rest may be a value, and so a key
+            word = re.split(r"[\s:=.]", key)[0]  # the rest may be a value, and so a key
             raise StartupError(f"{path} sets {shown(word)}, which is no setting; {suggestion(word, known)}")
-        if value not in ("", "null", "~"):
+        if dot or value not in ("", "null", "~"):
             layer[name] = Given(value, f"{key} in {path}")
         elif name == "api_key":  # YAML reads a key that begins with #, ! or & as nothing
             raise StartupError(f"{key} in {path} is empty; put the key in quotes, or remove the line.")

@@ -3,16 +3,18 @@
 import json
 import re
 from decimal import Decimal
-from typing import Any, get_args, get_origin
+from typing import Any, get_args
 
 import msgspec
 
 from ..contract.errors import StartupError, shown
-from ..contract.settings import NGRAM, SECRETS
+from ..contract.settings import AUTO, NGRAM, SECRETS
 from .flags import Field, choices_of
+from .vllm_flags import VLLM_SWITCHES
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([kKmMgGtT])(i?)([bB]?)")
-_SWITCH_WORDS = {"yes": True, "on": True, "no": False, "off": False}
+_SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_WORDS = _SWITCH_WORDS | {"null": None}
 _PLAIN_TYPES = {
     "int": "a whole number",
     "float": "a number",
@@ -29,6 +31,10 @@ _SPECULATIVE_NAMES = {
     "max_model_len": "speculative_max_model_len",
     "disable_by_batch_size": "speculative_disable_by_batch_size",
 }
+
+
+class Typed(dict[str, Any]):
+    """An object whose scalars have their types, so that its strings stay strings."""
 
 
 def convert(field: Field, value: Any, origin: str) -> Any:
@@ -78,10 +84,43 @@ def unfold_speculative_config(value: Any, origin: str) -> dict[str, Any]:
     return {_SPECULATIVE_NAMES[name]: each for name, each in config.items()}
 
 
+def read_vllm_value(name: str, value: Any, origin: str) -> Any:
+    """The value of a flag that is only vLLM's, read as far as it takes to judge it."""
+    try:
+        if name in VLLM_SWITCHES:
+            return msgspec.convert(_read_switch(value), bool, strict=False)
+        return _read_object(value) if name == "structured_outputs_config" else value
+    except (ValueError, msgspec.ValidationError) as error:
+        raise StartupError(f"{origin} is {shown(value)}: {_in_plain_words(str(error))}.") from None
+
+
+def with_member(whole: Any, path: str, value: Any) -> Typed:
+    """An object with one more member. As in vLLM, `a.b` nests, and `a+` adds items to a list."""
+    document = _read_object(whole)
+    *parents, last = path.split(".")
+    inner: Any = document
+    for name in parents:
+        inner = inner.setdefault(name, {})
+        if not isinstance(inner, dict):
+            raise ValueError(f"{shown(name)} has a value, and so cannot have members")
+    if last.endswith("+"):
+        items = inner.setdefault(last.removesuffix("+"), [])
+        if not isinstance(items, list):
+            raise ValueError(f"{shown(last)} adds to a list, and there is another value")
+        items += _typed(value.split(",") if isinstance(value, str) else value)
+    else:
+        inner[last] = _typed(value)
+    return Typed(document)
+
+
 def _read(field: Field, value: Any) -> Any:
     if field.is_list:
         return _read_list(field, value)
-    if get_origin(field.kind) is dict:
+    if field.name == "limit_mm_per_prompt":
+        # vLLM also takes {"count": 2, "width": 512}, whose sizes only guide its memory profiling.
+        limits = _read_object(value).items()
+        return {kind: each.get("count", each) if isinstance(each, dict) else each for kind, each in limits}
+    if field.is_object:
         return _read_object(value)
     if field.kind == str | None and value == [NGRAM.strip("[]")]:  # YAML reads [ngram] as a list
         return NGRAM
@@ -90,8 +129,14 @@ def _read(field: Field, value: Any) -> Any:
     if field.name == "hf_token":  # vLLM's true asks for the saved login, which is the default here
         return None if value.lower() == "true" else value.strip()
     if field.kind is bool:
-        return _SWITCH_WORDS.get(value.strip().lower(), value.strip())
+        return _read_switch(value)
+    if field.name == "max_model_len" and value.strip().lower() == "auto":
+        return AUTO
     return read_size(value) if int in (field.kind, *get_args(field.kind)) else value
+
+
+def _read_switch(value: Any) -> Any:
+    return _SWITCH_WORDS.get(value.strip().lower(), value.strip()) if isinstance(value, str) else value
 
 
 def _read_list(field: Field, value: Any) -> Any:
@@ -107,9 +152,16 @@ def _read_list(field: Field, value: Any) -> Any:
 
 
 def _read_object(value: Any) -> dict[str, Any]:
-    """JSON, `a=1,b=2`, or a YAML mapping whose scalars are still text."""
+    """JSON, `a=1,b.c=2`, or a YAML mapping whose scalars are still text."""
     if isinstance(value, str) and "=" in value and not value.lstrip().startswith("{"):
-        value = {name.strip(): each for name, _, each in (pair.partition("=") for pair in value.split(","))}
+        pairs, value = value.split(","), Typed()
+        for pair in pairs:
+            path, is_pair, member = pair.partition("=")
+            if not is_pair:
+                raise ValueError("a comma separates NAME=VALUE pairs; use JSON for a value that holds one")
+            value = with_member(value, path.strip(), member.strip())
+    if isinstance(value, Typed):
+        return dict(value)
     document = _read_json(value) if isinstance(value, str) else _typed(value)
     if not isinstance(document, dict):
         raise ValueError("expected a JSON object")
@@ -122,7 +174,7 @@ def _typed(value: Any) -> Any:
     if isinstance(value, list):
         return [_typed(item) for item in value]
     try:
-        return json.loads(value.lower())
+        return _WORDS[value.lower()] if value.lower() in _WORDS else json.loads(value)
     except ValueError:
         return value
 
@@ -141,5 +193,7 @@ def _check(name: str, value: Any) -> None:
         raise ValueError("a key must not be empty, nor begin or end with a space")
     if name == "hf_token" and value is not None and not re.fullmatch(r"[!-~]+", value):
         raise ValueError("a token is one word of ASCII")  # an HTTP library's own complaint would quote it
+    if name == "max_model_len" and value == 0:
+        raise ValueError("expected a whole number >= 1, or auto")
     if name == "limit_mm_per_prompt" and any(count for kind, count in value.items() if kind != "image"):
         raise ValueError("only image can be limited, and no other kind is served")

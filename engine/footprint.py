@@ -106,8 +106,7 @@ def _rank(blueprint: Blueprint, capacity: Capacity, rank: int) -> RankBytes:
         return follower
     return follower._replace(
         embeddings=_embedding_bytes(blueprint, target),
-        tower=target.counts.tower_matrices * _matrix_itemsize(blueprint, target)
-        + target.counts.tower_rest * blueprint.dtype.itemsize,
+        tower=_tower_bytes(blueprint, target) if blueprint.takes_images else 0,
         draft=_draft_bytes(blueprint, draft) if draft else 0,
     )
 
@@ -127,6 +126,11 @@ def _embedding_bytes(blueprint: Blueprint, model: Architecture) -> int:
     if blueprint.device == "cpu":
         return counts.embeddings * model.stored_dtype.itemsize + head
     return counts.embeddings * blueprint.dtype.itemsize + (0 if counts.is_tied else head)
+
+
+def _tower_bytes(blueprint: Blueprint, model: Architecture) -> int:
+    matrices = model.counts.tower_matrices * _matrix_itemsize(blueprint, model)
+    return matrices + model.counts.tower_rest * blueprint.dtype.itemsize
 
 
 def _draft_bytes(blueprint: Blueprint, draft: Architecture) -> int:

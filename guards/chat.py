@@ -88,7 +88,9 @@ class ChatGuard:
         try:
             return self.template.render(
                 self.codec.defuse(turns),
-                self.codec.defuse(_variables(request, self.template)),
+                self.settings.default_chat_template_kwargs
+                | self.codec.defuse(_variables(request, self.template)),
+                self.settings.chat_template_content_format,
                 tools=self.codec.defuse(tools),
                 add_generation_prompt=request.add_generation_prompt is not False
                 and not request.continue_final_message,

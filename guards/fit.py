@@ -36,7 +36,8 @@ def fit_reply(
             "This model's maximum context length is",
             "or start with a larger --max-model-len",
         ),
-        (capacity.num_tokens, "The whole cache holds", _MORE_CACHE),
+        # Clients recognise the error by these words, so both cases have them.
+        (capacity.num_tokens, "With its cache, this model's maximum context length is", _MORE_CACHE),
     ):
         if length + needed > limit:
             in_images = sum(span.length for span in prompt.spans)

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from ..contract.errors import HTTP_STATUS, Code
+from ..contract.settings import ALL
 from .api import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeChat, TokenizeText
 
 _POSTS: dict[str, tuple[str, list[type[BaseModel]]]] = {
@@ -25,6 +26,11 @@ _OPEN_GETS = {
     "/health": "The same as /health/ready",
     "/metrics": "Prometheus metrics",
 }
+_LOGPROB_COUNTS = (
+    ("ChatRequest", "top_logprobs"),
+    ("CompletionRequest", "logprobs"),
+    ("CompletionRequest", "prompt_logprobs"),
+)
 
 
 class ErrorDetail(BaseModel):
@@ -43,6 +49,11 @@ def describe_api(max_logprobs: int = 20) -> dict[str, Any]:
     references, definitions = models_json_schema(
         [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
     )
+
+    if max_logprobs != ALL:
+        for model_name, field in _LOGPROB_COUNTS:
+            schema = definitions["$defs"][model_name]["properties"][field]
+            schema.get("anyOf", [schema])[0].update(minimum=0, maximum=max_logprobs)
 
     def json_of(*choices: type[BaseModel]) -> dict[str, Any]:
         return {

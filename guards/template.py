@@ -20,7 +20,7 @@ _TURNS_AROUND = {  # the roles before and after each role in a short, legal conv
     "assistant": (["user"], ["user"]),
     "tool": (["user", "assistant"], []),
 }
-_RESERVED_VARIABLES = {"messages", *inspect.signature(render_jinja_template).parameters} - {"documents"}
+RESERVED_VARIABLES = {"messages", *inspect.signature(render_jinja_template).parameters} - {"documents"}
 
 
 def find_template(folder: Path, tokenizer: Any, override: str | None, *, has_processor: bool) -> str | None:
@@ -47,12 +47,16 @@ class ChatTemplate:
         self._takes_text = {role for role in _TURNS_AROUND if self._understands(role, _PROBE)}
         self._takes_parts = {role for role in _TURNS_AROUND if self._understands(role, parts)}
 
-    def render(self, turns: list[Turn], variables: dict[str, Any], **options: Any) -> str:
+    def render(
+        self, turns: list[Turn], variables: dict[str, Any], content_format: str = "auto", /, **options: Any
+    ) -> str:
         """Each turn's content is a list of parts. Raises whatever the template raises."""
-        if reserved := sorted(variables.keys() & _RESERVED_VARIABLES):
+        if reserved := sorted(variables.keys() & RESERVED_VARIABLES):
             message = f"chat_template_kwargs cannot set {reserved[0]}; use the request's own field."
             raise Refusal(Code.INVALID_VALUE, message, "chat_template_kwargs")
-        shaped = [{**turn, "content": self._shape(turn["role"], turn["content"])} for turn in turns]
+        shaped = [
+            {**turn, "content": self._shape(turn["role"], turn["content"], content_format)} for turn in turns
+        ]
         return self._render(shaped, **{**variables, **options})
 
     def plain_example(self) -> str:
@@ -69,13 +73,17 @@ class ChatTemplate:
         variables = {**self._special_tokens, **variables}
         return str(render_jinja_template([turns], chat_template=self.source, **variables)[0][0])
 
-    def _shape(self, role: str, parts: list[dict[str, str]]) -> str | list[dict[str, str]]:
-        if any(part["type"] != "text" for part in parts):
+    def _shape(
+        self, role: str, parts: list[dict[str, str]], content_format: str
+    ) -> str | list[dict[str, str]]:
+        if content_format == "openai" or any(part["type"] != "text" for part in parts):
             return parts
+        text = "\n".join(part["text"] for part in parts)
+        if content_format == "string":
+            return text
         if role == "user" and role in self._takes_parts and len(parts) > 1:
             return parts
         # For the other roles, some templates read only the first part.
-        text = "\n".join(part["text"] for part in parts)
         needs_parts = role in self._takes_parts and role not in self._takes_text
         return [{"type": "text", "text": text}] if needs_parts else text
 

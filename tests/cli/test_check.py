@@ -265,6 +265,36 @@ def test_architectures_are_refused_by_name(check, refusal_of_serve, tmp_path, na
     assert check(folder) == (1, f"selfright check: {refusal_of_serve(folder)}\n")
 
 
+def test_an_automatic_length_is_the_models_or_the_caches(check, llama_90b):
+    assert "of the full 16384 tokens" in check(checkpoint("llama"), "--max-model-len", "auto").text
+    report = check(llama_90b, "--gpu-memory", "32GiB", "-tp", 8, "--max-model-len", "auto")
+    held = int(re.search(r"The cache holds (\d+) tokens", report.text)[1])
+    assert held < 131072
+    assert f"of the full {held} tokens that fit at once: 1" in report.text
+    assert (report.exit_code, "will be refused" in report.text) == (0, False)
+    assert check(llama_90b, "--gpu-memory", "40GiB", "--max-model-len", -1).cure == [
+        "--tensor-parallel-size",
+        "8",
+    ]
+
+
+def test_a_language_model_alone_needs_no_memory_for_images(check, llama_90b):
+    flags = [llama_90b, "--gpu-memory", "40GiB", "-tp", 8]
+    whole, alone = check(*flags), check(*flags, "--language-model-only")
+    assert "vision tower" not in alone.text
+    assert alone.sizes("Cache: tokens") > whole.sizes("Cache: tokens") + whole.sizes("Weights: vision tower")
+
+
+def test_template_variables_that_would_do_nothing(check):
+    flag = "--default-chat-template-kwargs"
+    (warning,) = check(checkpoint("qwen3"), flag, "enable_thinking=false,enable_thinkng=false").said(
+        "Warning"
+    )
+    assert "'enable_thinkng', which the chat template never reads" in warning
+    (error,) = check(checkpoint("qwen3"), flag, "messages=[]").said("Error")
+    assert "'messages', which each request gives" in error
+
+
 def test_a_template_that_would_stop_serve_is_an_error(check):
     report = check(checkpoint("llama"), "--chat-template", "{% if %}")
     assert report.exit_code == 1

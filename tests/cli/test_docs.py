@@ -9,7 +9,7 @@ import pytest
 from selfright.cli.flags import FIELDS, choices_of, flag_of
 from selfright.cli.main import parser_for
 from selfright.cli.sources import read_settings
-from selfright.cli.vllm_flags import VLLM_SWITCHES, VLLM_VALUES, notice_for
+from selfright.cli.vllm_flags import VLLM_SWITCHES, VLLM_VALUES, notice_for, our_settings_for
 from selfright.contract.errors import StartupError
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -45,14 +45,17 @@ def test_vllm_flags_are_listed_by_what_happens_to_them():
         section = FROM_VLLM.split(f"### {heading}\n")[1].split("\n#")[0]
         return flags_in(section) - set(map(flag_of, FIELDS))
 
-    ignored, refused = set(), set()
+    renamed, ignored, refused = set(), set(), set()
     for name in (*VLLM_SWITCHES, *VLLM_VALUES):
+        if any(our_settings_for(name, value) for value in (True, False, "error")):
+            renamed.add(flag_of(name))
+            continue
         try:
             notice_for(name, "anything")
             ignored.add(flag_of(name))
         except StartupError:
             refused.add(flag_of(name))
-    assert (listed("Ignored"), listed("Refused")) == (ignored, refused)
+    assert (listed("Renamed"), listed("Ignored"), listed("Refused")) == (renamed, ignored, refused)
 
 
 @pytest.mark.parametrize("page", ["configuration", "from-vllm", "monitoring"])

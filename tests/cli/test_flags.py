@@ -88,6 +88,39 @@ def read(line):
             },
             [],
         ),
+        (
+            "org/model --max-model-len auto --language-model-only --hf-token hf_abc --max-logprobs -1 "
+            """--default-chat-template-kwargs '{"enable_thinking": false}' --reasoning-parser qwen3 """
+            "-cc.cudagraph_mode=PIECEWISE -cc.pass_config.fuse_norm_quant true -ac.backend FLASH_ATTN -ep",
+            {
+                "max_model_len": -1,
+                "language_model_only": True,
+                "hf_token": "hf_abc",
+                "max_logprobs": -1,
+                "default_chat_template_kwargs": {"enable_thinking": False},
+            },
+            ["--reasoning-parser", "--enable-expert-parallel", "--compilation-config", "--attention-config"],
+        ),
+        (
+            "org/model --max-model-len -1 --hf-token -sc.method=ngram -O.level=3 "
+            "--limit-mm-per-prompt.image.count 3 --limit-mm-per-prompt.image.width 512 "
+            """--mm-processor-kwargs '{"a": "no"}' --mm-processor-kwargs.size.longest_edge 512 """
+            "--default-chat-template-kwargs.persona 'Ada, a=b' --default-chat-template-kwargs.tags+ A,B "
+            "--default-chat-template-kwargs.tags+ C --structured-outputs-config.backend xgrammar",
+            {
+                "max_model_len": -1,
+                "speculative_model": "[ngram]",
+                "limit_mm_per_prompt": {"image": 3},
+                "mm_processor_kwargs": {"a": "no", "size": {"longest_edge": 512}},
+                "default_chat_template_kwargs": {"persona": "Ada, a=b", "tags": ["A", "B", "C"]},
+            },
+            ["--compilation-config", "--structured-outputs-config"],
+        ),
+        ("org/model --no-enable-log-requests", {"disable_log_requests": True}, []),
+        ("org/model --disable-uvicorn-access-log", {"disable_log_requests": True}, []),
+        ("org/model --uvicorn-log-level warning --no-disable-log-requests", {}, []),
+        ("org/model --uvicorn-log-level info --no-enable-lora", {}, ["--uvicorn-log-level", "--enable-lora"]),
+        ("org/model --worker-use-ray", {"distributed_executor_backend": "ray"}, []),
     ],
 )
 def test_vllm_lines(line, expected, ignored):
@@ -103,6 +136,16 @@ def test_vllm_lines(line, expected, ignored):
         ("--enable-lora", "--enable-lora is not supported: merge"),
         ("--load-format dummy", "--load-format is not supported"),
         ("--ssl-cert-reqs 2", "--ssl-cert-reqs is not supported"),
+        ("--num-gpu-blocks-override 100", "use --kv-cache-memory-bytes"),
+        ("--reasoning-parser openai_gptoss", "--reasoning-parser is not supported"),
+        ("--guided-decoding-backend xgrammar:disable-any-whitespace", "send such options"),
+        ("--structured-outputs-config.disable_any_whitespace true", "'disable_any_whitespace' in --struc"),
+        ("""--structured-outputs-config '{"reasoning_parser": "granite"}'""", "only a thought in <think>"),
+        ("--hf-overrides.rope_scaling.factor 4", "--hf-overrides is not supported"),
+        ("--no-enable-mm-embeds", "--no-enable-mm-embeds is not supported"),
+        ("--port.number 1", "--port is no JSON object"),
+        ("-cc.a 1 -cc.a.b 2", "'a' has a value, and so cannot have members"),
+        ("--hf-token org/model", "give MODEL before it"),
         ("a/b --model c/d", "given twice"),
         ("''", "MODEL is '': a name must not be empty"),
         ("--enforce-eager false", "A switch takes no value"),
@@ -123,6 +166,9 @@ def test_a_line_that_would_serve_something_else_is_refused(line, message):
         ("serve --api_kye secret", "did you mean --api-key?"),
         ("serve org/model secret", "belong to no flag"),
         ("serve org/model --api-key one -secret", "belong to no flag"),
+        ("serve --hf-tokn=secret", "did you mean --hf-token?"),
+        ("serve --limit-mm-per-promt.image 2", "did you mean --limit-mm-per-prompt?"),
+        ("serve --limit-mm-per-prompt.image --port 1", "--limit-mm-per-prompt.image needs a value"),
         ("serve --zzz", "--help lists what there is"),
     ],
 )
@@ -132,6 +178,32 @@ def test_a_mistake_gets_one_line_which_quotes_no_key(line, message, capsys):
     [said] = capsys.readouterr().err.splitlines()
     assert message in said
     assert "secret" not in said
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("--prot", "--port"),
+        ("--tp", "-tp"),
+        ("--max-model-length", "--max-model-len"),
+        ("--gpu-memory-utilisation", "--gpu-memory-utilization"),
+        ("--tensor-parallel", "--tensor-parallel-size"),
+        # Typos of flags that would be refused or ignored.
+        ("--quantisation", None),
+        ("--swap-spce", None),
+        # Flags of vLLM that only look like ours.
+        ("--data-parallel-rank", None),
+        ("--ssl-ciphers", None),
+        ("--allowed-methods", None),
+        ("--code-revision", None),
+        ("--max-num-scheduled-tokens", None),
+        ("-dpa", None),
+    ],
+)
+def test_only_a_likely_typo_of_a_flag_that_works_gets_a_suggestion(typed, meant, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["serve", typed])
+    assert re.findall(r"did you mean (.*)\?", capsys.readouterr().err) == ([meant] if meant else [])
 
 
 def test_version_and_a_mistyped_command(capsys):

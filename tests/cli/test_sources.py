@@ -55,6 +55,34 @@ def test_a_config_file(read, content):
     assert notices == ["--swap-space is vLLM's and has no effect here"]
 
 
+def test_vllm_forms_in_the_file_and_in_variables(read):
+    file = """\
+max-model-len: auto
+max-logprobs: -1
+language-model-only: true
+hf-token: true
+default-chat-template-kwargs:
+  enable_thinking: no
+default-chat-template-kwargs.style.tone: Dry
+enable-lora: no
+"""
+    variables = {
+        "SELFRIGHT_MAX_MODEL_LEN": "-1",
+        "SELFRIGHT_MAX_LOGPROBS": "-1",
+        "SELFRIGHT_LANGUAGE_MODEL_ONLY": "1",
+        "SELFRIGHT_DEFAULT_CHAT_TEMPLATE_KWARGS": "enable_thinking=False, style.tone=Dry",
+        "SELFRIGHT_ENABLE_LORA": "0",
+    }
+    expected = Settings(
+        max_model_len=-1,
+        max_logprobs=-1,
+        language_model_only=True,
+        default_chat_template_kwargs={"enable_thinking": False, "style": {"tone": "Dry"}},
+    )
+    notices = ["--enable-lora is vLLM's and has no effect here"]
+    assert read(file=file) == read(**variables) == (expected, notices)
+
+
 def test_a_flag_beats_a_variable_which_beats_the_file(read):
     file = "port: 1\nseed: 1\nmax-num-seqs: 1\nenforce-eager: true\nmodel: a/file\n"
     variables = {"SELFRIGHT_PORT": "2", "SELFRIGHT_SEED": "2", "SELFRIGHT_MAX_NUM_SEQS": ""}
