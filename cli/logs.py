@@ -3,34 +3,52 @@
 import logging
 import os
 import sys
+import traceback
 
 import structlog
 from aiohttp.http import HttpProcessingError
 from structlog.typing import EventDict
 
+from .log_writer import LogWriter
 
-def configure_logs() -> None:
-    processors: list[structlog.typing.Processor] = [structlog.processors.add_log_level]
+
+def configure_logs() -> LogWriter:
+    processors: list[structlog.typing.Processor] = [structlog.processors.add_log_level, _without_messages]
     if sys.stderr.isatty():
         console = structlog.dev.ConsoleRenderer(
             colors=not os.environ.get("NO_COLOR"),
             pad_event_to=18,
             pad_level=False,
             sort_keys=False,
-            exception_formatter=structlog.dev.plain_traceback,  # which shows no local values
         )
         processors += [structlog.processors.TimeStamper("%H:%M:%S", utc=False), _for_terminal, console]
     else:
-        stamp = structlog.processors.TimeStamper("iso")
-        processors += [stamp, structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
-    structlog.configure(processors, logger_factory=lambda: _Stderr(), cache_logger_on_first_use=True)
+        processors += [structlog.processors.TimeStamper("iso"), structlog.processors.JSONRenderer()]
+    writer = LogWriter()
+    structlog.configure(processors, logger_factory=lambda: writer, cache_logger_on_first_use=True)
     logging.basicConfig(level=logging.WARNING, handlers=[_Forwarder()], force=True)
     logging.captureWarnings(True)
+    return writer
+
+
+def _without_messages(logger: object, method: str, record: EventDict) -> EventDict:
+    """An exception is logged as its frames and its type, since its message may quote a prompt."""
+    given = record.pop("exc_info", None)
+    if error := sys.exception() if given is True else given:
+        record["exception"] = _traceback_of(error)
+    return record
+
+
+def _traceback_of(error: BaseException) -> str:
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    reason = f": {os.strerror(error.errno)}" if isinstance(error, OSError) and error.errno else ""
+    members = error.exceptions[:1] if isinstance(error, BaseExceptionGroup) else ()
+    return "\n".join([f"{frames}{type(error).__name__}{reason}", *map(_traceback_of, members)])
 
 
 def _for_terminal(logger: object, method: str, record: EventDict) -> EventDict:
-    """A caller's text cannot drive the terminal, and an engine's last words get a line each."""
-    last_output = record.pop("last_output", None)
+    """A caller's text cannot drive the terminal. A traceback or an engine's output keeps its lines."""
+    last_output = record.pop("last_output", None) or record.pop("exception", "").splitlines()
     record = {name: _printable(value) if isinstance(value, str) else value for name, value in record.items()}
     if last_output:
         record["stack"] = "\n".join(f"    | {_printable(line)}" for line in last_output)
@@ -39,22 +57,6 @@ def _for_terminal(logger: object, method: str, record: EventDict) -> EventDict:
 
 def _printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
-class _Stderr:
-    """A log that has gone, such as a closed pipe, must not take requests with it."""
-
-    def __init__(self) -> None:
-        # A progress bar or a ^C may have left the cursor in the middle of a line.
-        self._line_start = "\r\x1b[J" if sys.stderr.isatty() else ""
-
-    def info(self, line: str) -> None:
-        try:
-            sys.stderr.write(f"{self._line_start}{line}\n")
-        except (OSError, ValueError):
-            return
-
-    warning = error = exception = info
 
 
 class _Forwarder(logging.Handler):
@@ -66,4 +68,6 @@ class _Forwarder(logging.Handler):
             # Its message quotes the request, which may hold a key.
             log.warning("malformed HTTP request", kind=type(error).__name__)
         else:
-            log.warning(record.getMessage(), source=record.name, exc_info=error or False)
+            # After its first line, asyncio's report of an exception quotes the exception's message.
+            message = record.getMessage().partition("\n")[0] if error else record.getMessage()
+            log.warning(message, source=record.name, exc_info=error)

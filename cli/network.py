@@ -1,57 +1,76 @@
 """The listening socket, with each way in which it can fail put in one sentence."""
 
-import asyncio
 import contextlib
 import errno
 import ipaddress
-import os
 import resource
 import socket
 import ssl
-from collections.abc import Callable
+from typing import Any
 
 from ..contract.errors import StartupError
 from ..contract.settings import Settings
+from ..gateway.connections import Connections
 
 _BACKLOG = 4096
 _WANTED_DESCRIPTORS = 65536
-_RESERVED_SHARE = 1 / 8  # of descriptors, without which no engine could be restarted
+
+Address = tuple[Any, ...]  # a host and a port, and two more numbers in IPv6
 
 
-def listen(settings: Settings) -> socket.socket:
-    _allow_many_connections()
+class Port:
+    """A port that is this server's alone. It accepts from the start until the end of the drain."""
+
+    def __init__(self, listener: socket.socket) -> None:
+        self.listener = listener
+
+    def attach(self, connections: Connections) -> None:
+        self._connections = connections
+        self.accept()
+
+    def accept(self) -> None:
+        self._connections.accept(self.listener)
+
+    async def hand_over(self) -> None:
+        """Comes before the drain."""
+
+    def leave_to_others(self) -> None:
+        """Comes when this server can serve no more."""
+
+    def close(self) -> None:
+        self._connections.stop_accepting()
+        self.listener.close()
+
+
+def address_of(settings: Settings) -> tuple[socket.AddressFamily, Address]:
     host, port = settings.host or "0.0.0.0", settings.port
     try:
         addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-        family, *_, address = min(addresses, key=lambda entry: entry[0] != socket.AF_INET)
-        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::")
     except (OSError, ValueError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise StartupError(f"Port {port} is taken; stop what uses it, or pass another --port.") from None
-        raise StartupError(f"Cannot listen on {host}:{port} ({error}); correct --host or --port.") from None
+        raise _cannot_listen(settings, error) from None
+    family, *_, address = min(addresses, key=lambda entry: entry[0] != socket.AF_INET)
+    return family, address
 
 
-async def accept(
-    listener: socket.socket, serve: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None
-) -> asyncio.Server:
-    def greet() -> asyncio.Protocol:
-        return serve() if _has_spare_descriptors(listener) else _TurnedAway()
-
-    return await asyncio.get_running_loop().create_server(greet, sock=listener, ssl=tls, backlog=_BACKLOG)
-
-
-class _TurnedAway(asyncio.Protocol):
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        transport.close()
-
-
-def _has_spare_descriptors(listener: socket.socket) -> bool:
-    """A new descriptor gets the lowest free number, which so tells how many are in use."""
+def listen(settings: Settings) -> socket.socket:
+    family, address = address_of(settings)
     try:
-        os.close(lowest_free := os.dup(listener.fileno()))
-    except OSError:
-        return False
-    return lowest_free < (1 - _RESERVED_SHARE) * resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        is_dual = settings.host == "::"
+        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=is_dual)
+    except (OSError, ValueError) as error:
+        raise _cannot_listen(settings, error) from None
+
+
+def _cannot_listen(settings: Settings, error: Exception) -> StartupError:
+    host, port = settings.host or "0.0.0.0", settings.port
+    if getattr(error, "errno", None) != errno.EADDRINUSE:
+        return StartupError(f"Cannot listen on {host}:{port} ({error}); correct --host or --port.")
+    if settings.hand_over_port:
+        return StartupError(
+            f"Port {port} is taken, and its holder does not hand it over. That takes a server of the same "
+            "user, with the same --host and with --hand-over-port. Stop it, or pass another --port."
+        )
+    return StartupError(f"Port {port} is taken; stop what uses it, or pass another --port.")
 
 
 def tls_context(settings: Settings) -> ssl.SSLContext | None:
@@ -80,7 +99,7 @@ def url_of(listener: socket.socket, *, has_tls: bool) -> str:
     return f"{'https' if has_tls else 'http'}://{host}:{port}"
 
 
-def _allow_many_connections() -> None:
+def allow_many_connections() -> None:
     """The usual soft limit of 1,024 descriptors is less than the queue holds."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(_WANTED_DESCRIPTORS, hard)

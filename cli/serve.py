@@ -2,12 +2,14 @@
 
 import argparse
 import asyncio
+import contextlib
 import gc
 import json
 import os
 import signal
-import socket
 import sys
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import structlog
@@ -17,60 +19,69 @@ from aiohttp import web
 from ..contract.errors import StartupError
 from ..contract.settings import Settings
 from ..gateway.app import build_app
+from ..gateway.connections import Connections
 from ..gateway.service import Service
 from ..supervisor.recorder import Recorder
 from ..supervisor.supervisor import Supervisor
 from . import network
+from .hand_over import SharedPort
 from .hosts import place
+from .log_writer import LogWriter
 from .logs import configure_logs
+from .network import Port
 from .sources import read_settings
 
 _LAST_WORDS_S = 2.0  # for handlers to tell their callers that the server has gone
-_IDLE_CONNECTION_S = 630  # longer than load balancers keep theirs
 
 log = structlog.get_logger()
 
 
 def run(namespace: argparse.Namespace) -> int:
     settings, notices = read_settings(vars(namespace), os.environ)
-    configure_logs()
+    log_writer = configure_logs()
     for notice in notices:
         log.warning(notice)
+    network.allow_many_connections()
     try:
-        with network.listen(settings) as listener:
-            uvloop.run(_serve(settings, listener))
+        uvloop.run(_serve(settings, log_writer))
     except StartupError as error:
         if sys.stderr.isatty():
+            log_writer.flush()
             raise
         log.error("cannot serve", reason=str(error))
         return 1
     return 0
 
 
-async def _serve(settings: Settings, listener: socket.socket) -> None:
+async def _serve(settings: Settings, log_writer: LogWriter) -> None:
     tls = network.tls_context(settings)
+    port = SharedPort(settings) if settings.hand_over_port else Port(network.listen(settings))
     launcher, hosts = await place(settings)
     supervisor = Supervisor(hosts)
     if settings.incident_dir:
         supervisor.on_incident = Recorder(Path(settings.incident_dir), launcher, supervisor.injections).record
     service = Service(settings, launcher, supervisor)
-    runner = web.AppRunner(
-        build_app(service),
-        handler_cancellation=True,
-        access_log=None,
-        keepalive_timeout=_IDLE_CONNECTION_S,
-        shutdown_timeout=0.1,
-    )
+    service.metrics.registry.register(log_writer.dropped_lines)
+    connections = Connections(service.metrics)
+    runner = web.AppRunner(build_app(service, connections), handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
     assert runner.server is not None
-    door = await network.accept(listener, runner.server, tls)
-    url = network.url_of(listener, has_tls=tls is not None)
+    connections.serve_with(runner.server, tls)
+    url = network.url_of(port.listener, has_tls=tls is not None)
+    is_loopback = network.is_loopback(port.listener)
+    port.attach(connections)
 
-    stopping = asyncio.create_task(_stop_when_asked(service))
-    working = asyncio.create_task(_work(service, url))
+    def on_ready() -> None:
+        port.accept()
+        log.info("ready", url=url)
+        if sys.stderr.isatty():
+            log_writer.info(_welcome(settings, url))
+
+    stopping = asyncio.create_task(_stop_when_asked(service, port))
+    working = asyncio.create_task(_work(service, on_ready))
     await asyncio.sleep(0)  # the signal handlers are in place before the address is known
     log.info("listening", url=url, model=settings.model, pid=os.getpid())
-    if not settings.api_key and not network.is_loopback(listener):
+    if not settings.api_key and not is_loopback:
         log.warning("anyone who can reach this address can use the model; set --api-key", host=settings.host)
     try:
         await asyncio.wait([stopping, working], return_when=asyncio.FIRST_COMPLETED)
@@ -79,20 +90,21 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     finally:
         stopping.cancel()
         working.cancel()
+        port.leave_to_others()
         await asyncio.gather(service.drain(_LAST_WORDS_S), asyncio.wait([working]))
-        door.close()
+        port.close()
         await runner.cleanup()
         await service.close()
         await launcher.close()
     log.info("stopped")
 
 
-async def _work(service: Service, url: str) -> None:
+async def _work(service: Service, on_ready: Callable[[], None]) -> None:
     """Ends only by raising StartupError, or by being cancelled."""
     card = await service.launcher.start()
     for warning in card.warnings:
         log.warning(warning)
-    duties = (service.supervisor.run(), service.guards.run(), _open(service, url))
+    duties = (service.supervisor.run(), service.guards.run(), _open(service, on_ready))
     tasks = [asyncio.create_task(duty) for duty in duties]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
@@ -103,27 +115,40 @@ async def _work(service: Service, url: str) -> None:
     raise next(error for task in tasks if not task.cancelled() and (error := task.exception()))
 
 
-async def _open(service: Service, url: str) -> None:
+async def _open(service: Service, on_ready: Callable[[], None]) -> None:
     await service.guards.has_started.wait()
     await service.supervisor.has_started.wait()
     service.open(service.launcher.card)
     gc.freeze()  # what exists now stays for good, and would only lengthen each collection
-    log.info("ready", url=url)
-    if sys.stderr.isatty():
-        print(_welcome(service.settings, url), file=sys.stderr)
+    on_ready()
 
 
-async def _stop_when_asked(service: Service) -> None:
+async def _stop_when_asked(service: Service, port: Port) -> None:
     """The first SIGTERM or Ctrl-C drains. A second one does not wait."""
     loop, signals = asyncio.get_running_loop(), asyncio.Semaphore(0)
+
+    def on_signal(number: signal.Signals, act: Callable[[], None]) -> None:
+        log.info("signal received", signal=number.name)
+        act()
+
     for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, signals.release)
-    loop.add_signal_handler(signal.SIGHUP, service.supervisor.reload)
+        loop.add_signal_handler(number, on_signal, number, signals.release)
+    loop.add_signal_handler(signal.SIGHUP, on_signal, signal.SIGHUP, service.supervisor.reload)
     await signals.acquire()
+    waits = [asyncio.create_task(_drain(service, port)), asyncio.create_task(signals.acquire())]
+    await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    for wait in waits:
+        wait.cancel()
+
+
+async def _drain(service: Service, port: Port) -> None:
     timeout_s = service.settings.shutdown_timeout
     log.info("draining", requests=len(service.admission.holders), timeout_s=timeout_s)
-    waits = [asyncio.create_task(service.drain(timeout_s)), asyncio.create_task(signals.acquire())]
-    await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+    deadline = time.monotonic() + timeout_s
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            await port.hand_over()
+    await service.drain(max(0, deadline - time.monotonic()))
 
 
 def _welcome(settings: Settings, url: str) -> str:

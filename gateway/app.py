@@ -1,8 +1,7 @@
 """Every route. Those that only look at the server are answered here, and never wait behind other work."""
 
-import time
 from functools import partial
-from importlib.resources import files
+from importlib.metadata import version
 
 import msgspec
 from aiohttp import web
@@ -10,7 +9,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from ..contract.errors import Code, Refusal, shown
 from ..contract.faults import INJECTABLE_KINDS, Injection
-from . import status
+from . import page, status
+from .connections import Connections
 from .generation import Generation
 from .intake import read_body
 from .middleware import Doorkeeper
@@ -18,30 +18,35 @@ from .responses import json_response
 from .service import Service
 
 _SERVICE = web.AppKey("service", Service)
+_VERSION = version("selfright")
 
 
-def build_app(service: Service) -> web.Application:
+def build_app(service: Service, connections: Connections) -> web.Application:
     doorkeeper, generation = Doorkeeper(service), Generation(service)
-    app = web.Application(middlewares=[doorkeeper.handle])
+    app = web.Application(middlewares=[connections.track, doorkeeper.handle])
     app[_SERVICE] = service
-    app.on_response_prepare.append(doorkeeper.add_headers)
+    app.on_response_prepare.extend([doorkeeper.add_headers, connections.announce_close])
     app.add_routes(
         [
             web.post("/v1/chat/completions", partial(generation.generate, "chat")),
             web.post("/v1/completions", partial(generation.generate, "completions")),
             web.post("/tokenize", partial(generation.answer, "tokenize")),
             web.post("/detokenize", partial(generation.answer, "detokenize")),
-            web.get("/openapi.json", partial(generation.answer, "openapi")),
             web.get("/v1/models", _list_models),
             web.get("/v1/models/{name:.+}", _show_model),
             web.get("/health/live", _live),
             web.get("/health/ready", _ready),
             web.get("/health", _ready),
+            web.get("/ping", _ready),
+            web.post("/ping", _ready),
+            web.get("/version", _version),
             web.get("/metrics", _metrics),
             web.get("/status", _status),
-            web.get("/", _page),
+            *page.routes(service),
         ]
     )
+    if not service.settings.disable_fastapi_docs:
+        app.add_routes([web.get("/openapi.json", partial(generation.answer, "openapi"))])
     if service.settings.enable_fault_injection:
         app.add_routes([web.post("/admin/faults", _inject), web.delete("/admin/faults", _disarm)])
     return app
@@ -56,6 +61,10 @@ async def _ready(request: web.Request) -> web.Response:
     return json_response({"state": state}, 200 if state in ("ready", "recovering") else 503)
 
 
+async def _version(request: web.Request) -> web.Response:
+    return json_response({"version": _VERSION})
+
+
 async def _metrics(request: web.Request) -> web.Response:
     body = generate_latest(request.app[_SERVICE].metrics.registry)
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
@@ -63,12 +72,6 @@ async def _metrics(request: web.Request) -> web.Response:
 
 async def _status(request: web.Request) -> web.Response:
     return json_response(status.describe(request.app[_SERVICE]))
-
-
-async def _page(request: web.Request) -> web.Response:
-    return web.Response(
-        text=files(__package__).joinpath("status.html").read_text("utf-8"), content_type="text/html"
-    )
 
 
 async def _list_models(request: web.Request) -> web.Response:
@@ -85,9 +88,10 @@ async def _show_model(request: web.Request) -> web.Response:
 
 
 async def _models(service: Service) -> dict[str, dict[str, object]]:
-    async with service.queueing(time.monotonic()):
-        await service.wait_until_open()
-    facts = {"created": int(service.started_at), "max_model_len": service.card.limits.max_model_len}
+    await service.wait_until_open()
+    assert service.supervisor.baseline is not None
+    limits = service.settings.limits_within(service.card.limits, service.supervisor.baseline.capacity)
+    facts = {"created": int(service.started_at), "max_model_len": limits.max_model_len}
     return {
         name: {"id": name, "object": "model", "owned_by": "selfright", **facts}
         for name in service.settings.model_names

@@ -10,11 +10,13 @@ from ..contract.faults import FaultKind
 from ..supervisor.supervisor import Supervisor
 from .admission import Admission
 
-# These three have vLLM's edges too: a quantile over a fleet of both servers is wrong if they differ.
+# These have vLLM's edges too: a quantile over a fleet of both servers is wrong if they differ.
 _LONG_WAITS_S = (0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
 _FIRST_TOKEN_S = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, *_LONG_WAITS_S, 160, 640, 2560)
 _INTER_TOKEN_S = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, *_LONG_WAITS_S)
 _REQUEST_S = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+_TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+
 _RECOVERY_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 
 
@@ -35,15 +37,24 @@ class Metrics:
         def counter(name: str, about: str) -> Counter:
             return Counter(name, about, ["model_name"], registry=registry).labels(model_name)
 
+        def histogram(name: str, about: str, edges: tuple[float, ...]) -> Histogram:
+            return Histogram(name, about, ["model_name"], registry=registry, buckets=edges).labels(model_name)
+
         def seconds(name: str, about: str, edges: tuple[float, ...]) -> Histogram:
-            family = Histogram(f"{name}_seconds", about, ["model_name"], registry=registry, buckets=edges)
-            return family.labels(model_name)
+            return histogram(f"{name}_seconds", about, edges)
 
         self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens of requests that got an answer.")
         self.generation_tokens = counter("vllm:generation_tokens", "Tokens given to callers.")
         self.first_token = seconds("vllm:time_to_first_token", "Arrival to first token.", _FIRST_TOKEN_S)
         self.inter_token = seconds("vllm:inter_token_latency", "Between a choice's outputs.", _INTER_TOKEN_S)
         self.latency = seconds("vllm:e2e_request_latency", "Arrival to last token.", _REQUEST_S)
+        self.queue_time = seconds("vllm:request_queue_time", "Checked to first step.", _REQUEST_S)
+        self.prefill_time = seconds("vllm:request_prefill_time", "First step to first token.", _REQUEST_S)
+        self.decode_time = seconds("vllm:request_decode_time", "First token to last token.", _REQUEST_S)
+        about = "A request's decode time for each token after the first."
+        self.time_per_token = seconds("vllm:request_time_per_output_token", about, _INTER_TOKEN_S)
+        self.prompt_length = histogram("vllm:request_prompt_tokens", "Tokens in a prompt.", _TOKENS)
+        self.reply_length = histogram("vllm:request_generation_tokens", "Tokens in a reply.", _TOKENS)
         labels = ["model_name", "finished_reason"]
         self.successes = Counter("vllm:request_success", "Choices that finished.", labels, registry=registry)
         self._by_reason = {reason: self.successes.labels(model_name, reason) for reason in ("stop", "length")}
@@ -54,6 +65,13 @@ class Metrics:
         about = "From a fault until its engine works again."
         recovery = Histogram("selfright_recovery_seconds", about, registry=registry, buckets=_RECOVERY_S)
         supervisor.incidents.on_recovery = recovery.observe
+        about = "From a reply's last token before a fault to its next."
+        pause = Histogram("selfright_stream_pause_seconds", about, registry=registry, buckets=_RECOVERY_S)
+        supervisor.on_pause = pause.observe
+        about = "Connections that the server closed for waiting too long, or for lack of descriptors."
+        dropped = Counter("selfright_connections_dropped", about, ["reason"], registry=registry)
+        reasons = ("silent", "idle", "displaced", "full")
+        self.dropped_connections = {reason: dropped.labels(reason) for reason in reasons}
         ProcessCollector(registry=registry)
         registry.register(self)
 
@@ -103,6 +121,9 @@ class Metrics:
             yield family
         usage = len(self._admission.holders) / max(1, self._admission.num_slots)
         yield gauge("selfright_queue_usage_ratio", "The share of request slots that are taken.", usage)
+        held, limit = self._admission.num_bytes, self._admission.max_bytes
+        yield gauge("selfright_gateway_memory_bytes", "What the requests in the gateway hold.", held)
+        yield gauge("selfright_gateway_memory_limit_bytes", "What they may hold in all.", limit)
 
     def _cache_size(self) -> Iterator[Metric]:
         """Inference gateways turn the cache's usage into free tokens with these two labels."""
@@ -131,5 +152,8 @@ class Metrics:
         yield faults
         yield CounterMetricFamily(
             "selfright_requests_resumed", "Requests replayed after a fault.", totals.resumed
+        )
+        yield CounterMetricFamily(
+            "selfright_recomputed_tokens", "Tokens that an engine computed again.", totals.recomputed_tokens
         )
         yield CounterMetricFamily("selfright_requests_quarantined", "Requests convicted.", totals.quarantined)

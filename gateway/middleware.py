@@ -1,4 +1,4 @@
-"""What every request passes on its way in and out: an id, CORS, the key, and one shape for errors."""
+"""What every request passes on its way in and out: an id, CORS, the key, one shape for errors, the log."""
 
 import asyncio
 import contextlib
@@ -7,13 +7,15 @@ import re
 import time
 import uuid
 
-import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ..contract.errors import Code, Problem, Refusal, shown
+from . import page
 from .events import EventStream
+from .phases import Phases
 from .reply import Reply
+from .request_log import RequestRecord
 from .responses import error_document, error_response
 from .service import Service
 
@@ -21,17 +23,16 @@ REQUEST_ID = web.RequestKey("request_id", str)
 HEADERS = web.RequestKey("headers", dict[str, str])  # for the response, whichever it turns out to be
 REPLY = web.RequestKey("reply", Reply)
 STREAM = web.RequestKey("stream", EventStream)
+_RECORD = web.RequestKey("record", RequestRecord)
 
-_OPEN_PATHS = {"/", "/health", "/health/live", "/health/ready", "/metrics"}
+_OPEN_PATHS = {"/health", "/health/live", "/health/ready", "/metrics", "/ping", "/version", *page.PATHS}
 _SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
-
-log = structlog.get_logger()
 
 
 class Doorkeeper:
     def __init__(self, service: Service) -> None:
         self._metrics = service.metrics
-        self._logs_requests = not service.settings.disable_log_requests
+        self._logs_errors_only = service.settings.disable_log_requests
         self._keys = [_as_bytes(key) for key in service.settings.api_key]
         self._origins = service.settings.allowed_origins
 
@@ -42,49 +43,61 @@ class Doorkeeper:
         request[HEADERS] = {"X-Request-Id": request_id} | self._cors_headers(request)
         if request.method == "OPTIONS" and "Access-Control-Allow-Origin" in request[HEADERS]:
             return _preflight(request)
+        record = request[_RECORD] = RequestRecord(request_id, request.method, request.path, request.remote)
         try:
-            self._authenticate(request)
-            response = await handler(request)
-            if reply := request.get(REPLY):
-                self._note_success(request_id, reply)
+            response = await self._answer(request, handler, record)
+            record.status = response.status
             return response
-        except Refusal as refusal:
-            problem = refusal.problem
-        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
-            problem = _routing_problem(request, error)
-        except (asyncio.CancelledError, ConnectionError) as error:
-            if self._logs_requests:
-                log.info("caller hung up", request_id=request_id)
-            raise asyncio.CancelledError from error
-        except Exception:
-            log.exception("request failed", request_id=request_id)
-            problem = Problem(Code.INTERNAL_ERROR, f"The server failed; its log has request {request_id}.")
-        return await self._refuse(request, problem)
+        finally:
+            record.write(request.get(REPLY), errors_only=self._logs_errors_only)
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(request.get(HEADERS, {}))
+        if record := request.get(_RECORD):
+            record.status = response.status
 
-    def _note_success(self, request_id: str, reply: Reply) -> None:
-        duration_s = time.monotonic() - reply.arrived_at
-        self._metrics.latency.observe(duration_s)
-        if self._logs_requests:
-            log.info(
-                "request finished",
-                request_id=request_id,
-                prompt_tokens=reply.num_prompt_tokens,
-                completion_tokens=reply.num_completion_tokens,
-                first_token_s=round(reply.first_token_s or 0, 3),
-                duration_s=round(duration_s, 3),
-            )
+    async def _answer(
+        self, request: web.Request, handler: Handler, record: RequestRecord
+    ) -> web.StreamResponse:
+        try:
+            record.key = self._authenticate(request)
+            response = await handler(request)
+            if reply := request.get(REPLY):
+                self._measure(reply)
+            return response
+        except Refusal as refusal:
+            record.problem = refusal.problem
+        except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
+            record.problem = _routing_problem(request, error)
+        except (asyncio.CancelledError, ConnectionError) as error:
+            record.has_hung_up = True
+            raise asyncio.CancelledError from error
+        except Exception as error:
+            message = f"The server failed; its log has request {record.request_id}."
+            record.problem, record.bug = Problem(Code.INTERNAL_ERROR, message), error
+        return await self._refuse(request, record.problem)
 
-    def _authenticate(self, request: web.Request) -> None:
+    def _measure(self, reply: Reply) -> None:
+        metrics, phases = self._metrics, Phases.of(reply.flight.timeline)
+        metrics.latency.observe(time.monotonic() - reply.arrived_at)
+        metrics.queue_time.observe(phases.queue_s)
+        metrics.prefill_time.observe(phases.prefill_s)
+        metrics.decode_time.observe(phases.decode_s)
+        metrics.prompt_length.observe(reply.num_prompt_tokens)
+        metrics.reply_length.observe(reply.num_completion_tokens)
+        if (num_decoded := max(choice.num_tokens for choice in reply.choices) - 1) > 0:
+            metrics.time_per_token.observe(phases.decode_s / num_decoded)
+
+    def _authenticate(self, request: web.Request) -> int | None:
+        """The place of the caller's key in --api-key, from 1."""
         if not self._keys or request.path in _OPEN_PATHS:
-            return
+            return None
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")
         matches = [hmac.compare_digest(_as_bytes(given.strip()), key) for key in self._keys]
         if scheme.lower() != "bearer" or not any(matches):
             message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY."
             raise Refusal(Code.INVALID_API_KEY, message)
+        return 1 + matches.index(True)
 
     def _cors_headers(self, request: web.Request) -> dict[str, str]:
         if not self._origins:
@@ -101,9 +114,6 @@ class Doorkeeper:
 
     async def _refuse(self, request: web.Request, problem: Problem) -> web.StreamResponse:
         self._metrics.rejections[problem.code].inc()
-        if self._logs_requests:
-            # Not the message, which may quote the prompt.
-            log.info("request refused", request_id=request[REQUEST_ID], code=problem.code.value)
         stream: EventStream | None = request.get(STREAM)
         if stream is None or not stream.is_open:
             response = error_response(problem)

@@ -1,6 +1,7 @@
 """Keys, origins, routes and request ids."""
 
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import pytest
 
@@ -37,9 +38,15 @@ def test_a_route_needs_one_of_the_keys(mistral, method, route, status):
     assert send("Bearer first-secret").status_code == send("bearer second-secret").status_code == status
 
 
-@pytest.mark.parametrize("route", ["/", "/health", "/health/live", "/health/ready", "/metrics"])
+@pytest.mark.parametrize("route", ["/", "/health", "/health/live", "/health/ready", "/metrics", "/ping"])
 def test_probes_need_no_key(mistral, route):
     assert mistral.get(route, headers={"Authorization": None}).status_code == 200
+
+
+def test_version_and_ping_answer_as_in_vllm(mistral):
+    no_key = {"Authorization": None}
+    assert mistral.get("/version", headers=no_key).json() == {"version": version("selfright")}
+    assert mistral.post("/ping", headers=no_key).status_code == 200
 
 
 def test_a_listed_origin_may_call_from_a_browser(mistral):

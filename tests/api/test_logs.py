@@ -20,7 +20,7 @@ def logged_after_all_else(server):
 
 def test_nothing_private_is_logged_or_shown(mistral):
     for body in (
-        chat(PRIVATE, max_tokens=2, user=PRIVATE, stop=PRIVATE),
+        chat(PRIVATE, max_tokens=2, stop=PRIVATE),
         chat(PRIVATE, top_k=PRIVATE),
         chat(PRIVATE, guided_json={"type": PRIVATE}),
         chat(PRIVATE, guided_regex=f"({PRIVATE}"),

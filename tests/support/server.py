@@ -41,11 +41,11 @@ def is_gone(pid):
 class Server:
     """Use it in a `with`. `is_ready=False` returns as soon as the port is open."""
 
-    def __init__(self, model, *flags, env=None, is_ready=True, key=None):
+    def __init__(self, model, *flags, env=None, is_ready=True, key=None, port=0):
         # One thread, since tests run side by side and OpenMP's threads wait for each other by spinning.
         environment = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
         self.process = subprocess.Popen(
-            [SELFRIGHT, "serve", *map(str, [model, *flags]), "--port", "0"],
+            [SELFRIGHT, "serve", *map(str, [model, *flags]), "--port", str(port)],
             stderr=subprocess.PIPE,
             env=environment,
             cwd=tempfile.gettempdir(),
@@ -80,6 +80,10 @@ class Server:
         self.process.stderr.close()
         return exit_code
 
+    @property
+    def address(self):
+        return "127.0.0.1", int(self.url.rpartition(":")[2])
+
     def logged(self, event):
         records = [json.loads(line) for line in list(self.lines) if line.startswith("{")]
         return [record for record in records if record["event"] == event]
@@ -92,6 +96,14 @@ class Server:
             return records
 
         return wait_for(found, f"the log to say {event!r}")[0]
+
+    def records_of(self, request_id):
+        """The log's records of a request, once there is one."""
+
+        def found():
+            return [json.loads(line) for line in list(self.lines) if f'"request_id": "{request_id}"' in line]
+
+        return wait_for(found, f"the log to name {request_id}")
 
     def request(self, method, route, headers=None, **options):
         headers = ({"Authorization": f"Bearer {self.key}"} if self.key else {}) | (headers or {})
