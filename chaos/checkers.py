@@ -53,8 +53,9 @@ def only_poison_is_quarantined(history: History) -> Iterator[str]:
             for attempt in history.attempts
             if attempt.purpose == "evaluation" and blow.at <= attempt.began_at < blow.ended_at
         ]
-        # Both NaNs may meet one request while it is alone, and then it cannot be told from poison.
-        if [each for each in endings if each != ["done"]] not in ([], [[Code.REQUEST_QUARANTINED]]):
+        # A request that is alone when it meets its second NaN cannot be told from poison.
+        excused = [[Code.REQUEST_QUARANTINED]] if blow.num_met == 1 else []
+        if [each for each in endings if each != ["done"]] not in ([], excused):
             yield f"the requests that shared a seed at {blow.at} s ended with {endings}"
 
 

@@ -64,6 +64,7 @@ class Blow(msgspec.Struct, frozen=True):
     ended_at: float
     causes: dict[str, tuple[int, int]] = {}
     num_restarts: int = 0  # while it lasted
+    num_met: int = 0  # the requests that the latest fault had met when it ended
 
 
 class Sample(msgspec.Struct, frozen=True):

@@ -95,7 +95,8 @@ class Nemesis:
         causes = await blow()
         after = await self._subject.status()
         num_restarts = _num_restarts(after) - _num_restarts(before) if before and after else 0
-        self._history.blows.append(Blow(name, began_at, self._subject.now(), causes, num_restarts))
+        num_met = after["incidents"][-1]["num_requests"] if after.get("incidents") else 0
+        self._history.blows.append(Blow(name, began_at, self._subject.now(), causes, num_restarts, num_met))
 
     async def _arm(self, kind: FaultKind, **fields: object) -> Causes:
         code, body = await self._subject.ask("POST", "/admin/faults", {"kind": kind, **fields})

@@ -100,17 +100,20 @@ def test_a_caller_may_wait_for_a_busy_starved_or_hung_engine_but_not_for_an_idle
 
 
 @pytest.mark.parametrize(
-    ("endings", "is_wrong"),
+    ("endings", "num_met", "is_wrong"),
     [
-        (["done", "done", "done"], False),
-        (["done", QUARANTINED, "done"], False),
-        (["done", QUARANTINED, QUARANTINED], True),
-        (["done", "engine_unavailable", "done"], True),
+        (["done", "done", "done"], 3, False),
+        (["done", QUARANTINED, "done"], 1, False),
+        (["done", QUARANTINED, "done"], 3, True),
+        (["done", QUARANTINED, QUARANTINED], 1, True),
+        (["done", "engine_unavailable", "done"], 1, True),
     ],
 )
-def test_two_nans_must_not_convict_requests_for_sharing_a_seed(endings, is_wrong):
+def test_two_nans_must_not_convict_requests_for_sharing_a_seed(endings, num_met, is_wrong):
     attempts = [attempt("evaluation", "stream", ending) for ending in endings]
-    findings = list(only_poison_is_quarantined(history(*attempts, blows=[Blow(DOUBLE_NAN, 0, 1)])))
+    findings = list(
+        only_poison_is_quarantined(history(*attempts, blows=[Blow(DOUBLE_NAN, 0, 1, num_met=num_met)]))
+    )
     assert bool(findings) == is_wrong
 
 
