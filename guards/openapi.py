@@ -24,6 +24,8 @@ _OPEN_GETS = {
     "/health/live": "The gateway runs",
     "/health/ready": "A request sent now will be served promptly",
     "/health": "The same as /health/ready",
+    "/ping": "The same as /health/ready",
+    "/version": "The server's version",
     "/metrics": "Prometheus metrics",
 }
 _LOGPROB_COUNTS = (
