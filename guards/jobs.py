@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from ..contract.bounds import MAX_OUTPUT_BYTES, TOKEN_BYTES, score_bytes
 from ..contract.checks import Attempting, Check, Checked, Echo, ReplyOptions
 from ..contract.errors import Code, Refusal
 from ..contract.jobs import Job
@@ -17,6 +18,7 @@ from .api import ChatRequest, CompletionRequest, GenerationRequest
 from .body import unknown_fields
 from .codec import Codec
 from .images import Announce
+from .logprobs import fit_logprobs
 from .prompts import Prompt
 from .sampling import read_sampling, read_stop_token_ids
 from .structure import StructureGuard
@@ -25,6 +27,7 @@ from .structure.fields import ToolFields
 _GRAMMAR_TIMEOUT_S = 10
 _MAX_PROMPT_TOKENS_IN_ALL = 2**21
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
+_MAX_USER_LENGTH = 128
 _STRUCTURE_FIELDS = tuple(ToolFields.model_fields)
 
 
@@ -48,7 +51,11 @@ class JobMaker:
         is_chat = isinstance(request, ChatRequest)
         default_max_tokens = self.default_max_tokens if is_chat else _COMPLETION_MAX_TOKENS
         chat_text = prompts[0].text if is_chat else None
-        prompts = [fit.truncate(prompt, request, self.limits) for prompt in prompts]
+        limits = self.settings.limits_within(self.limits, task.capacity)
+        prompts = [fit.truncate(prompt, request, limits) for prompt in prompts]
+        options = fit_logprobs(
+            request, prompts, options, self.settings, limits, self.codec.vocabulary.num_logits
+        )
         reply_lengths = [self._fit(prompt, request, default_max_tokens, task) for prompt in prompts]
         if (
             total := request.n * sum(len(prompt.token_ids) for prompt in prompts)
@@ -87,6 +94,7 @@ class JobMaker:
             for prompt, max_tokens in zip(prompts, reply_lengths, strict=True)
             for choice_index in range(request.n)
         ]
+        _fit_output(request, jobs)
         options = msgspec.structs.replace(
             options,
             stream=request.stream,
@@ -103,6 +111,7 @@ class JobMaker:
             return_tokens_as_token_ids=request.return_tokens_as_token_ids,
             reply_format=structure.reply_format,
             expectation=structure.expectation,
+            user=request.user and request.user[:_MAX_USER_LENGTH],
         )
         return Checked(
             jobs, prompts[0].units, _fingerprint(jobs, given_seed), options, unknown_fields(request)
@@ -122,6 +131,21 @@ class JobMaker:
         if not self.settings.enable_chunked_prefill:
             fit.fit_one_step(prompt, self.limits)
         return max_tokens
+
+
+def _fit_output(request: GenerationRequest, jobs: list[Job]) -> None:
+    """Refuses now what would fail after minutes of work. A reply of no given length usually ends early."""
+    field = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
+    if getattr(request, field) is None:
+        return
+    num_tokens = sum(job.max_tokens for job in jobs)
+    num_bytes = num_tokens * (TOKEN_BYTES + score_bytes(jobs[0].num_top_logprobs))
+    if num_bytes > MAX_OUTPUT_BYTES:
+        message = (
+            f"The choices may have {num_tokens} tokens in all, which would take {num_bytes // 2**20} MiB, "
+            f"and the limit is {MAX_OUTPUT_BYTES // 2**20} MiB. Lower {field} or n, or ask for fewer logprobs."
+        )
+        raise Refusal(Code.REQUEST_TOO_LARGE, message, field)
 
 
 def _fingerprint(jobs: list[Job], given_seed: int | None) -> str:
