@@ -195,8 +195,12 @@ class Nemesis:
 
     async def _kill_guard(self) -> Causes:
         await self._outwait(_KILL_GUARD)
-        status = await self._when(lambda status: bool(status["guard_pids"]), "a guard worker")
-        self._signal(self._random.choice(status["guard_pids"]), signal.SIGKILL)
+        # Without a worker and without a launcher to start one, the server is right to say 503.
+        status = await self._when(lambda status: len(status["guard_pids"]) > 1, "a spare guard worker")
+        if self._signal(pid := self._random.choice(status["guard_pids"]), signal.SIGKILL):
+            await self._when(
+                lambda status: pid not in status["guard_pids"], "the worker's death to be noticed"
+            )
         return {}
 
     async def _kill_launcher(self) -> Causes:

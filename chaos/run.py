@@ -138,6 +138,8 @@ class Run:
             ):
                 return None
             await asyncio.sleep(_SAMPLE_S)
+            if _wants_a_core(status["launcher_pid"]):
+                seen.clear()  # it is still loading
             seen.append((status["engines"], status["guard_pids"], status["launcher_pid"], status["load"]))
             return status if seen[-_SETTLED_SAMPLES:] == seen[-1:] * _SETTLED_SAMPLES else None
 

@@ -76,8 +76,10 @@ def _settings(namespace: argparse.Namespace) -> Settings:
     for notice in notices:
         print(notice, file=sys.stderr)
     # With the usual ten seconds, waiting for hangs would take up most of a run.
-    hang_timeout = settings.hang_timeout if "hang_timeout" in namespace else 1.0
-    return msgspec.structs.replace(settings, **_FIXED, hang_timeout=hang_timeout)
+    # And a starved machine may need more than the usual time to drain.
+    timeouts = {"hang_timeout": 1.0, "shutdown_timeout": namespace.patience}
+    defaults = {name: seconds for name, seconds in timeouts.items() if name not in namespace}
+    return msgspec.structs.replace(settings, **_FIXED, **defaults)
 
 
 async def _perform(config: Path, history: History, plan: Plan, log: Path) -> None:
