@@ -18,6 +18,7 @@ def describe(service: Service) -> dict[str, object]:
         "model": settings.model_names[0],
         "accepts_images": card and card.accepts_images,
         "fault_injection": settings.enable_fault_injection,
+        "hang_timeout_s": settings.hang_timeout,
         "time": time.time(),
         "started_at": service.started_at,
         "engines": [_engine(service, index) for index in range(len(supervisor.seats))],

@@ -1,15 +1,15 @@
 """The status page, in a real browser against a real server."""
 
-import base64
-import hashlib
 import re
 from importlib.resources import files
 
 import pytest
+from selenium.webdriver import ActionChains
 
+from support.checkpoints import checkpoint
 from support.pictures import red_circle
 from support.replies import chat
-from support.server import wait_for
+from support.server import Server, wait_for
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 
@@ -34,6 +34,58 @@ class Page:
 
     def wait_for(self, selector, pattern):
         return wait_for(lambda: re.search(pattern, self.text(selector)), f"{selector} to show {pattern}")
+
+    def count(self, selector):
+        return self.run("return document.querySelectorAll(arguments[0]).length", selector)
+
+    def texts(self, selector):
+        script = "return [...document.querySelectorAll(arguments[0])].map(node => node.textContent)"
+        return self.run(script, selector)
+
+    @property
+    def draft(self):
+        return self["#prompt"].get_property("value")
+
+    def attach(self, path):
+        self["#file"].send_keys(str(path))
+        wait_for(self["#attachment"].is_displayed, "the preview")
+
+    def ask(self, text):
+        self.type("#prompt", text + "\n")
+        self.wait_until_idle()
+
+    def wait_until_idle(self):
+        wait_for(self["#send"].is_enabled, "the reply to end")
+
+    def stop(self):
+        self["#stop"].click()
+        self.wait_until_idle()
+
+    def spy(self):
+        """Keeps each call that the page makes from now on."""
+        self.run(
+            """const real = window.fetch;
+            window.calls = [];
+            window.fetch = (route, options) => (calls.push([route, options.body]), real(route, options));"""
+        )
+
+    def rewrite_requests(self, **fields):
+        """Adds fields that the page has no control for, since a random model stops when it likes."""
+        self.run(
+            """const real = window.unchanged ??= window.fetch, [fields] = arguments;
+            window.fetch = (route, options) => route.startsWith("v1/")
+              ? real(route, {...options, body: JSON.stringify({...JSON.parse(options.body), ...fields})})
+              : real(route, options);""",
+            fields,
+        )
+
+    def bodies_sent_to(self, route):
+        script = "return calls.filter(call => call[0] === arguments[0]).map(call => JSON.parse(call[1] ?? 0))"
+        return self.run(script, route)
+
+    def wait_for_polls(self, number):
+        goal = len(self.bodies_sent_to("status")) + number
+        wait_for(lambda: len(self.bodies_sent_to("status")) >= goal, "the page to poll")
 
     def unlock(self, key):
         wait_for(self["#key"].is_displayed, "the page to ask for a key")
@@ -61,17 +113,36 @@ def locked_page(browser, server):
 @pytest.fixture
 def page(locked_page, server):
     locked_page.unlock(server.key)
+    wait_for(locked_page["#main"].is_displayed, "the page to open")
     locked_page.wait_for("#state", "ready")
+    locked_page.spy()
     return locked_page
 
 
-def test_the_policy_allows_the_one_script_and_nothing_from_elsewhere():
-    html = files("selfright.gateway").joinpath("status.html").read_text("utf-8")
-    [script] = re.findall(r"<script[^>]*>(.*?)</script>", html, re.DOTALL)
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    policy = re.search(r'Content-Security-Policy" content="(.*?)"', html)[1]
-    assert f"default-src 'none'; script-src 'sha256-{digest}';" in policy
-    assert re.findall(r"https?://[^'\"]*", html) == ["http://www.w3.org/2000/svg"]
+def start_a_long_reply(page):
+    page.type("#length", "4000")
+    page.rewrite_requests(min_tokens=4000)
+    page.type("#prompt", "Tell a tale.\n")
+    page.wait_for("#turns li:last-child .reply", r"\S")
+
+
+def test_the_policy_allows_nothing_inline_and_nothing_from_elsewhere():
+    sources = "".join(file.read_text("utf-8") for file in (files("selfright.gateway") / "static").iterdir())
+    policy = re.search(r'Content-Security-Policy" content="(.*?)"', sources)[1]
+    assert policy.startswith("default-src 'none'; script-src 'self'; style-src 'self';")
+    assert re.findall(r"https?://[^'\"]*", sources) == ["http://www.w3.org/2000/svg"]
+
+
+def test_a_locked_page_watches_the_server_and_is_not_refused(locked_page, server, no_restarts):
+    page, refusals = locked_page, server.status["refusals"]
+    page.browser.refresh()
+    wait_for(page["#key"].is_displayed, "the page to ask for a key")
+    page.wait_for("#state", "ready")
+    with no_restarts():
+        server.kill_engine()
+        page.wait_for("#state", "recovering|unavailable")
+    page.wait_for("#state", "ready")
+    assert server.status["refusals"] == refusals
 
 
 def test_it_shows_nothing_without_the_right_key(locked_page, server):
@@ -89,26 +160,46 @@ def test_it_shows_nothing_without_the_right_key(locked_page, server):
 
 def test_an_image_reaches_the_model_and_a_bad_one_gets_its_reason(page, server, tmp_path):
     red_circle().save(tmp_path / "circle.png")
-    (tmp_path / "broken.png").write_text("not a picture")
+    red_circle().save(tmp_path / "circle.ico")  # which a browser reads and the server does not
     page.type("#length", "5")
     text_tokens = server.answer(chat("Describe this image.", max_tokens=1))["usage"]["prompt_tokens"]
     before = server.status["totals"]
 
-    def send(name):
-        page["#file"].send_keys(str(tmp_path / name))
-        wait_for(page["#attachment"].is_displayed, "the preview")
-        page["#send"].click()
-
-    send("circle.png")
+    page.attach(tmp_path / "circle.png")
+    page["#send"].click()
     page.wait_for("#turns .faint", r"\d tokens? in")
     after = server.status["totals"]
     assert after["prompt_tokens"] - before["prompt_tokens"] > text_tokens + 4
     assert page["#turns img"].get_property("naturalWidth") == 256
     page.wait_for("#generated", f"^{after['generation_tokens']:,} in all")
     page.wait_for("#peak", "peak [1-9]")
-    send("broken.png")
+    page.attach(tmp_path / "circle.ico")
+    page.ask("What is this?")
     page.wait_for("#turns .error", "image")
     page.wait_for("#refusals", "invalid_image1")
+    assert page.draft == "What is this?"
+    assert page["#attachment"].is_displayed()
+
+
+def test_a_file_is_judged_by_its_bytes_as_soon_as_it_is_chosen(page, tmp_path):
+    red_circle().save(tmp_path / "whole.png")
+    others = {
+        "notes.txt": b"not a picture",
+        "notes.png": b"not a picture",
+        "empty.jpg": b"",
+        "stump.png": (tmp_path / "whole.png").read_bytes()[:20],
+        "drawing.svg": b'<svg xmlns="http://www.w3.org/2000/svg" width="9" height="9"/>',
+    }
+    for name, content in others.items():
+        (tmp_path / name).write_bytes(content)
+        page["#file"].send_keys(str(tmp_path / name))
+        page.wait_for("#ask-error", f"{name} is not a picture")
+        assert not page["#attachment"].is_displayed()
+    for name, format_name in (("misnamed.txt", "PNG"), ("scan.tiff", "TIFF")):
+        red_circle().save(tmp_path / name, format_name)
+        page.attach(tmp_path / name)
+        assert page.text("#ask-error") == ""
+        page["#detach"].click()
 
 
 def test_the_crash_button_pauses_a_reply_which_then_goes_on(page, server, no_restarts):
@@ -145,6 +236,161 @@ def test_the_crash_button_pauses_a_reply_which_then_goes_on(page, server, no_res
         if len(undisturbed) >= len(shown):
             break
     assert undisturbed.startswith(shown)
+
+
+def test_clicks_during_a_hang_arm_one_fault(page, server):
+    num_faults = server.status["totals"]["faults"]
+    page.type("#length", "4000")
+    page["#fault option[value=hang]"].click()
+    with server.frozen():
+        page["#crash"].click()
+        assert "will strike once the reply is under way" in page.text("#drill-note")
+        assert not page["#crash"].is_enabled()
+    page.wait_for("#drill-note", r"hang is armed.*600 s \(--hang-timeout\)")
+
+    def is_silent():
+        before = page.text(".reply")
+        page["#crash"].click()
+        page.wait_for_polls(3)
+        return page.text(".reply") == before
+
+    wait_for(is_silent, "the hang")
+    server.kill_engine()  # in place of the watchdog, which this server gives ten minutes
+    page.wait_for("#drill-note", "The fault struck, as the mark")
+    assert len(page.bodies_sent_to("admin/faults")) == 1
+    assert server.status["totals"]["faults"] == num_faults + 1
+
+
+def test_no_number_of_clicks_gets_the_prompt_quarantined(page, server):
+    page.type("#length", "8000")
+    page.run("window.clicker = setInterval(() => document.getElementById('crash').click())")
+    wait_for(lambda: page.count("mark") >= 6 or page.count("#turns .error"), "six faults")
+    page.run("clearInterval(clicker)")
+    assert page.text("#turns .error") == ""
+    assert server.status["quarantined"] == []
+    assert all(re.match(r"engine (fault|down)", mark) for mark in page.texts("mark"))
+
+
+def test_no_fault_outlives_the_reply(page, server):
+    before = server.status
+    page.type("#length", "4000")
+    with server.frozen():
+        page["#crash"].click()
+        page.stop()
+    assert page.bodies_sent_to("admin/faults") == []
+
+    start_a_long_reply(page)
+    with server.frozen():
+        page["#crash"].click()
+        page.wait_for("#drill-note", "is armed")
+        page.wait_for_polls(2)
+        page.stop()
+        wait_for(lambda: not server.status["load"]["slots_taken"], "the request to end")
+    assert "none is left armed" in page.text("#drill-note")
+    server.answer(chat("Another caller.", max_tokens=8))
+    assert server.status["totals"]["faults"] == before["totals"]["faults"]
+    assert server.status["refusals"] == before["refusals"]
+
+
+def test_leaving_the_page_ends_its_reply(page, server):
+    with server.frozen():
+        page.type("#prompt", "Hello.\n")
+        wait_for(lambda: server.status["load"]["slots_taken"], "the request to arrive")
+        page.browser.get(f"{server.url}/health/live")
+        wait_for(lambda: not server.status["load"]["slots_taken"], "the request to end")
+
+
+def test_faults_in_one_pause_share_one_mark(page, server):
+    start_a_long_reply(page)
+    with server.frozen():
+        server.inject("abort")  # it stays armed, and ends the next engine's first step
+        server.kill_engine()
+    page.wait_for("mark", r"2 engine faults · paused \d")
+    assert page.count("mark") == 1
+
+
+def test_a_wait_for_the_first_token_is_not_put_down_to_a_fault(page, server):
+    page.type("#length", "4")
+    with server.frozen():
+        page.type("#prompt", "Hello.\n")
+        page.wait_for_polls(8)
+        server.kill_engine()
+    page.wait_until_idle()
+    page.wait_for_polls(2)
+    shown_s = float(page.wait_for("mark", r"^engine fault · recovery took ([\d.]+) s")[1])
+    assert shown_s <= server.status["incidents"][-1]["recovery_seconds"] * 1.05 + 0.01  # it is rounded
+
+
+def test_every_turn_stays_and_is_sent(page):
+    page.type("#length", "4")
+    page.rewrite_requests(min_tokens=4)
+    questions = [f"Q{number}" for number in range(10)]
+    for question in questions:
+        page.ask(question)
+    assert page.texts(".question") == questions
+    bodies = page.bodies_sent_to("v1/chat/completions")
+    assert [message["content"] for message in bodies[-1]["messages"][::2]] == questions
+    # Faults are held against identical requests, so no two of the page's may be identical.
+    assert len({body["seed"] for body in bodies}) == len(questions)
+
+
+def test_a_chat_that_outgrows_the_context_keeps_the_message_and_names_the_way_out(page):
+    page.type("#length", "4")
+    page.rewrite_requests(min_tokens=4)
+    page.ask("Hello.")
+    essay = "word 1 " * 20_000 + "end"
+    page.run("document.getElementById('prompt').value = arguments[0]", essay)
+    page["#send"].click()
+    page.wait_for("#turns li:last-child", "Clear starts a new chat.*back in the box")
+    page["#clear"].click()
+    assert page.draft == essay
+
+
+def test_what_is_typed_during_a_reply_is_kept(page, server):
+    with server.frozen():
+        page.type("#prompt", "First.\n")
+        page.type("#prompt", "Second.\n")
+        assert "Not sent yet" in page.text("#ask-error")
+        page.stop()
+    assert page.draft == "First.\nSecond."
+
+
+def test_a_double_click_on_send_asks_once_and_stops_nothing(page, server):
+    page.type("#length", "4")
+    with server.frozen():
+        ActionChains(page.browser).double_click(page["#send"]).perform()
+    page.wait_until_idle()
+    assert re.fullmatch(r"\d tokens? in .* seed \d+", page.text("#turns .faint"))
+    assert page.count(".question") == 1
+
+
+def test_a_reply_says_whether_its_limit_cut_it(page):
+    page.type("#length", "3")
+    page.rewrite_requests(min_tokens=3)
+    page.ask("Hello.")
+    assert page.text("#turns .warning") == "Cut off at 3 tokens. Raise Max tokens for a longer reply."
+    page["#clear"].click()
+    page.type("#length", "50")
+    page.rewrite_requests(min_tokens=0, structured_outputs={"choice": ["yes"]})
+    page.ask("Hello.")
+    assert page.text(".reply") == "yes"
+    assert page.count("#turns .warning") == 0
+
+
+def test_a_server_that_stops_is_reported_in_plain_words_in_the_chat(locked_page):
+    page = locked_page
+    with Server(checkpoint("llama")) as keyless:
+        page.browser.get(keyless.url)
+        wait_for(page["#main"].is_displayed, "the page to open without a key")
+        start_a_long_reply(page)
+        with keyless.frozen():
+            keyless.process.kill()
+    page.wait_for("#turns .error", "^The connection to the server ended before the reply did.$")
+    assert page.text(".reply")
+    page.ask("Are you there?")
+    assert page.text("#turns li:last-child .error") == "The server does not answer."
+    assert page.draft == "Are you there?"
+    page.wait_for("#state", "unreachable")
 
 
 def test_text_stays_text(page, server):
