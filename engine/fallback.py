@@ -14,6 +14,7 @@ from .device import diagnose
 class Trials:
     device: torch.device
     least: Callable[[int], int] = lambda number: number  # of all the ranks' numbers
+    may_fall_back: bool = True  # if not, a check that fails raises
 
     def passes(self, name: str, check: Callable[[], object]) -> bool:
         """Ranks must call this together, and get the same answer, so that they stay in step."""
@@ -21,6 +22,8 @@ class Trials:
         try:
             check()
         except Exception as error:  # a kernel, a driver or an import: each has its own types
+            if not self.may_fall_back:
+                raise
             fault = diagnose(error, self.device)
             if fault.kind not in (FaultKind.EXCEPTION, FaultKind.OOM):
                 raise  # the device is lost to this process, so there is nothing to fall back to

@@ -83,13 +83,13 @@ class EngineTemplate:
             ranks = Ranks(start.rank, num_ranks, start.rendezvous_path, self._device)
             weights.decoder.sum_ranks = ranks.sum
             trials = Trials(self._device, ranks.least)
-        backend = choose_backend(blueprint, weights, trials)
+        backend = choose_backend(blueprint, weights, trials, start.baseline)
         if start.baseline:
             capacity = start.baseline.capacity
         else:
             capacity = self._divide(trials.least(self._cache_bytes(weights, backend)))
         weights.allocate(backend, capacity)
-        graphs = capture_graphs(blueprint, weights, capacity, trials)
+        graphs = capture_graphs(blueprint, weights, capacity, trials, start.baseline)
         run = graphs.run if graphs else weights.decoder.run
 
         if weights.model is None:
@@ -99,7 +99,7 @@ class EngineTemplate:
         weights.model.run = ranks.lead(run) if ranks else run
         if start.baseline is None:
             self._check_parity(weights.model)
-        self._lead(channel, start, weights, capacity, backend.name + (", CUDA graphs" if graphs else ""))
+        self._lead(channel, start, weights, capacity, backend.name, graphs is not None)
 
     def _cache_bytes(self, weights: Weights, backend: type[PagedCache]) -> int:
         blueprint = self._blueprint
@@ -128,7 +128,15 @@ class EngineTemplate:
                 "Try --dtype float32, or choose a model from docs/models.md."
             ) from error
 
-    def _lead(self, channel: Channel, start: Start, weights: Weights, capacity: Capacity, paths: str) -> None:
+    def _lead(
+        self,
+        channel: Channel,
+        start: Start,
+        weights: Weights,
+        capacity: Capacity,
+        backend: str,
+        has_graphs: bool,
+    ) -> None:
         assert weights.model is not None
         blueprint, settings, limits = self._blueprint, self._blueprint.settings, self._blueprint.limits
         runner = Runner(
@@ -158,8 +166,9 @@ class EngineTemplate:
         intake = Intake(blueprint.target.family, self._grammars, blueprint.cross_slots_per_image > 0)
         cache_bytes = sum(decoder.cache_bytes for decoder in weights.decoders)
         dtype = str(blueprint.dtype).removeprefix("torch.")
-        description = f"{self._device}, {dtype}, {paths}"
-        channel.send(Ready(Baseline(capacity, canary.expected), weights.num_bytes, cache_bytes, description))
+        description = f"{self._device}, {dtype}, {backend}" + (", CUDA graphs" if has_graphs else "")
+        baseline = Baseline(capacity, canary.expected, backend, has_graphs)
+        channel.send(Ready(baseline, weights.num_bytes, cache_bytes, description))
         Engine(channel, intake, scheduler, runner, canary).run()
 
     def _proposer(self, draft: LanguageModel | None) -> Proposer:

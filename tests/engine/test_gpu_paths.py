@@ -1,12 +1,15 @@
 """The CUDA back ends and graphs, run on the CPU against stand-ins that keep the real ones' rules."""
 
 import sys
+from unittest.mock import patch
 
+import msgspec
 import pytest
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
-from selfright.engine import fast_paths, graphs
+from selfright.contract.faults import FaultKind
+from selfright.engine import fast_paths, graphs, main
 from selfright.engine.attention import fast_backends, varlen
 from selfright.engine.attention.base import CacheShape, PagedCache
 from selfright.engine.attention.trial import KernelError, relative_error, try_backend
@@ -21,6 +24,7 @@ from selfright.engine.profiling import cuda_cache_bytes
 from selfright.engine.sizing import empty_capacity
 from support import pretend_gpu
 from support.decoders import BATCHES, CPU, PAGE, blueprint_of, decode_steps, error_against_sdpa, place
+from support.engine_start import first_word
 
 KERNELS = [FlashAttnCache, TorchVarlenCache]
 GIB = 2**30
@@ -112,7 +116,7 @@ def test_a_wrong_kernel_is_passed_over_with_a_warning(monkeypatch, capsys, offer
     monkeypatch.setattr(fast_paths, "fast_backends", lambda *_: offered)
     weights, _ = place("llama", PagedCache, dtype="float16")
     capsys.readouterr()  # the loading bar
-    assert fast_paths.choose_backend(on_cuda(blueprint_of("llama")), weights, Trials(CPU)) is chosen
+    assert fast_paths.choose_backend(on_cuda(blueprint_of("llama")), weights, Trials(CPU), None) is chosen
     (warning,) = capsys.readouterr().err.splitlines()
     assert "careless attention failed" in warning
 
@@ -173,8 +177,60 @@ def test_graphs_that_fail_give_way_to_eager_passes(recorder, monkeypatch, capsys
 def test_enforce_eager_turns_graphs_off(is_eager):
     blueprint = on_cuda(blueprint_of("llama")).changed(max_num_seqs=2, enforce_eager=is_eager)
     weights, _ = place("llama", TorchVarlenCache, dtype="float16")
-    captured = fast_paths.capture_graphs(blueprint, weights, empty_capacity(blueprint), Trials(CPU))
+    captured = fast_paths.capture_graphs(blueprint, weights, empty_capacity(blueprint), Trials(CPU), None)
     assert (captured is None) == is_eager
+
+
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError("another program holds the memory")
+
+
+@pytest.fixture
+def served_as_on_cuda(monkeypatch):
+    """A blueprint whose engines start in this process and take the paths of a CUDA one."""
+    monkeypatch.setattr(main, "claim", lambda *_: CPU)
+    monkeypatch.setattr(fast_paths, "fast_backends", lambda *_: KERNELS)
+    monkeypatch.setattr(Blueprint, "page_size", PAGE)
+    return blueprint_of("llama", dtype="float16", max_num_seqs=2, kv_cache_memory_bytes=2**22)
+
+
+CHECKS = [(FlashAttnCache, "_call"), (pretend_gpu.Recorder, "record")]
+
+
+@pytest.mark.parametrize("check", CHECKS, ids=["attention", "graphs"])
+def test_a_passing_lack_of_memory_fails_a_restart_and_does_not_slow_it(served_as_on_cuda, check):
+    first = first_word(served_as_on_cuda)
+    assert first.description == "cpu, float16, flash-attn, CUDA graphs"
+    with patch.object(*check, out_of_memory):
+        assert first_word(served_as_on_cuda, first.baseline).kind == FaultKind.OOM
+    assert first_word(served_as_on_cuda, first.baseline) == first
+
+
+@pytest.mark.parametrize(
+    ("check", "paths"), list(zip(CHECKS, ["torch varlen, CUDA graphs", "flash-attn"], strict=True))
+)
+def test_a_restart_takes_no_path_that_the_first_engine_passed_over(served_as_on_cuda, check, paths):
+    with patch.object(*check, out_of_memory):
+        first = first_word(served_as_on_cuda)
+    assert first.description == f"cpu, float16, {paths}"
+    assert first_word(served_as_on_cuda, first.baseline) == first
+
+
+def test_a_draft_whose_graphs_fail_leaves_every_engine_eager(served_as_on_cuda, monkeypatch):
+    settings = msgspec.structs.replace(
+        served_as_on_cuda.settings, speculative_model=served_as_on_cuda.settings.model
+    )
+    blueprint, outcomes = Blueprint.read(settings), [True, False]
+    monkeypatch.setattr(DecodeGraphs, "capture", lambda *_: outcomes.pop(0))
+    first = first_word(blueprint)
+    assert (outcomes, first.baseline.has_cuda_graphs) == ([], False)
+    assert first_word(blueprint, first.baseline) == first
+
+
+def test_a_machine_without_the_first_engines_back_end_says_so(served_as_on_cuda, monkeypatch):
+    baseline = first_word(served_as_on_cuda).baseline
+    monkeypatch.setattr(fast_paths, "fast_backends", lambda *_: [TorchVarlenCache])
+    assert "flash-attn attention, which is not available" in first_word(served_as_on_cuda, baseline).message
 
 
 def pretend_card(monkeypatch, others_bytes):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from selfright.engine.attention.base import PagedCache
-from selfright.engine.attention.trial import relative_error
+from selfright.engine.attention.base import CacheShape, PagedCache
+from selfright.engine.attention.trial import relative_error, try_backend
 from selfright.engine.attention.varlen import FlashAttnCache, TorchVarlenCache
 from selfright.engine.fallback import Trials
 from selfright.engine.graphs import DecodeGraphs, Recorder
@@ -28,10 +28,11 @@ def require(backend):
 
 
 @pytest.mark.parametrize("backend", [FlashAttnCache, TorchVarlenCache, PagedCache])
-@pytest.mark.parametrize("heads", [(32, 8, 128), (9, 3, 64), (8, 1, 128), (4, 4, 128)])
+@pytest.mark.parametrize("heads", [(32, 8, 128), (9, 3, 64), (32, 8, 64), (8, 1, 128), (4, 4, 128)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.003), (torch.bfloat16, 0.02)])
 def test_back_ends_equal_sdpa_on_the_cpu(cuda, backend, heads, dtype, tolerance):
     require(backend)
+    try_backend(backend, CacheShape(1, 1, PAGE, *heads), dtype, cuda)  # it has the long batches
     for name, reads in BATCHES.items():
         for window in (None, 1, 24, 300):
             assert error_against_sdpa(backend, reads, window, heads, dtype, cuda) < tolerance, (name, window)

@@ -96,6 +96,16 @@ def _aten_forward(
     return output, *(torch.empty(0) for _ in range(4))
 
 
+# An operator, as the real one is, so that a graph holds it as one call.
+_flash_attn_forward = torch.library.custom_op(
+    "pretend_gpu::flash_attn_forward",
+    paged_kernel,
+    mutates_args=(),
+    schema="(Tensor q, Tensor k, Tensor v, Tensor offsets_q, Tensor offsets_k, Tensor? lengths_k, "
+    "Tensor table, int max_q, int max_k, bool causal, int left, int right) -> Tensor",
+)
+
+
 def flash_attn_varlen_func(
     q,
     k,
@@ -111,7 +121,7 @@ def flash_attn_varlen_func(
 ):
     """Those of the real function's parameters that may be given, by their real names."""
     arguments = q, k, v, cu_seqlens_q, cu_seqlens_k, None, block_table, max_seqlen_q, max_seqlen_k
-    return paged_kernel(*arguments, causal, *window_size)
+    return _flash_attn_forward(*arguments, causal, *window_size)
 
 
 def flash_attn_module():

@@ -1,0 +1,25 @@
+"""Starts an engine in the test's own process."""
+
+import socket
+import threading
+
+from selfright.cli.loading import guard_for
+from selfright.contract.frames import Channel
+from selfright.contract.messages import FromEngine, Start
+from selfright.engine import main
+from support.server import PATIENCE_S
+
+
+def first_word(blueprint, baseline=None):
+    codec = guard_for(blueprint).codec
+    template = main.EngineTemplate(blueprint, codec.vocabulary, codec.tokenizer)
+    ours, theirs = socket.socketpair()
+    engine = threading.Thread(target=template.run, args=[theirs], daemon=True)
+    engine.start()
+    with theirs:
+        with ours:
+            channel = Channel(ours, FromEngine)
+            channel.send(Start(0, 0, None, baseline))
+            word = channel.receive()
+        engine.join(PATIENCE_S)
+    return word
