@@ -1,6 +1,7 @@
 """The launcher's entry point. It loads once all that engines and guard workers then inherit."""
 
 import os
+import shutil
 import sys
 from collections.abc import Callable
 
@@ -26,7 +27,11 @@ def prepare(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard,
     # Not at the top: the gateway's death must end this process during the seconds that the import takes.
     from .loading import load
 
-    return load(order, progress)
+    try:
+        return load(order, progress)
+    finally:
+        if order.links:
+            shutil.rmtree(order.links, ignore_errors=True)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,21 @@
 """What the launcher loads, in the order that finds mistakes soonest: files, checks, guards, then weights."""
 
+import os
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from socket import socket
 
+import msgspec
 import torch
 import tqdm
 
 from ..contract.errors import StartupError
+from ..contract.files import ServedFile
 from ..contract.launching import Prepare, Role
 from ..contract.model import ModelCard
 from ..engine.blueprint import Blueprint
-from ..engine.files import commit_of, fetch_weights
+from ..engine.files import commit_of, fetch_weights, find_descriptions, list_descriptions
 from ..engine.main import EngineTemplate
 from ..guards.guard import Guard
 from ..guards.loading import load_guard
@@ -25,9 +29,9 @@ _SPAWN_ALLOWANCE_S = 120.0
 def load(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard, Roles]:
     torch.set_num_threads(1)  # OpenMP's pool does not survive a fork
     tqdm.tqdm.monitor_interval = 0  # nor does its thread
-    settings = order.settings
     progress("reading the model's configuration")
-    blueprint = Blueprint.read(settings, is_local="engine" in order.roles)
+    files = ModelFiles(order)
+    blueprint = Blueprint.read(files.settings, is_local="engine" in order.roles)
     conflicts = find_conflicts(blueprint)
     if errors := [conflict.message for conflict in conflicts if conflict.is_fatal]:
         raise StartupError(" ".join(errors))
@@ -35,20 +39,68 @@ def load(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard, Ro
     roles: dict[Role, Callable[[socket], None]] = {"guard": partial(run_worker, guard)}
     if "engine" in order.roles:
         progress("fetching the weights")
-        fetch_weights(settings.model, blueprint.target.folder, settings.download_dir)
-        if blueprint.draft and settings.draft_model:
-            fetch_weights(settings.draft_model, blueprint.draft.folder, settings.download_dir)
+        files.fetch_weights()
         progress("loading the weights")
         roles["engine"] = EngineTemplate(blueprint, guard.codec.vocabulary, guard.codec.tokenizer).run
     card = ModelCard(
         vocabulary=guard.codec.vocabulary,
         limits=blueprint.limits,
         accepts_images=blueprint.takes_images,
-        start_allowance_s=_start_allowance_s(blueprint) + (0 if forks(order) else _SPAWN_ALLOWANCE_S),
-        commit=commit_of(settings.model, blueprint.target.folder),
+        start_allowance_s=_start_allowance_s(blueprint)
+        + (0 if forks(order.settings) else _SPAWN_ALLOWANCE_S),
+        commit=files.commit("model"),
         warnings=tuple(conflict.message for conflict in conflicts),
+        draft_commit=files.commit("draft"),
+        files=tuple(files.served),
     )
     return card, roles
+
+
+class ModelFiles:
+    """Downloads the files, and on a server's first load notes each one's content before anything reads it."""
+
+    def __init__(self, order: Prepare) -> None:
+        self.served: list[ServedFile] = []
+        self._order = order
+        self._models: dict[str, tuple[str, Path]] = {}
+        settings = order.settings
+        self._find("model", settings.model, settings.revision)
+        draft = settings.draft_model and str(self._find("draft", settings.draft_model, order.draft_revision))
+        if settings.chat_template and os.path.isfile(template := os.path.expanduser(settings.chat_template)):
+            self._note("template", Path(template))
+        # These name exactly what was found, and need no token. They are the settings that children inherit.
+        self.settings = msgspec.structs.replace(
+            settings,
+            revision=self.commit("model"),
+            speculative_model=draft or settings.speculative_model,
+            hf_token=None,
+        )
+
+    def commit(self, part: str) -> str | None:
+        return commit_of(*self._models[part]) if part in self._models else None
+
+    def fetch_weights(self) -> None:
+        settings = self._order.settings
+        for part, (model, folder) in self._models.items():
+            for path in fetch_weights(model, folder, settings.download_dir, settings.hf_token):
+                self._note(f"{part}/{path.relative_to(folder)}", path)
+
+    def _find(self, part: str, model: str, revision: str | None) -> Path:
+        settings = self._order.settings
+        folder = find_descriptions(model, revision, settings.download_dir, settings.hf_token)
+        self._models[part] = model, folder
+        for path in list_descriptions(folder):
+            self._note(f"{part}/{path.relative_to(folder)}", path)
+        return folder
+
+    def _note(self, name: str, path: Path) -> None:
+        if self._order.links is None:
+            try:
+                self.served.append(ServedFile.read(name, path))
+            except OSError as error:
+                raise StartupError(
+                    f"{path} cannot be read ({error.strerror}); check its permissions."
+                ) from error
 
 
 def guard_for(blueprint: Blueprint) -> Guard:

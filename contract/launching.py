@@ -12,8 +12,13 @@ Role = Literal["engine", "guard"]
 
 
 class Prepare(msgspec.Struct, frozen=True, tag=True):
-    settings: Settings
+    """The first frame to a launcher, and to a child that is spawned instead of forked."""
+
+    settings: Settings  # with no API key, and with a hub token only for the first launcher, which downloads
     roles: tuple[Role, ...]
+    draft_revision: str | None = None
+    # For every load but the first: the folder of links that `settings` points into. The loader removes it.
+    links: str | None = None
 
 
 class Fork(msgspec.Struct, frozen=True, tag=True):

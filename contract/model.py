@@ -4,6 +4,8 @@ from typing import Literal
 
 import msgspec
 
+from .files import ServedFile
+
 
 class Vocabulary(msgspec.Struct, frozen=True):
     """Three sizes stay distinct. Llama 3.2 Vision has 128,257 tokens, 128,264 embeddings and 128,256 logits.
@@ -61,5 +63,7 @@ class ModelCard(msgspec.Struct, frozen=True):
     limits: Limits
     accepts_images: bool
     start_allowance_s: float  # how long an engine may take to start, beyond the hang timeout
-    commit: str | None  # pins a hub model, so that a later launcher loads the same weights
+    commit: str | None  # pins a hub model, so that every Ray node downloads the same one
     warnings: tuple[str, ...]
+    draft_commit: str | None = None
+    files: tuple[ServedFile, ...] = ()  # all that the first launcher read

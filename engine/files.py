@@ -3,17 +3,39 @@
 import json
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RevisionNotFoundError
+from huggingface_hub import is_offline_mode, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    IncompleteSnapshotError,
+    RevisionNotFoundError,
+)
 
 from ..contract.errors import StartupError
 from .device import first_line
 
 _DESCRIPTIONS = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
+# What transformers reads of those. A local folder may also hold logs and data, which are free to change.
+_READ_DESCRIPTIONS = (
+    "*config*.json",
+    "*token*.json",
+    "*tekken*.json",
+    "*vocab*",
+    "merges.txt",
+    "*.model",
+    "tokenizer.model.*",
+    "*.tiktoken",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "*.py",
+)
+_WHOLE_WEIGHTS = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
 
 
-def find_descriptions(model: str, revision: str | None, download_dir: str | None) -> Path:
+def find_descriptions(
+    model: str, revision: str | None, download_dir: str | None, token: str | None = None
+) -> Path:
     """The folder with the model's configuration, tokenizer and processor. Downloads no weights."""
     folder = Path(model).expanduser()
     if folder.is_file():
@@ -21,20 +43,52 @@ def find_descriptions(model: str, revision: str | None, download_dir: str | None
     if not folder.is_dir():
         if model.startswith(("/", ".", "~")):
             raise StartupError(f"There is no folder {model}; check the path.")
-        folder = _download(model, revision, download_dir, _DESCRIPTIONS)
+        folder = _download(model, revision, download_dir, token, _DESCRIPTIONS)
     if not (folder / "config.json").is_file():
         raise StartupError(_why_no_config(model, folder))
     return folder
 
 
-def fetch_weights(model: str, folder: Path, download_dir: str | None) -> None:
-    names = {"model.safetensors"}
-    if (folder / _SHARD_INDEX).is_file():
-        names = set(json.loads((folder / _SHARD_INDEX).read_text())["weight_map"].values())
-    if (commit := commit_of(model, folder)) and not all((folder / name).is_file() for name in names):
-        _download(model, commit, download_dir, sorted(names))
-    if missing := sorted(name for name in names if not (folder / name).is_file()):
-        raise StartupError(f"{model} has no {missing[0]}; Selfright needs all its weights as safetensors.")
+def list_descriptions(folder: Path) -> list[Path]:
+    return sorted({path for pattern in _READ_DESCRIPTIONS for path in folder.glob(pattern) if path.is_file()})
+
+
+def fetch_weights(model: str, folder: Path, download_dir: str | None, token: str | None = None) -> list[Path]:
+    """The files from which transformers will load the weights."""
+
+    def missing() -> list[str]:
+        return [name for name in _weight_names(folder) if not (folder / name).is_file()]
+
+    if commit := commit_of(model, folder):
+        # A repository may have a whole file beside a stale index, so that file is asked for first.
+        if missing():
+            _download(model, commit, download_dir, token, [_WHOLE_WEIGHTS, "config.json"])
+        if names := missing():
+            _download(model, commit, download_dir, token, names)
+    if names := missing():
+        way_out = ", so start it once with the hub in reach" if commit and is_offline_mode() else ""
+        raise StartupError(
+            f"{model} has no {names[0]}; Selfright needs all its weights as safetensors{way_out}."
+        )
+    return [folder / name for name in _weight_names(folder)]
+
+
+def _weight_names(folder: Path) -> list[str]:
+    """In transformers' order: the file that the configuration names, a whole file, or an index of shards."""
+    is_sharded = (folder / _SHARD_INDEX).is_file() and not (folder / _WHOLE_WEIGHTS).is_file()
+    named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
+    name = named or (_SHARD_INDEX if is_sharded else _WHOLE_WEIGHTS)
+    if not (name.endswith(".index.json") and (folder / name).is_file()):
+        return [name]
+    try:
+        names = [name, *sorted(set(json.loads((folder / name).read_bytes())["weight_map"].values()))]
+        if any(Path(each).is_absolute() or ".." in Path(each).parts for each in names):
+            raise ValueError("it names a file outside the folder")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise StartupError(
+            f"{folder / name} is no index of shards ({error}); download or copy it again."
+        ) from error
+    return names
 
 
 def commit_of(model: str, folder: Path) -> str | None:
@@ -42,15 +96,22 @@ def commit_of(model: str, folder: Path) -> str | None:
     return None if Path(model).expanduser().is_dir() else folder.name
 
 
-def _download(model: str, revision: str | None, download_dir: str | None, patterns: list[str]) -> Path:
+def _download(
+    model: str, revision: str | None, download_dir: str | None, token: str | None, patterns: list[str]
+) -> Path:
     try:
         return Path(
-            snapshot_download(model, revision=revision, cache_dir=download_dir, allow_patterns=patterns)
+            snapshot_download(
+                model, revision=revision, cache_dir=download_dir, token=token, allow_patterns=patterns
+            )
         )
+    except IncompleteSnapshotError as error:
+        # The hub is out of reach. What the cache lacks may not be needed, and each loader names what is.
+        return Path(error.snapshot_path)
     except GatedRepoError as error:
         raise StartupError(
             f"{model} is gated: accept its licence at https://huggingface.co/{model}, "
-            "then run `hf auth login` or set HF_TOKEN."
+            "then run `hf auth login`, set HF_TOKEN or pass --hf-token."
         ) from error
     except RevisionNotFoundError as error:
         raise StartupError(f"{model} has no revision {revision}; correct or drop --revision.") from error

@@ -41,7 +41,7 @@ class LanguageModel:
         # Replaced by one that drives the other ranks too, or replays a CUDA graph.
         self.run: Callable[[Layout, Tensor, Tensor | None], Tensor] = decoder.run
         table, head = checkpoint.get_input_embeddings().weight, checkpoint.get_output_embeddings().weight
-        # Only a few rows are read at a time, so on CPU they stay in the checkpoint's pages.
+        # Only a few rows are read at a time, so on CPU they stay in the checkpoint's precision.
         self._table = placer.tensor(table, table.dtype if self.device.type == "cpu" else None)
         if head is table and self.device.type != "cpu":
             self._head: Callable[[Tensor], Tensor] = lambda rows: rows @ self._table.T

@@ -26,7 +26,10 @@ from .vocabulary import read_vocabulary
 
 def load_tokenizer(folder: Path, settings: Settings) -> Any:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+        # Where mistral-common is installed, transformers would prefer it, and it has no `backend_tokenizer`.
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=settings.trust_remote_code, mistral_format=False
+        )
         # A tokenizer.json may carry the lengths that it was trained with.
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import re
 import signal
 from collections import deque
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 import structlog
 
@@ -15,6 +17,10 @@ from ..contract.frames import AsyncChannel
 _KEPT_LINES = 40
 _MAX_LINE_BYTES = 400
 _LONGEST_POLL_S = 0.25
+# When memory runs out, the kernel should kill first what is cheapest to replace. Each number says how far
+# a child's oom_score_adj lies from this process's own towards the highest.
+_OOM_PREFERENCE = {"guard": 1.0, "engine": 0.5, "launcher": 0.25, "relay": 0.25}
+_HIGHEST_OOM_SCORE_ADJ = 1000
 
 log = structlog.get_logger()
 
@@ -39,6 +45,7 @@ class Child:
         self._poll = poll
         self._is_ending = asyncio.Event()
         self.exit = asyncio.create_task(self._watch(output_fd))
+        _raise_oom_score(pid, _OOM_PREFERENCE[name])
 
     def signal(self, number: int) -> None:
         # Its pid cannot have been reused: only `_watch` reaps it.
@@ -84,6 +91,13 @@ class Child:
                         log.warning("output", process=self.name, pid=self.pid, line=self.output[-1])
         finally:
             transport.close()
+
+
+def _raise_oom_score(pid: int, preference: float) -> None:
+    with contextlib.suppress(OSError):  # not Linux, or the child has died already
+        own = int(Path("/proc/self/oom_score_adj").read_text())
+        score = own + math.ceil(preference * (_HIGHEST_OOM_SCORE_ADJ - own))
+        Path(f"/proc/{pid}/oom_score_adj").write_text(str(score))
 
 
 def describe_exit(exit_code: int) -> str:

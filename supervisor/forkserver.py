@@ -12,9 +12,8 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Mapping
-from typing import NoReturn
+from typing import NoReturn, cast
 
-import msgspec
 from setproctitle import setproctitle
 
 from ..contract.errors import StartupError
@@ -22,6 +21,7 @@ from ..contract.frames import Channel
 from ..contract.launching import Fork, Forked, Prepare, Prepared, Progress, Reap, Reaped, Role, ToLauncher
 from ..contract.messages import CannotStart
 from ..contract.model import ModelCard
+from ..contract.settings import Settings
 from . import lifeline
 
 Roles = Mapping[Role, Callable[[socket.socket], None]]
@@ -34,7 +34,7 @@ _SPAWNED = "spawned"
 def main(prepare: Preparer) -> None:
     """The arguments are descriptors, as `launcher.py` and `_spawn` pass them."""
     if sys.argv[1] == _SPAWNED:
-        _run_spawned(prepare, int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
+        _run_spawned(prepare, cast(Role, sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
     control_fd, courier_fd, lifeline_fd = own_fds = [int(argument) for argument in sys.argv[1:]]
     lifeline.hold(lifeline_fd)
     setproctitle("selfright launcher")
@@ -47,6 +47,8 @@ def main(prepare: Preparer) -> None:
         except StartupError as error:
             control.send(CannotStart(str(error)))
             return
+        is_forking = forks(order.settings)
+        del order  # it may hold the hub token
         # Collecting would touch, and so copy, every inherited object.
         gc.collect()
         gc.freeze()
@@ -55,7 +57,7 @@ def main(prepare: Preparer) -> None:
             match control.receive():
                 case Fork(role):
                     _, fds, _, _ = socket.recv_fds(courier, 1, 3)
-                    pid = _fork(role, roles, fds, own_fds) if forks(order) else _spawn(role, order, fds)
+                    pid = _fork(role, roles, fds, own_fds) if is_forking else _spawn(role, fds)
                     for fd in fds:
                         os.close(fd)
                     control.send(Forked(pid))
@@ -64,8 +66,8 @@ def main(prepare: Preparer) -> None:
                     control.send(Reaped(os.waitstatus_to_exitcode(status) if found else None))
 
 
-def forks(order: Prepare) -> bool:
-    method = order.settings.start_method
+def forks(settings: Settings) -> bool:
+    method = settings.start_method
     return method == "fork" or (method == "auto" and sys.platform == "linux")
 
 
@@ -82,34 +84,37 @@ def _run_forked(role: Role, roles: Roles, fds: list[int], own_fds: list[int]) ->
     for standard_fd in (1, 2):
         os.dup2(output_fd, standard_fd)
     os.close(output_fd)
-    _be_child(role, lambda: roles, channel_fd, lifeline_fd)
+    _be_child(role, lambda _: roles, channel_fd, lifeline_fd)
 
 
-def _spawn(role: Role, order: Prepare, fds: list[int]) -> int:
+def _spawn(role: Role, fds: list[int]) -> int:
     """Where forking is unsafe, a new interpreter prepares its one role by itself."""
     channel_fd, lifeline_fd, output_fd = fds
-    settings = msgspec.structs.replace(order.settings, api_key=())  # arguments are public
-    own_order = msgspec.json.encode(Prepare(settings, (role,))).decode()
-    command = [*sys.orig_argv[: -len(sys.argv) + 1], _SPAWNED, str(channel_fd), str(lifeline_fd), own_order]
+    command = [*sys.orig_argv[: -len(sys.argv) + 1], _SPAWNED, role, str(channel_fd), str(lifeline_fd)]
     for fd in (channel_fd, lifeline_fd):
         os.set_inheritable(fd, True)
     outputs = [(os.POSIX_SPAWN_DUP2, output_fd, standard_fd) for standard_fd in (1, 2)]
     return os.posix_spawn(sys.executable, command, os.environ, file_actions=outputs)
 
 
-def _run_spawned(prepare: Preparer, channel_fd: int, lifeline_fd: int, encoded_order: str) -> NoReturn:
-    order = msgspec.json.decode(encoded_order, type=Prepare)
-    _be_child(order.roles[0], lambda: prepare(order, lambda stage: None)[1], channel_fd, lifeline_fd)
+def _run_spawned(prepare: Preparer, role: Role, channel_fd: int, lifeline_fd: int) -> NoReturn:
+    def get_roles(sock: socket.socket) -> Roles:
+        return prepare(Channel(sock, Prepare).receive(), lambda stage: None)[1]
+
+    _be_child(role, get_roles, channel_fd, lifeline_fd)
 
 
-def _be_child(role: Role, get_roles: Callable[[], Roles], channel_fd: int, lifeline_fd: int) -> NoReturn:
+def _be_child(
+    role: Role, get_roles: Callable[[socket.socket], Roles], channel_fd: int, lifeline_fd: int
+) -> NoReturn:
     exit_code = 1
     try:
         lifeline.hold(lifeline_fd)
         setproctitle(f"selfright {role}")
         faulthandler.enable()
         faulthandler.register(STACK_SIGNAL)
-        get_roles()[role](socket.socket(fileno=channel_fd))
+        sock = socket.socket(fileno=channel_fd)
+        get_roles(sock)[role](sock)
         exit_code = 0
     except BaseException:
         traceback.print_exc()

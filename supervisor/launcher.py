@@ -24,6 +24,9 @@ from ..contract.model import ModelCard
 from ..contract.settings import Settings
 from . import lifeline
 from .child import Child, describe_exit
+from .forkserver import forks
+from .held_files import HeldFiles
+from .secrets import child_environment, hub_token, without_secrets
 
 # By name, because it imports torch, which this process must not.
 _ENTRY_MODULE = "selfright.cli.launch"
@@ -31,12 +34,13 @@ _FIRST_LOAD_TIMEOUT_S = 12 * 3600  # it may download hundreds of gigabytes
 _FIRST_LOAD_ATTEMPTS = 3
 _RELOAD_MARGIN, _SHORTEST_RELOAD_TIMEOUT_S = 10, 300  # the margin is over the first load's time
 _EXIT_TIMEOUT_S = 10
+_FILE_POLL_S = 2
 
 log = structlog.get_logger()
 
 
 class LauncherError(Exception):
-    """The launcher died or stopped answering. Another takes its place."""
+    """No process could be made: the launcher died or stopped answering, or the model's files changed."""
 
 
 class _KilledWhileLoading(LauncherError):
@@ -46,18 +50,19 @@ class _KilledWhileLoading(LauncherError):
 class Launcher:
     card: ModelCard  # once it has started
 
-    def __init__(self, settings: Settings, roles: tuple[Role, ...]) -> None:
-        self._order = Prepare(settings, roles)
+    def __init__(
+        self, settings: Settings, roles: tuple[Role, ...], draft_revision: str | None = None
+    ) -> None:
+        self.settings = settings  # with a hub model pinned to its commit, once it has started
+        self._roles = roles
+        self._draft_revision = draft_revision
+        self._files: HeldFiles | None = None
+        self._watching: asyncio.Task[None] | None = None
         self._process: _Process | None = None
         self._loading: asyncio.Task[_Process] | None = None
         self._children: set[Child] = set()
         self._load_timeout_s: float = _FIRST_LOAD_TIMEOUT_S
         self._is_closed = False
-
-    @property
-    def settings(self) -> Settings:
-        """With a hub model pinned to its commit, once it has started."""
-        return self._order.settings
 
     @property
     def pid(self) -> int | None:
@@ -78,19 +83,52 @@ class Launcher:
     async def fork(self, role: Role, incoming: Any) -> Child:
         """Raises LauncherError if not even a new launcher can."""
         try:
-            return await (await self._ready()).fork(role, incoming, self._adopt)
+            return await self._fork(role, incoming)
         except LauncherError:
-            return await (await self._ready()).fork(role, incoming, self._adopt)
+            return await self._fork(role, incoming)
+
+    async def check_files(self, *, in_weights: bool = True) -> None:
+        """Raises LauncherError if a process that reads the model now would get another one."""
+        if self._files and (path := await asyncio.to_thread(self._files.find_change, in_weights=in_weights)):
+            raise LauncherError(
+                f"The model's files changed: {path} is no longer what this server loaded. "
+                "Restart the server to serve the files as they are now"
+            )
 
     async def close(self) -> None:
         """End every process. Children go first, while their parent is there to reap them."""
         self._is_closed = True
-        if self._loading:
-            self._loading.cancel()
+        for task in filter(None, (self._loading, self._watching)):
+            task.cancel()
         for group in (set(self._children), {self._process.child} if self._process else set()):
             for child in group:
                 child.kill()
             await asyncio.gather(*(child.wait(_EXIT_TIMEOUT_S) for child in group))
+        if self._files:
+            self._files.close()
+
+    async def _fork(self, role: Role, incoming: Any) -> Child:
+        process = await self._ready()
+        if forks(self.settings):
+            return await process.fork(role, incoming, self._adopt)
+        await self.check_files(in_weights=role == "engine")
+        child = await process.fork(role, incoming, self._adopt)
+        child.channel.send(await self._later_order(child, (role,)))
+        return child
+
+    async def _later_order(self, loader: Child, roles: tuple[Role, ...]) -> Prepare:
+        """Has `loader` read the files that the first launcher read. Kills it if that cannot be arranged."""
+        assert self._files is not None
+        try:
+            settings, links = await asyncio.to_thread(self._files.link, without_secrets(self.settings))
+        except BaseException as error:
+            loader.kill()
+            loader.channel.close()
+            if isinstance(error, OSError):
+                raise LauncherError(f"no temporary folder could be made ({error})") from error
+            raise
+        loader.exit.add_done_callback(lambda _: links.cleanup())  # in case it dies while it loads
+        return Prepare(settings, roles, links=links.name)
 
     def _adopt(self, child: Child) -> None:
         self._children.add(child)
@@ -110,25 +148,60 @@ class Launcher:
 
     async def _load(self) -> "_Process":
         began_at = time.monotonic()
-        process = self._process = await _Process.spawn(self._order.settings.hang_timeout)
+        await self.check_files()
+        process = self._process = await _Process.spawn(self.settings)
         try:
-            card = self.card = await process.prepare(self._order, self._load_timeout_s)
+            await (self._load_again(process) if self._files else self._load_first(process))
         except BaseException:
             process.kill()
             raise
         patience_s = max(_SHORTEST_RELOAD_TIMEOUT_S, _RELOAD_MARGIN * (time.monotonic() - began_at))
         self._load_timeout_s = min(self._load_timeout_s, patience_s)
-        if card.commit:
-            settings = msgspec.structs.replace(self._order.settings, revision=card.commit)
-            self._order = Prepare(settings, self._order.roles)
         process.child.exit.add_done_callback(self._replace)
         return process
+
+    async def _load_first(self, process: "_Process") -> None:
+        settings = msgspec.structs.replace(without_secrets(self.settings), hf_token=hub_token(self.settings))
+        card = await process.prepare(
+            Prepare(settings, self._roles, self._draft_revision), self._load_timeout_s
+        )
+        try:
+            self._files = await asyncio.to_thread(HeldFiles, card.files)
+        except OSError as error:
+            raise LauncherError(
+                f"The model's files changed while they were loaded ({error}); start again."
+            ) from error
+        await self.check_files()
+        self.card = card
+        self.settings = msgspec.structs.replace(self.settings, revision=card.commit or settings.revision)
+        self._watching = asyncio.create_task(_report_replaced_files(self._files))
+
+    async def _load_again(self, process: "_Process") -> None:
+        try:
+            await process.prepare(await self._later_order(process.child, self._roles), self._load_timeout_s)
+        except LauncherError:
+            await self.check_files()  # a write during the load is the better account of its failure
+            raise
+        await self.check_files()
 
     def _replace(self, exit_task: "asyncio.Task[int]") -> None:
         """At once, so that the next restart is a fork again. Engines and workers serve on meanwhile."""
         if not self._is_closed and not exit_task.cancelled():
             log.error("launcher lost", cause=describe_exit(exit_task.result()))
             self._load_if_needed()
+
+
+async def _report_replaced_files(files: HeldFiles) -> None:
+    """Whoever replaces a file may expect the server to pick it up, so say that it does not."""
+    reported: list[str] = []
+    while True:
+        await asyncio.sleep(_FILE_POLL_S)
+        paths = await asyncio.to_thread(files.replaced_on_disk)
+        if paths and paths != reported:
+            log.warning(
+                "model files changed", files=paths, advice="restart the server to serve the new files"
+            )
+        reported = paths
 
 
 class _Process:
@@ -143,14 +216,15 @@ class _Process:
         self._reader = asyncio.create_task(self._read())
 
     @classmethod
-    async def spawn(cls, hang_timeout_s: float) -> "_Process":
+    async def spawn(cls, settings: Settings) -> "_Process":
         with _Ends.made() as ends:
             control, their_control = ends.sockets()
             courier, their_courier = ends.sockets()
             our_lifeline, their_lifeline = ends.pipe(we_read=False)
             # On a terminal, its download and load bars are shown as they are.
             output, their_output = (None, 2) if sys.stderr.isatty() else ends.pipe(we_read=True)
-            popen = _start_interpreter([their_control, their_courier, their_lifeline], their_output)
+            fds = [their_control, their_courier, their_lifeline]
+            popen = _start_interpreter(fds, their_output, child_environment(settings))
 
         async def poll() -> int | None:
             return popen.poll()
@@ -159,7 +233,7 @@ class _Process:
         return cls(
             Child("launcher", popen.pid, channel, our_lifeline, output, poll),
             courier,
-            max(10, hang_timeout_s),
+            max(10, settings.hang_timeout),
         )
 
     def kill(self) -> None:
@@ -268,11 +342,14 @@ class _Ends:
         return ours, theirs
 
 
-def _start_interpreter(fds: list[int], output_fd: int) -> "subprocess.Popen[bytes]":
+def _start_interpreter(
+    fds: list[int], output_fd: int, environment: dict[str, str]
+) -> "subprocess.Popen[bytes]":
     # -P keeps the working directory off sys.path. A session of its own keeps Ctrl-C for the gateway.
     return subprocess.Popen(
         [sys.executable, "-P", "-m", _ENTRY_MODULE, *map(str, fds)],
         pass_fds=fds,
+        env=environment,
         stdin=subprocess.DEVNULL,
         stdout=output_fd,
         stderr=output_fd,

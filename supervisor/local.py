@@ -4,15 +4,16 @@ import asyncio
 import signal
 import tempfile
 import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from ..contract.faults import Fault, FaultKind
 from ..contract.messages import Arm, Baseline, Cancel, CannotStart, FromEngine, Ready, Report, Start, Submit
 from ..contract.settings import Settings
 from .child import Child, describe_exit
-from .forkserver import STACK_SIGNAL
+from .forkserver import STACK_SIGNAL, forks
 from .hosts import Death, Event
-from .launcher import Launcher
+from .launcher import Launcher, LauncherError
 from .watchdog import Watchdog, sample_activity
 
 _EXIT_TIMEOUT_S = 60.0  # a large CUDA context takes many seconds to tear down
@@ -35,6 +36,11 @@ class LocalHost:
         self._watchdog = Watchdog(settings.hang_timeout)
 
     async def start_engine(self, baseline: Baseline | None) -> "LocalEngine":
+        # A later fork on a CPU inherits the launcher's own copy of the weights, and reads no file.
+        is_cpu_fork = self._launcher.card.limits.device == "cpu" and forks(self._launcher.settings)
+        check_files = None if baseline and is_cpu_fork else self._launcher.check_files
+        if check_files:
+            await check_files()
         ranks: list[Child] = []
         try:
             for _ in range(self._num_ranks):
@@ -46,7 +52,7 @@ class LocalHost:
             raise
         allowance_s = self._launcher.card.start_allowance_s + (0 if baseline else _FIRST_START_ALLOWANCE_S)
         self._watchdog.expect_start(allowance_s, time.monotonic())
-        return LocalEngine(ranks, self._first_slot, baseline, self._watchdog)
+        return LocalEngine(ranks, self._first_slot, baseline, self._watchdog, check_files)
 
     async def close(self) -> None:
         """The launcher ends whatever it has forked."""
@@ -56,8 +62,16 @@ class LocalEngine:
     node = None
 
     def __init__(
-        self, ranks: list[Child], first_slot: int, baseline: Baseline | None, watchdog: Watchdog
+        self,
+        ranks: list[Child],
+        first_slot: int,
+        baseline: Baseline | None,
+        watchdog: Watchdog,
+        check_files: Callable[[], Awaitable[None]] | None,
     ) -> None:
+        """`check_files` is given if this engine reads the model's files as it starts."""
+        self._check_files = check_files
+        self._is_checking_files = False
         self.pids = [child.pid for child in ranks]
         self._ranks = ranks
         self._watchdog = watchdog
@@ -102,6 +116,10 @@ class LocalEngine:
                         message.next_step.flops if message.next_step else None, time.monotonic()
                     )
                 elif isinstance(message, Ready):
+                    if death := await self._death_by_changed_files():
+                        await self._events.put(death)
+                        return
+                    self._check_files = None  # it has its own copy of the weights now
                     self._watchdog.expect_step(None, time.monotonic())
                     self._end_rendezvous()
                     # From here on, what it prints is its last words, and goes in the incident's one record.
@@ -116,7 +134,7 @@ class LocalEngine:
 
     async def _hear_last_words(self, child: Child, message: Fault | CannotStart) -> None:
         if isinstance(message, CannotStart):
-            await self._events.put(Death(Fault(FaultKind.START, message.message), is_hopeless=True))
+            await self._die(Fault(FaultKind.START, message.message), is_hopeless=True)
             return
         if message.kind == FaultKind.EXCEPTION and len(self._ranks) > 1:
             # A rank also raises when another has died, and that one's death is the better account.
@@ -135,7 +153,7 @@ class LocalEngine:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(self._watchdog.tick_s)
-            if not self._watchdog.is_worth_a_look(time.monotonic()):
+            if self._is_checking_files or not self._watchdog.is_worth_a_look(time.monotonic()):
                 continue
             activity = sample_activity(self.pids)
             if self._watchdog.is_hung(activity, time.monotonic()):
@@ -150,8 +168,22 @@ class LocalEngine:
         await asyncio.sleep(_LAST_WORDS_S)
         await self._die(Fault(FaultKind.HANG, cause))
 
-    async def _die(self, fault: Fault) -> None:
-        await self._events.put(Death(fault, [line for child in self._ranks for line in child.output]))
+    async def _die(self, fault: Fault, *, is_hopeless: bool = False) -> None:
+        death = Death(fault, [line for child in self._ranks for line in child.output], is_hopeless)
+        await self._events.put(await self._death_by_changed_files() or death)
+
+    async def _death_by_changed_files(self) -> Death | None:
+        """Weights that change under a start show as a wrong canary, a bus error, or not at all."""
+        if self._check_files is None:
+            return None
+        self._is_checking_files = True
+        try:
+            await self._check_files()
+        except LauncherError as error:
+            return Death(Fault(FaultKind.START, str(error)), is_hopeless=True)
+        finally:
+            self._is_checking_files = False
+        return None
 
     def _end_rendezvous(self) -> None:
         if self._rendezvous:

@@ -12,7 +12,7 @@ from typing import TypeVar
 import structlog
 
 from ..contract.errors import StartupError
-from ..contract.launching import Prepare
+from ..contract.files import ServedFile
 from ..contract.messages import Arm, Baseline, Cancel, Submit
 from ..contract.model import ModelCard
 from ..contract.settings import Settings
@@ -36,17 +36,19 @@ class RayLauncher(Launcher):
         super().__init__(settings, ("guard",))
         self.hosts = [RayHost(self) for _ in range(settings.data_parallel_size)]
         self.placing = asyncio.Lock()  # one at a time, so that each replica sees where the others are
+        self.files: set[ServedFile] = set()  # what every node is held to
         asked = os.environ.get("OMP_NUM_THREADS", "")
         self.threads_per_rank = max(1, int(asked)) if asked.isdigit() else 1
 
     async def start(self) -> ModelCard:
         try:
             nodes, *_ = await _all(host.connect() for host in self.hosts)
-            self._order = Prepare(ray_placement.with_device(self.settings, nodes), self._order.roles)
+            self.settings = ray_placement.with_device(self.settings, nodes)
             bundle = ray_placement.bundle_for(self.settings, self.threads_per_rank)
             ray_placement.check_room(nodes, bundle, len(self.hosts))
             # Before any node loads: this finds mistakes in the flags, and pins a hub model to one commit.
             card = await super().start()
+            self.files.update(card.files)
             await _all(host.move_in(nodes) for host in self.hosts)
         except LauncherError as error:
             raise StartupError(f"{error}.") from error
@@ -80,7 +82,7 @@ class RayHost:
 
     async def connect(self) -> list[Node]:
         await self.close()
-        self._link = await Link.open(self._cluster.settings.hang_timeout)
+        self._link = await Link.open(self._cluster.settings)
         return (await self._link.expect(Connected)).nodes
 
     async def move_in(self, nodes: list[Node]) -> None:
@@ -95,10 +97,17 @@ class RayHost:
             node = (await link.expect(Reserved)).node
         self._last_node_id = node.id
         log.info("replica placed", engine=cluster.hosts.index(self), node=node.name)
-        link.send(
-            Prime(ray_placement.for_node(cluster.settings), cluster.threads_per_rank, version("selfright"))
-        )
-        await link.expect(Primed)
+        settings = ray_placement.for_node(cluster.settings)
+        link.send(Prime(settings, cluster.threads_per_rank, version("selfright"), cluster.card.draft_commit))
+        files = (await link.expect(Primed)).files
+        if path := ray_placement.differing_file(cluster.files, files):
+            link.abandon(
+                f"the model's files changed, or differ between machines: {path} is not what this server "
+                "loaded. Put the same files on every node, and restart the server"
+            )
+            raise LauncherError(link.loss)
+        if not any(file.is_weights for file in cluster.files):
+            cluster.files.update(files)
 
     async def close(self) -> None:
         if self._link:

@@ -11,10 +11,12 @@ import structlog
 
 from ..contract.faults import Fault, FaultKind
 from ..contract.frames import AsyncChannel
+from ..contract.settings import Settings
 from .child import Child
 from .hosts import Death, Event
 from .launcher import LauncherError
 from .ray_messages import Failed, FromRelay, Logged, Node, Reply, Reserve, Reserved, ToActor
+from .secrets import child_environment
 
 # By name, because it imports ray, which this process must not.
 _RELAY_MODULE = "selfright.supervisor.ray_relay"
@@ -42,20 +44,20 @@ class Link:
         self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._watch())]
 
     @classmethod
-    async def open(cls, hang_timeout_s: float) -> "Link":
+    async def open(cls, settings: Settings) -> "Link":
         ours, theirs = socket.socketpair()
         their_lifeline, our_lifeline = os.pipe()
         output, their_output = os.pipe()
         channel = await AsyncChannel.open(ours, list[FromRelay])
         fds = [theirs.detach(), their_lifeline]
-        popen = _start_relay(fds, their_output)
+        popen = _start_relay(fds, their_output, child_environment(settings))
         for fd in (*fds, their_output):
             os.close(fd)
 
         async def poll() -> int | None:
             return popen.poll()
 
-        return cls(Child("relay", popen.pid, channel, our_lifeline, output, poll), hang_timeout_s)
+        return cls(Child("relay", popen.pid, channel, our_lifeline, output, poll), settings.hang_timeout)
 
     def send(self, message: Reserve | ToActor) -> None:
         self._is_awaited = True
@@ -131,10 +133,11 @@ class Link:
         self.abandon(f"{silent} for {self._patience_s:g} s; check it with `ray status`")
 
 
-def _start_relay(fds: list[int], output_fd: int) -> "subprocess.Popen[bytes]":
+def _start_relay(fds: list[int], output_fd: int, environment: dict[str, str]) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(
         [sys.executable, "-P", "-m", _RELAY_MODULE, *map(str, fds)],
         pass_fds=fds,
+        env=environment,
         stdin=subprocess.DEVNULL,
         stdout=output_fd,
         stderr=output_fd,

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from ..contract.files import ServedFile
 from ..contract.messages import Arm, Baseline, Cancel, Submit
 from ..contract.settings import Settings
 from .hosts import Event
@@ -46,10 +47,11 @@ class Prime(msgspec.Struct, frozen=True, tag=True):
     settings: Settings
     threads_per_rank: int
     version: str
+    draft_revision: str | None
 
 
 class Primed(msgspec.Struct, frozen=True, tag=True):
-    pass
+    files: tuple[ServedFile, ...]
 
 
 class Launch(msgspec.Struct, frozen=True, tag=True):

@@ -53,8 +53,7 @@ class ReplicaActor:
     async def _obey(self, message: ToActor) -> None:
         match message:
             case Prime():
-                await self._prime(message)
-                await self._unread.put(Primed())
+                await self._unread.put(await self._prime(message))
             case Launch(baseline):
                 engine = await self._host.start_engine(baseline)
                 await self._unread.put(Launched(engine.pids))
@@ -64,17 +63,18 @@ class ReplicaActor:
             case _ if self._running:
                 self._running[0].send(message)
 
-    async def _prime(self, order: Prime) -> None:
+    async def _prime(self, order: Prime) -> Primed:
         if (own := version("selfright")) != order.version:
             raise StartupError(
                 f"it has Selfright {own} and the gateway has {order.version}; install the same on every node."
             )
         # Ray has set this to the CPUs of the whole replica.
         os.environ["OMP_NUM_THREADS"] = str(order.threads_per_rank)
-        launcher = Launcher(order.settings, ("engine",))
-        await launcher.start()
+        launcher = Launcher(order.settings, ("engine",), order.draft_revision)
+        card = await launcher.start()
         # Ray shows this process its own GPUs alone, so they count from zero.
         self._host = LocalHost(launcher, order.settings, first_slot=0)
+        return Primed(card.files)
 
     async def _pass_on(self, engine: Engine) -> None:
         event = None

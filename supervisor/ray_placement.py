@@ -1,12 +1,13 @@
 """What a replica asks of a Ray cluster, and which nodes it would rather stay off. No I/O."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import msgspec
 
 from ..contract.errors import StartupError
+from ..contract.files import ServedFile
 from ..contract.settings import Settings
 from .ray_messages import Node, Resources
 
@@ -21,6 +22,9 @@ def with_device(settings: Settings, nodes: list[Node]) -> Settings:
 
 def for_node(settings: Settings) -> Settings:
     """A node runs one replica in the resources that Ray gave it, and learns nothing that is the gateway's."""
+    downloads = any(
+        not Path(name).expanduser().is_dir() for name in (settings.model, settings.draft_model) if name
+    )
     return msgspec.structs.replace(
         settings,
         model=_anchored(settings.model),
@@ -29,11 +33,27 @@ def for_node(settings: Settings) -> Settings:
         data_parallel_size=1,
         distributed_executor_backend="mp",
         api_key=(),
+        hf_token=settings.hf_token if downloads else None,
         ssl_certfile=None,
         ssl_keyfile=None,
         chat_template=None,
         incident_dir=None,
     )
+
+
+def differing_file(known: Collection[ServedFile], loaded: Collection[ServedFile]) -> str | None:
+    """The path of a file that a node has loaded and that the server does not serve.
+
+    The gateway reads no weights, so `known` has none until the first node has loaded them.
+    """
+    digests = {file.name: file.digest for file in known}
+    has_weights = any(file.is_weights for file in known)
+    for file in loaded:
+        if digests.get(file.name) != file.digest and (
+            file.name in digests or (file.is_weights and has_weights)
+        ):
+            return file.path
+    return None
 
 
 def _anchored(name: str) -> str:

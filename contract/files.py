@@ -1,0 +1,46 @@
+"""The files that a server was started with, known by their content."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import xxhash
+
+
+class Stamp(NamedTuple):
+    """While a file keeps its stamp, it need not be read to know that its content is the same."""
+
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int  # also moves when the file is renamed, or when its modification time is set back
+
+    @classmethod
+    def of(cls, file: str | int) -> "Stamp":
+        status = os.stat(file)
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+class ServedFile(msgspec.Struct, frozen=True):
+    name: str  # the same on every machine: "model/config.json", "draft/model.safetensors" or "template"
+    path: str
+    stamp: Stamp
+    digest: str
+
+    @classmethod
+    def read(cls, name: str, path: Path) -> "ServedFile":
+        with path.open("rb") as file:
+            return cls(name, str(path.absolute()), Stamp.of(file.fileno()), digest_of(file.fileno()))
+
+    @property
+    def is_weights(self) -> bool:
+        return self.name.endswith(".safetensors")
+
+
+def digest_of(descriptor: int) -> str:
+    """A fast hash, since it reads whole checkpoints. It detects accidents, not forgeries."""
+    with open(descriptor, "rb", buffering=0, closefd=False) as file:
+        file.seek(0)
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
