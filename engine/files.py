@@ -61,7 +61,7 @@ def fetch_weights(model: str, folder: Path, download_dir: str | None, token: str
 
     if commit := commit_of(model, folder):
         # A repository may have a whole file beside a stale index, so that file is asked for first.
-        if missing():
+        if not (folder / _WHOLE_WEIGHTS).is_file() and not _configured_weights(folder):
             _download(model, commit, download_dir, token, [_WHOLE_WEIGHTS, "config.json"])
         if names := missing():
             _download(model, commit, download_dir, token, names)
@@ -76,8 +76,7 @@ def fetch_weights(model: str, folder: Path, download_dir: str | None, token: str
 def _weight_names(folder: Path) -> list[str]:
     """In transformers' order: the file that the configuration names, a whole file, or an index of shards."""
     is_sharded = (folder / _SHARD_INDEX).is_file() and not (folder / _WHOLE_WEIGHTS).is_file()
-    named = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
-    name = named or (_SHARD_INDEX if is_sharded else _WHOLE_WEIGHTS)
+    name = _configured_weights(folder) or (_SHARD_INDEX if is_sharded else _WHOLE_WEIGHTS)
     if not (name.endswith(".index.json") and (folder / name).is_file()):
         return [name]
     try:
@@ -89,6 +88,11 @@ def _weight_names(folder: Path) -> list[str]:
             f"{folder / name} is no index of shards ({error}); download or copy it again."
         ) from error
     return names
+
+
+def _configured_weights(folder: Path) -> str | None:
+    name: str | None = json.loads((folder / "config.json").read_bytes()).get("transformers_weights")
+    return name
 
 
 def commit_of(model: str, folder: Path) -> str | None:

@@ -33,7 +33,7 @@ class Weights:
         weights = cls(Decoder(checkpoint.get_decoder(), share, placer))
         if rank == 0:
             weights.model = LanguageModel(checkpoint, weights.decoder, placer)
-            if blueprint.target.vision:
+            if blueprint.target.vision and blueprint.takes_images:
                 weights.tower = VisionTower(blueprint.target.vision, checkpoint, placer)
             if blueprint.draft:
                 text_model = draft_checkpoint.get_decoder()

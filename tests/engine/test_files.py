@@ -69,6 +69,9 @@ def hub(folder, tmp_path, monkeypatch):
         def do_HEAD(self):
             self.do_GET()
 
+        def log_message(self, *_):
+            pass
+
     def entry(path):
         name, oid = str(path.relative_to(folder)), hashlib.sha1(path.read_bytes()).hexdigest()
         return {"type": "file", "path": name, "size": path.stat().st_size, "oid": oid}

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -85,7 +86,7 @@ def test_the_out_of_memory_killer_takes_guards_then_engines_and_the_gateway_last
     children = children_of(forking)
     order = [children["guard"], children["engine"], children["launcher"], [forking.process.pid]]
     scores = [[int(Path(f"/proc/{pid}/oom_score").read_text()) for pid in pids] for pids in order]
-    for earlier, later in zip(scores, scores[1:], strict=False):
+    for earlier, later in pairwise(scores):
         assert min(earlier) > max(later), scores
 
 
