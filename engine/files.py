@@ -1,13 +1,14 @@
 """Finds a model's files: in a folder, in the download cache, or on the hub."""
 
 import json
+import sys
 from pathlib import Path
 
-from huggingface_hub import is_offline_mode, snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
-    IncompleteSnapshotError,
+    LocalEntryNotFoundError,
     RevisionNotFoundError,
 )
 
@@ -43,7 +44,7 @@ def find_descriptions(
     if not folder.is_dir():
         if model.startswith(("/", ".", "~")):
             raise StartupError(f"There is no folder {model}; check the path.")
-        folder = _download(model, revision, download_dir, token, _DESCRIPTIONS)
+        folder = _download_or_use_cache(model, revision, download_dir, token, _DESCRIPTIONS)
     if not (folder / "config.json").is_file():
         raise StartupError(_why_no_config(model, folder))
     return folder
@@ -62,14 +63,11 @@ def fetch_weights(model: str, folder: Path, download_dir: str | None, token: str
     if commit := commit_of(model, folder):
         # A repository may have a whole file beside a stale index, so that file is asked for first.
         if not (folder / _WHOLE_WEIGHTS).is_file() and not _configured_weights(folder):
-            _download(model, commit, download_dir, token, [_WHOLE_WEIGHTS, "config.json"])
+            _download_or_use_cache(model, commit, download_dir, token, [_WHOLE_WEIGHTS, "config.json"])
         if names := missing():
             _download(model, commit, download_dir, token, names)
     if names := missing():
-        way_out = ", so start it once with the hub in reach" if commit and is_offline_mode() else ""
-        raise StartupError(
-            f"{model} has no {names[0]}; Selfright needs all its weights as safetensors{way_out}."
-        )
+        raise StartupError(f"{model} has no {names[0]}; Selfright needs all its weights as safetensors.")
     return [folder / name for name in _weight_names(folder)]
 
 
@@ -100,6 +98,22 @@ def commit_of(model: str, folder: Path) -> str | None:
     return None if Path(model).expanduser().is_dir() else folder.name
 
 
+def _download_or_use_cache(
+    model: str, revision: str | None, download_dir: str | None, token: str | None, patterns: list[str]
+) -> Path:
+    """With the hub out of reach, what the cache lacks may never be read. Each loader names what it needs."""
+    try:
+        return _download(model, revision, download_dir, token, patterns)
+    except StartupError as error:
+        if not isinstance(error.__cause__, LocalEntryNotFoundError):
+            raise
+        config = try_to_load_from_cache(model, "config.json", download_dir, revision)
+        if not isinstance(config, str):
+            raise
+        print(f"The hub is out of reach, so only the cached files of {model} are used.", file=sys.stderr)
+        return Path(config).parent
+
+
 def _download(
     model: str, revision: str | None, download_dir: str | None, token: str | None, patterns: list[str]
 ) -> Path:
@@ -109,9 +123,6 @@ def _download(
                 model, revision=revision, cache_dir=download_dir, token=token, allow_patterns=patterns
             )
         )
-    except IncompleteSnapshotError as error:
-        # The hub is out of reach. What the cache lacks may not be needed, and each loader names what is.
-        return Path(error.snapshot_path)
     except GatedRepoError as error:
         raise StartupError(
             f"{model} is gated: accept its licence at https://huggingface.co/{model}, "

@@ -36,7 +36,8 @@ class Placer:
         return Pointwise()
 
     def tensor(self, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        placed = weight.detach().to(self.device, dtype or self.dtype).contiguous()
+        # Always a copy: a view of the mapped checkpoint would change if someone wrote into the file.
+        placed = weight.detach().to(self.device, dtype or self.dtype, copy=True).contiguous()
         self.num_bytes += placed.nbytes
         return placed
 

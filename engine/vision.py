@@ -54,7 +54,7 @@ class VisionTower:
             setattr(module, name, nn.Parameter(self._placer.tensor(parameter), requires_grad=False))
         for name, buffer in module.named_buffers(recurse=False):
             # Rotary frequencies must stay in float32.
-            module._buffers[name] = buffer.to(self._placer.device)
+            module._buffers[name] = buffer.to(self._placer.device, copy=True)
         for name, child in module.named_children():
             if type(child) is nn.Linear:
                 self._num_weights += child.weight.numel()

@@ -116,7 +116,7 @@ def test_offline_a_cache_need_not_have_what_is_never_read(
     assert start(NAME, **hub) == online
 
     (snapshot / "model.safetensors").unlink()
-    with pytest.raises(StartupError, match=r"has no model\.safetensors"):
+    with pytest.raises(StartupError, match="could not be fetched from the hub"):
         start(NAME, **hub)
 
 

@@ -16,11 +16,16 @@ from selfright.contract.model import Capacity
 from selfright.engine import decoder, main, parity
 from selfright.engine.attention.base import PagedCache
 from selfright.engine.attention.trial import relative_error
+from selfright.engine.canary import Canary
 from selfright.engine.files import fetch_weights
 from selfright.engine.footprint import Footprint
 from selfright.engine.model import map_checkpoint
+from selfright.engine.runner import Runner
 from selfright.engine.weights import Weights
+from support.checkpoints import VISION_MODELS
 from support.decoders import CPU, blueprint_of
+from support.model_files import copy_of, other_weights, overwrite_in_place
+from support.pictures import picture
 from support.server import PATIENCE_S, SMOL_VLM
 
 
@@ -79,6 +84,30 @@ def test_rounding_that_transformers_suffers_too_is_no_mistake():
         ):
             parity.check_parity(weights.model, model)
     assert min(errors) > 0.1, "the bias is too small to prove anything"
+
+
+@pytest.mark.parametrize("name", ["qwen2", *VISION_MODELS])
+@pytest.mark.parametrize("dtype", ["auto", "float32", "bfloat16"])
+def test_placed_weights_do_not_change_with_the_file(tmp_path, name, dtype):
+    blueprint, folder = blueprint_of(name, dtype=dtype), copy_of(name, tmp_path / "model")
+    family, model = blueprint.target.vision, map_checkpoint(blueprint.target.family, folder)
+    with torch.inference_mode():
+        weights = Weights.place(blueprint, model, None, 0, CPU)
+        weights.allocate(PagedCache, Capacity(256, 4, 4, blueprint.cross_slots_per_image))
+        runner = Runner(
+            weights.model, weights.model.num_logits, weights.tower, blueprint.cross_slots_per_image
+        )
+
+        def answers():
+            canary = Canary(runner, 256, None)
+            canary.check()
+            units = family.lay_out(picture(64, 48), cheapest=True).units if family else []
+            return canary.expected, [weights.tower.encode(unit) for unit in units]
+
+        before = answers()
+        for file in folder.glob("*.safetensors"):
+            overwrite_in_place(file, other_weights(file))
+        assert answers() == before
 
 
 def test_a_later_engine_is_held_to_the_first():
