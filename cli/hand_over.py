@@ -24,7 +24,8 @@ from . import network
 
 _ANSWER_TIMEOUT_S = 30.0
 _SUCCESSOR_WAIT_S = 10.0  # for a successor that is started only after the signal
-_LINGER_S = 5.0  # for a kept-alive connection's next request, whose reply tells the client to reconnect
+# For a kept-alive connection's next request. OpenAI's Python client gives up an idle connection after 5 s.
+_LINGER_S = 6.0
 
 log = structlog.get_logger()
 

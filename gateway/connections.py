@@ -19,6 +19,7 @@ from .metrics import Metrics
 
 _HEADERS_TIMEOUT_S = 20.0  # for a TLS handshake and a request's headers together
 _IDLE_TIMEOUT_S = 630.0  # between requests; longer than load balancers keep their connections
+_MAX_HEADER_BYTES = 64 * 2**20  # of half-sent headers, on all connections together
 _OWN_DESCRIPTORS = 32  # about what a server with no callers has open
 _SHARE_OF_DESCRIPTORS = 3 / 4  # the rest are for image downloads and for restarting an engine
 _ACCEPTS_AT_ONCE = 16  # few, so that a caller's request is read before later arrivals can displace it
@@ -33,6 +34,8 @@ class Connections:
         self._loop = asyncio.get_running_loop()
         self._open: set[_Connection] = set()
         self._waiting: OrderedDict[_Connection, None] = OrderedDict()  # the longest wait first
+        self._header_bytes: OrderedDict[_Connection, int] = OrderedDict()  # the oldest first
+        self._num_header_bytes = 0
         self._listener: socket.socket | None = None
 
     def serve_with(self, server: web.Server, tls: ssl.SSLContext | None) -> None:
@@ -83,9 +86,20 @@ class Connections:
     def note_served(self, connection: "_Connection") -> None:
         self._waiting.pop(connection, None)
 
+    def hold_headers(self, connection: "_Connection", num_bytes: int) -> None:
+        if connection in self._open:
+            self._header_bytes[connection] = self._header_bytes.get(connection, 0) + num_bytes
+            self._num_header_bytes += num_bytes
+        while self._num_header_bytes > _MAX_HEADER_BYTES:
+            self.drop(next(iter(self._header_bytes)), "displaced")
+
+    def release_headers(self, connection: "_Connection") -> None:
+        self._num_header_bytes -= self._header_bytes.pop(connection, 0)
+
     def forget(self, connection: "_Connection") -> None:
         self._open.discard(connection)
         self._waiting.pop(connection, None)
+        self.release_headers(connection)
         connection.cancel_timeout()
 
     def drop(self, connection: "_Connection", reason: str) -> None:
@@ -135,6 +149,7 @@ class _Connection(web.RequestHandler):
             None  # aiohttp forgets its own when it starts to close
         )
         self._body: StreamReader | None = None  # of the latest request
+        self._num_begun = 0
         self._has_request = False
         self._is_idle = False
         self._timeout = loop.call_later(owner.headers_timeout_s, owner.drop, self, "silent")
@@ -148,6 +163,8 @@ class _Connection(web.RequestHandler):
 
     def begin_request(self, body: StreamReader) -> None:
         self._body, self._has_request, self._is_idle = body, True, False
+        self._num_begun += 1
+        self._owner.release_headers(self)
         self.cancel_timeout()  # whoever reads the body bounds that wait
         body.on_eof(self._note_whole_request)
 
@@ -172,13 +189,17 @@ class _Connection(web.RequestHandler):
         self._open_transport = self.transport
 
     def data_received(self, data: bytes) -> None:
-        if self._body and not self._body.is_eof():
+        is_body = self._body is not None and not self._body.is_eof()
+        if is_body:
             self._owner.note_waiting(self)  # an upload that moves outlasts one that has stalled
         elif self._is_idle and data:
             self._is_idle, self.used_at = False, time.monotonic()
             self._owner.note_waiting(self)
             self._time_out(self._owner.headers_timeout_s, "silent")
         super().data_received(data)
+        has_whole_headers = self._request_count > self._num_begun
+        if data and not is_body and not has_whole_headers:
+            self._owner.hold_headers(self, len(data))
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._open_transport = self._body = None
