@@ -7,7 +7,9 @@ metadata:
   name: selfright
 spec:
   replicas: 1
-  strategy: {type: Recreate} # a second pod would wait for this one's GPU and volume
+  strategy: # the old pod serves until the new one is ready, so an update needs a spare GPU
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   progressDeadlineSeconds: 4200
   selector:
     matchLabels: {app: selfright}
@@ -34,6 +36,7 @@ spec:
             - HuggingFaceTB/SmolVLM-256M-Instruct
             - --device=cuda
             - --shutdown-timeout=120
+            - --hand-over-port # kept-alive connections still reach a pod that has left the Service
           env:
             - name: SELFRIGHT_API_KEY
               valueFrom:
@@ -61,7 +64,7 @@ spec:
             timeoutSeconds: 3
             failureThreshold: 2
           lifecycle:
-            preStop: # SIGTERM refuses new requests at once, so the Service must stop sending them first
+            preStop: # the Service must stop sending new connections before the port closes
               exec: {command: [sleep, "5"]}
           resources:
             requests: {cpu: "4", memory: 16Gi}
@@ -75,8 +78,13 @@ spec:
             - {name: tmp, mountPath: /tmp}
             - {name: shm, mountPath: /dev/shm}
       volumes:
-        - name: data
-          persistentVolumeClaim: {claimName: selfright}
+        - name: data # one for each pod, since the old and the new may be on different nodes
+          ephemeral:
+            volumeClaimTemplate:
+              spec:
+                accessModes: [ReadWriteOnce]
+                resources:
+                  requests: {storage: 100Gi}
         - name: tmp
           emptyDir: {}
         - name: shm # tensor-parallel ranks talk through it
@@ -90,12 +98,3 @@ spec:
   selector: {app: selfright}
   ports:
     - {name: http, port: 8000, targetPort: http}
----
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata:
-  name: selfright
-spec:
-  accessModes: [ReadWriteOnce]
-  resources:
-    requests: {storage: 100Gi}

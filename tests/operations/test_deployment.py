@@ -19,7 +19,8 @@ ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
 IMAGE_VARIABLES = dict(re.findall(r"(SELFRIGHT_\w+)=(\S+)", DOCKERFILE))
-POD = next(yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text()))["spec"]["template"]["spec"]
+DEPLOYMENT = next(yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text()))["spec"]
+POD = DEPLOYMENT["template"]["spec"]
 [CONTAINER] = POD["containers"]
 SERVICES = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
 TIME_TO_END_S = 20  # after the drain, for last words to callers and for the engines to go
@@ -71,6 +72,13 @@ def test_kubernetes_waits_for_the_drain():
     assert POD["terminationGracePeriodSeconds"] >= pre_stop_s + settings.shutdown_timeout + TIME_TO_END_S
     assert (settings.host, settings.port) == ("0.0.0.0", CONTAINER["ports"][0]["containerPort"])
     assert settings.api_key
+
+
+def test_kubernetes_starts_the_new_pod_before_it_stops_the_old():
+    rolling = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}
+    assert DEPLOYMENT["strategy"] == rolling
+    assert not [volume for volume in POD["volumes"] if "persistentVolumeClaim" in volume]
+    assert settings_of(CONTAINER["args"], IMAGE_VARIABLES).hand_over_port
 
 
 def test_compose_waits_for_the_drain_and_joins_its_services():

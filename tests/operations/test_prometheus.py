@@ -88,6 +88,12 @@ def test_each_alert_has_a_case_and_a_runbook_entry():
         assert rule["annotations"]["runbook"] == f"docs/monitoring.md#{rule['alert'].lower()}"
 
 
+def test_each_histogram_is_on_the_dashboard(server):
+    histograms = re.findall(r"^# TYPE (\S+) histogram$", server.get("/metrics").text, re.MULTILINE)
+    assert len(histograms) > 10
+    assert [name for name in histograms if name not in json.dumps(DASHBOARD)] == []
+
+
 @needs_prometheus
 def test_prometheus_follows_a_server_through_faults(server, prometheus, no_restarts):
     server.answer(chat("Hello", max_tokens=8, ignore_eos=True))
