@@ -88,6 +88,13 @@ def test_tokens_and_latencies_match_the_replies(server):
     assert grown("vllm:e2e_request_latency_seconds_count") == 2
     assert 0 < grown("vllm:time_to_first_token_seconds_sum") < grown("vllm:e2e_request_latency_seconds_sum")
     assert 0 < grown("vllm:inter_token_latency_seconds_count") <= 4 * 6
+    phases_s = [grown(f"vllm:request_{name}_time_seconds_sum") for name in ("queue", "prefill", "decode")]
+    assert min(phases_s) > 0
+    assert sum(phases_s) < grown("vllm:e2e_request_latency_seconds_sum")
+    assert grown("vllm:request_time_per_output_token_seconds_sum") == pytest.approx(phases_s[-1] / 6)
+    assert grown("vllm:request_prompt_tokens_sum") == num_prompt_tokens
+    assert grown("vllm:request_generation_tokens_sum") == 28
+    assert grown("selfright_stream_pause_seconds_count") == grown("selfright_recomputed_tokens_total") == 0
     num_cached = usages[1]["prompt_tokens_details"]["cached_tokens"]
     assert 0 < num_cached <= grown("vllm:prefix_cache_hits_total") < grown("vllm:prefix_cache_queries_total")
     grown_totals = {name: value - totals[name] for name, value in server.status["totals"].items()}
@@ -107,6 +114,9 @@ def test_a_fault_is_counted_once_and_so_are_the_replayed_tokens(server):
     assert grown("selfright_recovery_seconds_count") == 1
     incident = server.status["incidents"][-1]
     assert grown("selfright_recovery_seconds_sum") == pytest.approx(incident["recovery_seconds"])
+    assert grown("selfright_stream_pause_seconds_count") == 1
+    assert grown("selfright_stream_pause_seconds_sum") > incident["recovery_seconds"]
+    assert outcome.prompt_tokens <= grown("selfright_recomputed_tokens_total") < outcome.prompt_tokens + 600
     assert grown("vllm:generation_tokens_total") == 600
     assert grown("vllm:prompt_tokens_total") == outcome.prompt_tokens
 
