@@ -15,7 +15,7 @@ from . import page
 from .events import EventStream
 from .phases import Phases
 from .reply import Reply
-from .request_log import RequestRecord
+from .request_log import RECORD, RequestRecord
 from .responses import error_document, error_response
 from .service import Service
 
@@ -23,7 +23,6 @@ REQUEST_ID = web.RequestKey("request_id", str)
 HEADERS = web.RequestKey("headers", dict[str, str])  # for the response, whichever it turns out to be
 REPLY = web.RequestKey("reply", Reply)
 STREAM = web.RequestKey("stream", EventStream)
-_RECORD = web.RequestKey("record", RequestRecord)
 
 _OPEN_PATHS = {"/health", "/health/live", "/health/ready", "/metrics", "/ping", "/version", *page.PATHS}
 _SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
@@ -43,7 +42,7 @@ class Doorkeeper:
         request[HEADERS] = {"X-Request-Id": request_id} | self._cors_headers(request)
         if request.method == "OPTIONS" and "Access-Control-Allow-Origin" in request[HEADERS]:
             return _preflight(request)
-        record = request[_RECORD] = RequestRecord(request_id, request.method, request.path, request.remote)
+        record = request[RECORD] = RequestRecord(request_id, request.method, request.path, request.remote)
         try:
             response = await self._answer(request, handler, record)
             record.status = response.status
@@ -53,7 +52,7 @@ class Doorkeeper:
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(request.get(HEADERS, {}))
-        if record := request.get(_RECORD):
+        if record := request.get(RECORD):
             record.status = response.status
 
     async def _answer(
@@ -115,6 +114,8 @@ class Doorkeeper:
     async def _refuse(self, request: web.Request, problem: Problem) -> web.StreamResponse:
         self._metrics.rejections[problem.code].inc()
         stream: EventStream | None = request.get(STREAM)
+        if stream is None and request[RECORD].status:
+            raise asyncio.CancelledError  # half a body has gone out, and only a closed connection can say so
         if stream is None or not stream.is_open:
             response = error_response(problem)
             if request.content.exception():

@@ -1,9 +1,12 @@
 """The one log record that ends a request. It never has an error's message, which may quote the prompt."""
 
+import contextlib
 import time
 from dataclasses import dataclass, field
 
+import msgspec
 import structlog
+from aiohttp import web
 
 from ..contract.errors import HTTP_STATUS, Problem
 from . import page
@@ -11,11 +14,16 @@ from .phases import Phases
 from .reply import Reply
 
 _MAX_TEXT_CHARS = 128  # of what a caller chose: the route, `param` and `user`
+_MAX_SKIMMED_BYTES = 2**18  # well under a millisecond of the event loop
 _CLIENT_CLOSED_REQUEST = 499  # nginx's status for a caller who left before any was sent
 # Probes, scrapes and the status page ask all day.
 _POLLED_ROUTES = {"/health", "/health/live", "/health/ready", "/ping", "/metrics", "/status", *page.PATHS}
 
 log = structlog.get_logger()
+
+
+class _Labelled(msgspec.Struct):
+    user: str | None = None
 
 
 @dataclass
@@ -28,10 +36,18 @@ class RequestRecord:
     peer: str | None
     arrived_at: float = field(default_factory=time.monotonic)
     key: int | None = None  # its place in --api-key, from 1
+    user: str | None = None
     status: int | None = None  # once it has been sent
     problem: Problem | None = None
     bug: Exception | None = None
     has_hung_up: bool = False
+
+    def note_body(self, body: bytes) -> None:
+        """The guards name the `user` only of a request that passes, and a refused one needs it most."""
+        if len(body) <= _MAX_SKIMMED_BYTES:
+            with contextlib.suppress(ValueError, RecursionError):
+                user = msgspec.json.decode(body, type=_Labelled).user
+                self.user = user and user[:_MAX_TEXT_CHARS]
 
     def write(self, reply: Reply | None, *, errors_only: bool) -> None:
         if self.bug:
@@ -55,11 +71,15 @@ class RequestRecord:
             "code": problem and problem.code.value,
             "param": problem and problem.param,
             "key": self.key,
+            "user": self.user,
             "peer": self.peer,
             "duration_s": time.monotonic() - self.arrived_at,
         }
         fields |= _fields_of(reply) if reply else {}
         return {name: _shortened(value) for name, value in fields.items() if value is not None}
+
+
+RECORD = web.RequestKey("record", RequestRecord)
 
 
 def _fields_of(reply: Reply) -> dict[str, object]:
