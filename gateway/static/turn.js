@@ -80,6 +80,6 @@ export class Turn {
 
 function whyCut(numTokens, maxTokens) {
   return numTokens < maxTokens
-    ? "Cut off: the model's context is full. Clear starts a new chat."
+    ? `Cut off at ${plural(numTokens, "token")}, by a limit of the server's.`
     : `Cut off at ${plural(maxTokens, "token")}. Raise Max tokens for a longer reply.`;
 }

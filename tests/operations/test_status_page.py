@@ -264,7 +264,7 @@ def test_clicks_during_a_hang_arm_one_fault(page, server):
 def test_no_number_of_clicks_gets_the_prompt_quarantined(page, server):
     page.type("#length", "8000")
     page.run("window.clicker = setInterval(() => document.getElementById('crash').click())")
-    wait_for(lambda: page.count("mark") >= 6 or page.count("#turns .error"), "six faults")
+    wait_for(lambda: page.count("mark") >= 10 or page.count("#turns .error"), "ten faults")
     page.run("clearInterval(clicker)")
     assert page.text("#turns .error") == ""
     assert server.status["quarantined"] == []
