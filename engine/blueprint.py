@@ -55,7 +55,7 @@ class Architecture:
     def read(
         cls, model: str, revision: str | None, settings: Settings, *, is_draft: bool = False
     ) -> "Architecture":
-        folder = find_descriptions(model, revision, settings.download_dir)
+        folder = find_descriptions(model, revision, settings.download_dir, settings.hf_token)
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
         except Exception as error:  # transformers and its validators raise many types

@@ -8,7 +8,6 @@ from .fields import Fields
 from .structure.fields import GuidedFields, ToolFields
 
 MAX_CHOICES = 128
-MAX_TOP_LOGPROBS = 20
 
 
 def _whole(value: object) -> object:
@@ -40,7 +39,7 @@ def _as_url_object(value: object) -> object:
 _WHOLE = BeforeValidator(_whole)  # after the bounds, or the OpenAPI document would lose them
 
 Integer = Annotated[int, _WHOLE]
-NumTopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), _WHOLE]
+NumTopLogprobs = Annotated[int, Field(ge=-1), _WHOLE]  # --max-logprobs gives the upper bound
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 ShortText = Annotated[str, Field(min_length=1, max_length=1024)]
 ListOfStops = Annotated[list[ShortText], Field(max_length=64)]
