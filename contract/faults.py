@@ -6,6 +6,8 @@ from typing import Literal
 import msgspec
 from msgspec import UNSET, UnsetType
 
+LONG_RUN_STEPS = 16  # a request that decodes this long between two faults is making real progress
+
 
 class FaultKind(StrEnum):
     ILLEGAL_ADDRESS = "illegal_address"

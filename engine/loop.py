@@ -166,18 +166,23 @@ class Engine:
     def _recompute_or_blame(self, spoiled: list[Chunk], *, has_sound_mates: bool) -> None:
         """Once from clean pages. If that fails too, the fault is a request's only if no other shares it."""
         fault = Fault(FaultKind.NAN, "logits were not finite", tuple(chunk.sequence.id for chunk in spoiled))
-        repeats = [chunk.sequence for chunk in spoiled if chunk.sequence.nan_at is not None]
-        if repeats and not has_sound_mates and len({chunk.sequence.job.seed for chunk in spoiled}) > 1:
+        requests = {(chunk.sequence.request_id, chunk.sequence.fingerprint) for chunk in spoiled}
+        is_shared = not has_sound_mates and len(requests) > 1
+        if is_shared and any(chunk.sequence.nan_at is not None for chunk in spoiled):
             raise _Unfit(Fault(FaultKind.NAN, "logits were not finite twice, in every request of a step"))
         self._report.survived.append(fault)
         for sequence, _, stop in spoiled:
             self._scheduler.distrust(sequence)
             sequence.nan_at = min(stop, len(sequence))
+            if not is_shared:
+                sequence.nan_strikes += 1
+                sequence.nan_positions.append(sequence.nan_at)
             for picture in sequence.pictures.values():
                 if picture.unit.pixels is not None:
                     picture.features = None
-        for sequence in repeats:
-            self._convict(sequence, FaultKind.NAN, "its logits were not finite, twice")
+        for sequence, _, _ in spoiled:
+            if sequence.causes_nan:
+                self._convict(sequence, FaultKind.NAN, "its logits were not finite, again and again")
 
     def _shrink(self, step: Step, fault: Fault) -> None:
         if self._runner.model.device.type == "cuda":

@@ -8,6 +8,7 @@ import bisect
 import math
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from ..contract.messages import Load, Tally
@@ -89,7 +90,14 @@ class Scheduler:
         self._num_steps += 1
         self._grow_running()
         step = Step()
+        may_overtake = not self.budget.is_shrunk
         for sequence in sorted(self._running, key=self._turn):
+            if (
+                may_overtake
+                and sequence.num_uncomputed_tokens >= self.budget.num_tokens - step.num_tokens > 1
+            ):
+                may_overtake = False
+                self._admit_short_prompts(step)
             self._spend(step, sequence)
         while self._waiting and self._has_room(step) and self._admit(self._waiting[0], step):
             self._spend(step, self._waiting.popleft())
@@ -100,8 +108,9 @@ class Scheduler:
         """Record that a chunk was computed and gave finite results."""
         sequence = chunk.sequence
         sequence.note_computed(chunk.start, chunk.stop)
-        if sequence.nan_at is not None and chunk.stop >= sequence.nan_at:
-            sequence.nan_at = None
+        # The recomputation itself proves nothing of a NaN that only decode steps give.
+        if sequence.nan_at is not None and chunk.start >= sequence.nan_at:
+            sequence.nan_at, sequence.nan_strikes = None, 0
         num_full = sequence.num_computed_tokens // self._capacity.page_size
         if self._rules.caches_prefixes and num_full > sequence.num_published_pages:
             digests = sequence.digests(num_full, self._capacity.page_size)
@@ -179,6 +188,15 @@ class Scheduler:
             self.tally.prefix_hits += sequence.num_cached_tokens
         self._running.append(sequence)
         return True
+
+    def _admit_short_prompts(self, step: Step) -> None:
+        """They get up to half of a step that a long prompt or replay would fill, but nobody else's slot."""
+        limit = (step.num_tokens + self.budget.num_tokens) // 2
+        for sequence in list(islice(self._waiting, self._rules.max_num_seqs - len(self._running))):
+            is_short = step.num_tokens + len(sequence) <= limit and not sequence.job.image_spans
+            if is_short and self._has_room(step) and self._admit(sequence, step):
+                self._waiting.remove(sequence)
+                self._spend(step, sequence)
 
     def _reusable_digests(self, sequence: Sequence) -> list[bytes]:
         if not self._rules.caches_prefixes or sequence.nan_at is not None:

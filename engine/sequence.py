@@ -2,20 +2,24 @@
 
 import hashlib
 from array import array
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..contract.arrays import Array
+from ..contract.faults import LONG_RUN_STEPS
 from ..contract.images import ImageSpan, ImageUnit
 from ..contract.jobs import FinishReason, Job, Output, Score
 
 if TYPE_CHECKING:
     from .grammar import Matcher
+
+_NANS_IN_SHORT_RUNS = 8
 
 
 @dataclass(eq=False)
@@ -61,7 +65,9 @@ class Sequence:
         self.last_step = 0
         self.ran_out_of_memory = False  # in its last step, whoever caused it
         self.num_ooms_alone = 0  # in a row, in the smallest of steps
-        self.nan_at: int | None = None  # where its logits were not finite, until it has got past there
+        self.nan_at: int | None = None  # where its logits were not finite, until it has run on from there
+        self.nan_strikes = 0  # since then, in steps whose other requests were sound
+        self.nan_positions: deque[int] = deque(maxlen=_NANS_IN_SHORT_RUNS)  # of its last strikes
 
         self._digests: list[bytes] = []
         self._unreported = Output(job_id, 0)
@@ -81,6 +87,13 @@ class Sequence:
     def is_decoding(self) -> bool:
         """Its prompt and any replay are behind it."""
         return self.num_uncomputed_tokens == 1 and self.num_output_tokens > len(self.job.output_ids)
+
+    @property
+    def causes_nan(self) -> bool:
+        """Twice at one place, or again and again after a few tokens."""
+        runs = [later - earlier for earlier, later in pairwise(self.nan_positions)]
+        is_habit = len(self.nan_positions) == _NANS_IN_SHORT_RUNS and max(runs) < LONG_RUN_STEPS
+        return self.nan_strikes > 1 or is_habit
 
     def spans_within(self, start: int, stop: int) -> list[ImageSpan]:
         if start >= len(self.job.prompt_ids):

@@ -2,29 +2,35 @@
 
 A device error surfaces later than its cause, so only running suspects apart can tell who is guilty.
 
-- Each fault is a strike against the requests in its step. Progress wipes a request's strikes.
+- Each fault is a strike against the requests in its step. Real progress wipes a request's strikes
+  (`evidence.py`). Hanging up does not: they pass to a retry with the same fingerprint.
 - After one strike nothing changes, since most faults do not repeat.
 - After a second, the step's requests are split in two groups, and each is tried alone on the engine.
-  A new token acquits a request. A group that fails is split again.
+  Real progress in decoding acquits a request. A group that fails is split again.
 - A request that fails alone, again and again in the same way, is convicted. Each of those engines had just
   passed its canary, and the more such faults have lately gone unexplained, the more proof it takes.
 - Requests that are acquitted apart and yet fail together again are kept apart until they finish.
 """
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ..contract.faults import FaultKind
+from cachetools import LRUCache
+
+from ..contract.faults import LONG_RUN_STEPS, FaultKind
+from .evidence import Evidence, Gain
 
 MAX_REPLAYS_WITHOUT_PROGRESS = 32
 _SOLO_FAULTS_TO_CONVICT = 2
-_MORE_FOR_KILLS = 3  # the kernel's out-of-memory killer looks like an operator, but so does an operator
+_MORE_FOR_KILLS = 3  # a kill may be the kernel's, for want of memory, but may also be an operator's
 _MOST_FOR_NOISE = 8
 _NOISE_WINDOW_S = 30.0
 _NOISE_WINDOW_RESTARTS = 20  # for a large model, whose faults cannot come quickly
 _UNWELL_WINDOW_S = 120.0  # outlasts the backoff between engines that fail their canary
+_MAX_REMEMBERED = 4096
+_REMEMBERED_S = 600.0
 
 
 class Verdict(Enum):
@@ -34,17 +40,26 @@ class Verdict(Enum):
 
 @dataclass
 class Record:
-    has_spoken: bool = False  # it has produced a token
-    strikes: int = 0
-    solo_strikes: int = 0
-    solo_kind: FaultKind | None = None
+    fingerprint: str
+    evidence: Evidence = field(default_factory=Evidence)
+    num_decode_steps: int = 0
+    faults_without_progress: int = 0
     was_acquitted: bool = False
+    needs_trial: bool = False  # a retry that has inherited strikes
+
+    @property
+    def has_spoken(self) -> bool:
+        return self.num_decode_steps > 0
+
+    @property
+    def strikes(self) -> int:
+        return self.evidence.strikes
 
 
 class _PastFault(NamedTuple):
     at: float
     kind: FaultKind | None  # None if the engine itself was unwell
-    suspects: set[int]  # those that have made no progress since
+    suspects: set[Evidence]  # of those that have made no real progress since
 
 
 class Blame:
@@ -56,10 +71,12 @@ class Blame:
         self._accused: set[int] = set()  # everyone in a group or on trial
         self._quarrels: list[tuple[set[int], set[int]]] = []
         self._faults: deque[_PastFault] = deque(maxlen=64)
+        self._abandoned: LRUCache[str, tuple[Evidence, float]] = LRUCache(_MAX_REMEMBERED)
+        self._suspects_had_last_turn = False  # and were not acquitted in it
 
     @property
     def is_open(self) -> bool:
-        return any(self.records[request].strikes for request in self._accused)
+        return self._has_strikes(self._accused)
 
     @property
     def has_accused(self) -> bool:
@@ -75,51 +92,71 @@ class Blame:
         )
         return set().union(*sides)
 
-    def add(self, request: int) -> None:
-        self.records[request] = Record()
+    def add(self, request: int, fingerprint: str, now: float) -> None:
+        self.records[request] = Record(fingerprint)
+        if (abandoned := self._abandoned.pop(fingerprint, None)) and now - abandoned[1] < _REMEMBERED_S:
+            self._inherit(request, abandoned[0])
 
-    def remove(self, request: int) -> None:
-        del self.records[request]
+    def remove(self, request: int, now: float, *, may_be_retried: bool) -> None:
+        record = self.records.pop(request)
         self._release(request)
         for left, right in self._quarrels:
             left.discard(request)
             right.discard(request)
         self._quarrels = [(left, right) for left, right in self._quarrels if left and right]
+        if not may_be_retried or not any(record.evidence.weight):
+            return
+        # The retry may have come before the hang-up was seen, or while the step was hung.
+        if retries := [copy for copy in self._untested_copies(record.fingerprint) if copy > request]:
+            self._inherit(retries[0], record.evidence)
+        else:
+            self._abandoned[record.fingerprint] = record.evidence, now
 
-    def note_progress(self, request: int, *, is_token: bool) -> None:
+    def forget_abandoned(self) -> None:
+        self._abandoned.clear()
+
+    def note_progress(self, request: int, position: int, gain: Gain) -> None:
         record = self.records[request]
-        if record.strikes:
-            record.strikes = record.solo_strikes = 0
-            for fault in self._faults:
-                fault.suspects.discard(request)
-        record.has_spoken |= is_token
-        if is_token and request in self._accused:
+        record.num_decode_steps += gain is Gain.DECODE
+        if gain is not Gain.FIRST_TOKEN:
+            record.faults_without_progress = 0
+        had_strikes = bool(record.strikes)
+        if record.evidence.note_progress(position, gain):
+            record.needs_trial = False
+            for fault in self._faults if had_strikes else ():
+                fault.suspects.discard(record.evidence)
+        self._accuse_if_caught_up(request)
+        if gain is Gain.DECODE and not record.strikes and request in self._accused:
             record.was_acquitted = True
+            self._suspects_had_last_turn = False
             self._release(request)
 
     def note_unhealthy_engine(self, now: float) -> None:
         """A fault that no request can have caused, which casts doubt on the evidence so far."""
         self._faults.append(_PastFault(now, None, set()))
         for record in self.records.values():
-            record.solo_strikes = 0
+            record.evidence.note_unhealthy_engine()
 
-    def note_fault(self, suspects: set[int], kind: FaultKind, now: float) -> dict[int, Verdict]:
+    def note_fault(
+        self, suspects: set[int], kind: FaultKind, now: float, *, is_alone: bool
+    ) -> dict[int, Verdict]:
         was_trial = bool(suspects & self.on_trial)
         for request in suspects:
-            record = self.records[request]
-            record.strikes += 1
-            streak = record.solo_strikes if record.solo_kind == kind else 0
-            record.solo_strikes, record.solo_kind = streak + 1 if len(suspects) == 1 else 0, kind
+            self.records[request].evidence.note_fault(kind, is_alone=is_alone)
+            self.records[request].faults_without_progress += 1
         verdicts = {
             request: verdict for request in suspects if (verdict := self._judge(request, was_trial, now))
         }
-        self._faults.append(_PastFault(now, kind, set(suspects)))
+        self._faults.append(_PastFault(now, kind, {self.records[request].evidence for request in suspects}))
         if was_trial or any(self.records[request].strikes > 1 for request in suspects):
             self._split(suspects - verdicts.keys())
-        for request, verdict in verdicts.items():
-            if verdict == Verdict.GUILTY:
-                # It explains the quarrels that it was part of.
-                self._quarrels = [sides for sides in self._quarrels if request not in sides[0] | sides[1]]
+        for request in [request for request, verdict in verdicts.items() if verdict == Verdict.GUILTY]:
+            # It explains the quarrels that it was part of.
+            self._quarrels = [sides for sides in self._quarrels if request not in sides[0] | sides[1]]
+            # A moment later, these would have been refused on arrival.
+            verdicts |= dict.fromkeys(
+                self._untested_copies(self.records[request].fingerprint), Verdict.GUILTY
+            )
         return verdicts
 
     def accuse(self, requests: set[int]) -> None:
@@ -130,7 +167,11 @@ class Blame:
 
     def begin_trial(self) -> None:
         assert not self.on_trial
-        self.on_trial = self._groups.popleft()
+        # Newcomers follow a failed trial, or they would wait for each suspect's replay to fail.
+        turns = self._groups if self._suspects_had_last_turn else ()
+        self.on_trial = next((group for group in turns if not self._has_strikes(group)), self._groups[0])
+        self._groups.remove(self.on_trial)
+        self._suspects_had_last_turn = self._has_strikes(self.on_trial)
 
     def adjourn(self) -> None:
         """The trial's engine has gone. Those who have no result yet will be tried again."""
@@ -141,19 +182,45 @@ class Blame:
         self.on_trial, self._accused = set(), set()
         self._groups.clear()
 
-    def _judge(self, request: int, was_trial: bool, now: float) -> Verdict | None:
+    def _has_strikes(self, requests: set[int]) -> bool:
+        return any(self.records[request].strikes for request in requests)
+
+    def _untested_copies(self, fingerprint: str) -> list[int]:
+        records = self.records.items()
+        return [
+            each for each, record in records if record.fingerprint == fingerprint and not record.has_spoken
+        ]
+
+    def _inherit(self, request: int, evidence: Evidence) -> None:
         record = self.records[request]
+        record.evidence = max(evidence, record.evidence, key=lambda each: each.weight)
+        record.needs_trial = record.strikes > 1
+        self._accuse_if_caught_up(request)
+
+    def _accuse_if_caught_up(self, request: int) -> None:
+        """A retry runs with the others for as long as it only repeats what went well before."""
+        record = self.records[request]
+        if (
+            record.needs_trial
+            and record.num_decode_steps + LONG_RUN_STEPS >= record.evidence.num_decode_steps
+        ):
+            record.needs_trial = False
+            self._release(request)
+            self.accuse({request})
+
+    def _judge(self, request: int, was_trial: bool, now: float) -> Verdict | None:
+        record, evidence = self.records[request], self.records[request].evidence
         window_s = max(_NOISE_WINDOW_S, _NOISE_WINDOW_RESTARTS * self.restart_s)
-        windows_s = {record.solo_kind: window_s, None: max(window_s, _UNWELL_WINDOW_S)}
+        windows_s = {evidence.solo_kind: window_s, None: max(window_s, _UNWELL_WINDOW_S)}
         noise = sum(
             now - fault.at < windows_s.get(fault.kind, 0) and not fault.suspects for fault in self._faults
         )
         # A request that has run well before has that in its favour.
-        needed = _SOLO_FAULTS_TO_CONVICT + record.has_spoken + min(noise, _MOST_FOR_NOISE)
-        needed += _MORE_FOR_KILLS if record.solo_kind == FaultKind.KILLED else 0
-        if was_trial and record.solo_strikes >= needed:
+        needed = _SOLO_FAULTS_TO_CONVICT + bool(evidence.num_decode_steps) + min(noise, _MOST_FOR_NOISE)
+        needed += _MORE_FOR_KILLS if evidence.solo_kind == FaultKind.KILLED else 0
+        if was_trial and evidence.solo_strikes >= needed:
             return Verdict.GUILTY
-        return Verdict.UNLUCKY if record.strikes >= MAX_REPLAYS_WITHOUT_PROGRESS else None
+        return Verdict.UNLUCKY if record.faults_without_progress >= MAX_REPLAYS_WITHOUT_PROGRESS else None
 
     def _split(self, suspects: set[int]) -> None:
         for request in suspects:
@@ -161,7 +228,9 @@ class Blame:
         ordered = sorted(suspects, key=lambda request: (self.records[request].strikes, request))
         # Streams that were doing well until newcomers joined them are likely innocent, and go first.
         left = {request for request in suspects if self.records[request].has_spoken}
-        if not left or left == suspects:
+        if not left and len({self.records[request].fingerprint for request in suspects}) == 1:
+            left = set(ordered[:1])  # one copy can stand for all
+        elif not left or left == suspects:
             left = set(ordered[: len(ordered) // 2])
         right = suspects - left
         if all(any(self.records[request].was_acquitted for request in side) for side in (left, right)):

@@ -10,7 +10,9 @@ import msgspec
 
 from ..contract.checks import Checked
 from ..contract.errors import Problem
-from ..contract.jobs import FinishReason, Job, Output, Score
+from ..contract.jobs import FinishReason, Job, Output
+from ..contract.scores import PackedScores
+from .evidence import Gain
 from .timeline import Timeline
 
 _AFFINITY_TOKENS = 64
@@ -22,16 +24,21 @@ class Track:
 
     flight: "Flight"
     job: Job
-    scores: list[Score] = field(default_factory=list)
-    prompt_scores: list[Score] = field(default_factory=list)
+    scores: PackedScores = field(default_factory=PackedScores)
+    prompt_scores: PackedScores = field(default_factory=PackedScores)
     num_cached_tokens: int | None = None
     finish_reason: FinishReason | None = None
     # New at each dispatch, so that what an engine says of a job it has lost is ignored.
     job_id: int | None = None
     furthest: int = 0
+    has_token_on_engine: bool = False
 
-    def record(self, output: Output) -> bool:
-        """Returns whether the job got further than it ever has."""
+    def record(self, output: Output) -> Gain | None:
+        """Returns how the job got further than it ever has, if it did."""
+        is_decode = self.has_token_on_engine and output.start + 1 == len(self.job.prompt_ids) + len(
+            self.job.output_ids
+        )
+        self.has_token_on_engine |= bool(output.token_ids)
         self.job.output_ids += output.token_ids
         self.scores += output.scores
         if output.prompt_scores:
@@ -41,22 +48,34 @@ class Track:
         if self.num_cached_tokens is None:
             self.num_cached_tokens = output.num_cached_tokens
         self.finish_reason = output.finish_reason
-        is_further = output.num_computed_tokens > self.furthest
-        self.furthest = max(self.furthest, output.num_computed_tokens)
-        return is_further or bool(output.token_ids or output.finish_reason)
+        num_further = max(0, output.num_computed_tokens - self.furthest)
+        self.furthest += num_further
+        self.flight.position += num_further
+        if output.token_ids or output.finish_reason:
+            return Gain.DECODE if is_decode else Gain.FIRST_TOKEN
+        return Gain.PREFILL if num_further else None
 
 
 class Flight:
     """One request. Its reader goes at its own pace; what waits for it is bounded by `max_tokens`."""
 
-    def __init__(self, number: int, request_id: str, checked: Checked, on_end: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        number: int,
+        request_id: str,
+        checked: Checked,
+        on_end: Callable[[], None],
+        on_output: Callable[[Output], None],
+    ) -> None:
         self.number = number
         self.request_id = request_id
         self.fingerprint = checked.fingerprint
         self.units = checked.units
         self.encoded_keys: set[str] = set()
+        self.position = 0  # tokens computed and image units encoded, each counted once
         self.tracks = [Track(self, job) for job in checked.jobs]
         self.on_end = on_end
+        self.on_output = on_output  # raises Refusal if the gateway has no room for it
         self.replica: int | None = None
         self.problem: Problem | None = None
         self.timeline = Timeline(time.monotonic())
@@ -87,8 +106,14 @@ class Journal:
         self.tracks: dict[int, Track] = {}  # those that an engine has, by job id
         self._numbers = itertools.count()
 
-    def open(self, request_id: str, checked: Checked, on_end: Callable[[], None]) -> Flight:
-        flight = Flight(next(self._numbers), request_id, checked, on_end)
+    def open(
+        self,
+        request_id: str,
+        checked: Checked,
+        on_end: Callable[[], None],
+        on_output: Callable[[Output], None],
+    ) -> Flight:
+        flight = Flight(next(self._numbers), request_id, checked, on_end, on_output)
         self.flights[flight.number] = flight
         return flight
 
@@ -97,7 +122,7 @@ class Journal:
         flight.replica = flight.timeline.replica = replica
         jobs = {}
         for track in flight.live_tracks:
-            track.job_id = next(self._numbers)
+            track.job_id, track.has_token_on_engine = next(self._numbers), False
             self.tracks[track.job_id] = track
             jobs[track.job_id] = msgspec.structs.replace(track.job, output_ids=list(track.job.output_ids))
         return jobs

@@ -39,6 +39,7 @@ class Replica:
         self.step: frozenset[int] | None = None  # the requests in the step that is running
         self.loads: dict[int, int] = {}  # the requests that it has, with their numbers of jobs
         self.unaccepted: set[int] = set()  # those that it may still be taking in
+        self.leaving: set[int] = set()  # those that have ended, but may still be in its step
         self.started_at = 0.0
         self._start_at = float("-inf")
         self._ready_at = 0.0

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ..contract.faults import FaultKind
 from .blame import Blame, Verdict
+from .evidence import Gain
 from .lifecycle import Replica, State
 from .routing import Router
 
@@ -59,6 +60,7 @@ class _Request:
     affinity: int | None
     replica: Replica | None = None
     pinned_to: Replica | None = None
+    is_finished: bool = False
 
 
 @dataclass
@@ -98,27 +100,32 @@ class Policy:
     def is_isolating(self) -> bool:
         return self._blame.has_accused
 
-    def arrived(self, request: int, num_jobs: int = 1, affinity: int | None = None) -> None:
+    def arrived(
+        self, request: int, fingerprint: str, now: float, num_jobs: int = 1, affinity: int | None = None
+    ) -> None:
         self._requests[request] = _Request(num_jobs, affinity)
         self._unplaced.add(request)
-        self._blame.add(request)
+        self._blame.add(request, fingerprint, now)
 
-    def left(self, request: int) -> None:
-        self._unplace(request)
-        self._unplaced.remove(request)
-        self._blame.remove(request)
-        del self._requests[request]
+    def left(self, request: int, now: float, *, is_finished: bool) -> None:
+        """It stays a suspect until its engine begins a step without it, since it may be what hangs."""
+        entry = self._requests[request]
+        entry.is_finished = is_finished
+        if entry.replica:
+            entry.replica.leaving.add(request)
+        else:
+            self._forget(request, now)
 
-    def progressed(self, request: int, now: float, *, is_token: bool) -> None:
-        """The request got further than it ever has: a token, or more of its prompt or images."""
+    def progressed(self, request: int, position: int, gain: Gain, now: float) -> None:
+        """The request got further than it has on this connection; `position` says how far."""
         entry = self._requests[request]
         if entry.replica:
             entry.replica.note_work()
-        if is_token:
+        if gain is Gain.DECODE:
             entry.pinned_to = None
-            if self._recess:
-                self._recess.note_resumed(request, now)
-        self._blame.note_progress(request, is_token=is_token)
+        if gain is not Gain.PREFILL and self._recess:
+            self._recess.note_resumed(request, now)
+        self._blame.note_progress(request, position, gain)
 
     def replayed(self, request: int, now: float) -> None:
         """The request got further on this engine, but has been further before."""
@@ -128,9 +135,11 @@ class Policy:
     def accepted(self, replica: int, request: int) -> None:
         self.replicas[replica].unaccepted.discard(request)
 
-    def step_began(self, replica: int, requests: frozenset[int] | None) -> None:
+    def step_began(self, replica: int, requests: frozenset[int] | None, now: float) -> None:
         """None means that the engine runs no request's step."""
         self.replicas[replica].step = requests
+        for request in sorted(self.replicas[replica].leaving.difference(requests or ())):
+            self._forget(request, now)
 
     def engine_ready(self, replica: int, now: float) -> None:
         self.replicas[replica].become_ready(now)
@@ -149,14 +158,17 @@ class Policy:
             else failed.loads.keys() & (failed.step | failed.unaccepted)
         )
         suspects = set() if kind in _NOBODYS_FAULT else present
-        # A request whose caller has just left may still be what broke the step.
+        # The step may also hold requests that were withdrawn after it was planned.
+        is_alone = len(suspects.union(failed.step or ())) == 1
         is_unexplained = kind in _NOBODYS_FAULT or (failed.step is None and not suspects)
-        self._vacate(failed)
+        leaving = self._vacate(failed)
         failed.fail(kind, has_suspects=not is_unexplained, now=now)
         if is_unexplained:
             self._blame.note_unhealthy_engine(now)
         elif suspects:
-            self._suspect(suspects, failed, kind, now)
+            self._suspect(suspects, failed, kind, now, is_alone=is_alone)
+        for request in sorted(leaving & self._requests.keys()):
+            self._forget(request, now)
         if failed is self._court:
             self._blame.adjourn()
             self._recess = None
@@ -170,9 +182,10 @@ class Policy:
 
     def reload_requested(self) -> None:
         self._to_replace = list(self.replicas)
+        self._blame.forget_abandoned()
 
     def decide(self, now: float) -> list[Action]:
-        self._replace_next()
+        self._replace_next(now)
         for replica in self.replicas:
             if replica.is_due(now):
                 replica.start(now)
@@ -188,19 +201,22 @@ class Policy:
         actions, self._actions = self._actions, []
         return actions
 
-    def _suspect(self, suspects: set[int], failed: Replica, kind: FaultKind, now: float) -> None:
+    def _suspect(
+        self, suspects: set[int], failed: Replica, kind: FaultKind, now: float, *, is_alone: bool
+    ) -> None:
         for request in suspects:
             # One that has never produced a token is the likeliest cause, and waits for this replica.
             if not self._blame.records[request].has_spoken:
                 self._requests[request].pinned_to = failed
-        for request, verdict in self._blame.note_fault(suspects, kind, now).items():
-            self.left(request)
+        for request, verdict in self._blame.note_fault(suspects, kind, now, is_alone=is_alone).items():
+            self._requests[request].is_finished = True
+            self._forget(request, now)
             self._actions.append(Reject(request, verdict, kind))
         if self._blame.has_accused:
             self._court = self._court or failed
 
     def _hold_court(self, ready: list[Replica], now: float) -> None:
-        assert self._court is not None
+        self._court = self._court or (ready or self.replicas)[0]
         if ready and not self._court.is_dependable:
             self._court = ready[0]
         court, blame = self._court, self._blame
@@ -211,11 +227,16 @@ class Policy:
             self._recess, self._lost_since = None, now
 
         is_sealed = any(blame.records[request].strikes for request in blame.on_trial)
-        for request in court.loads.keys() - blame.on_trial if is_sealed else ():
-            self._unplace(request)
-            self._actions.append(Withdraw(request, court.index))
-        for request in sorted(blame.on_trial & self._unplaced):
-            self._dispatch(request, court)
+        for replica in ready:
+            may_stay = blame.on_trial if replica is court else set()
+            for request in sorted(replica.loads.keys() - may_stay - replica.leaving):
+                if blame.is_accused(request) or (is_sealed and replica is court):
+                    self._unplace(request)
+                    self._actions.append(Withdraw(request, replica.index))
+        # A fault proves nothing while the step may still hold those that were withdrawn.
+        if not is_sealed or blame.on_trial.issuperset(court.step or ()):
+            for request in sorted(blame.on_trial & self._unplaced):
+                self._dispatch(request, court)
         free = {request for request in self._unplaced if not blame.is_accused(request)}
         if others:
             self._place({request for request in free if not self._requests[request].pinned_to}, others)
@@ -266,7 +287,7 @@ class Policy:
             if candidates:
                 self._dispatch(request, self._router.choose(candidates, entry.affinity))
 
-    def _replace_next(self) -> None:
+    def _replace_next(self, now: float) -> None:
         """One at a time, so that the others serve meanwhile."""
         if self._replacing and self._replacing.state == State.FENCED:
             self._to_replace.clear()  # new engines do not work, so the old ones stay
@@ -276,7 +297,8 @@ class Policy:
         self._to_replace = [replica for replica in self._to_replace if replica.state == State.READY]
         self._replacing = self._to_replace.pop(0) if self._to_replace else None
         if self._replacing:
-            self._vacate(self._replacing)
+            for request in sorted(self._vacate(self._replacing)):
+                self._forget(request, now)
             self._replacing.retire()
             self._actions.append(RetireEngine(self._replacing.index))
             if self._replacing is self._court:
@@ -294,9 +316,18 @@ class Policy:
         if entry.replica:
             del entry.replica.loads[request]
             entry.replica.unaccepted.discard(request)
+            entry.replica.leaving.discard(request)
         entry.replica = None
         self._unplaced.add(request)
 
-    def _vacate(self, replica: Replica) -> None:
+    def _vacate(self, replica: Replica) -> set[int]:
+        """Returns those whose callers have left."""
+        leaving = set(replica.leaving)
         for request in list(replica.loads):
             self._unplace(request)
+        return leaving
+
+    def _forget(self, request: int, now: float) -> None:
+        self._unplace(request)
+        self._unplaced.remove(request)
+        self._blame.remove(request, now, may_be_retried=not self._requests.pop(request).is_finished)

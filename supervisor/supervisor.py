@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import structlog
@@ -11,9 +11,9 @@ from msgspec import UNSET
 from ..contract.checks import Checked
 from ..contract.errors import Code, Problem, Refusal, StartupError, shown
 from ..contract.faults import Fault, FaultKind, Injection
-from ..contract.jobs import Output
 from ..contract.messages import Arm, Baseline, Cancel, Fired, Load, Ready, Report, Submit, Tally
 from .blame import MAX_REPLAYS_WITHOUT_PROGRESS, Verdict
+from .evidence import Gain
 from .features import FeatureStore
 from .hosts import Death, Engine, Host
 from .incidents import Incident, IncidentLog
@@ -40,6 +40,7 @@ class Seat:
     num_starts: int = 0
     task: "asyncio.Task[None] | None" = None
     step: list[Flight] = field(default_factory=list)
+    recalled: dict[int, Flight] = field(default_factory=dict)  # by job id, while the engine may still run it
 
     @property
     def num_restarts(self) -> int:
@@ -102,13 +103,21 @@ class Supervisor:
             await asyncio.gather(*(seat.engine.stop() for seat in self.seats if seat.engine))
             await asyncio.gather(*(seat.host.close() for seat in self.seats))
 
-    def submit(self, request_id: str, checked: Checked, on_end: Callable[[], None] = lambda: None) -> Flight:
+    def submit(
+        self,
+        request_id: str,
+        checked: Checked,
+        on_end: Callable[[], None] = lambda: None,
+        on_output: Callable[[Output], None] = lambda output: None,
+    ) -> Flight:
         if not self._is_running:
             raise Refusal(Code.ENGINE_UNAVAILABLE, "The server is stopping. Try another, or try again later.")
         if conviction := self.quarantine.find(checked.fingerprint):
             raise Refusal.of(conviction.problem)
-        flight = self.journal.open(request_id, checked, on_end)
-        self.policy.arrived(flight.number, len(flight.tracks), flight.affinity)
+        flight = self.journal.open(request_id, checked, on_end, on_output)
+        self.policy.arrived(
+            flight.number, flight.fingerprint, time.monotonic(), len(flight.tracks), flight.affinity
+        )
         self._act()
         return flight
 
@@ -122,7 +131,7 @@ class Supervisor:
 
     def end(self, flight: Flight, problem: Problem | None = None) -> None:
         if flight.number in self.journal.flights:
-            self.policy.left(flight.number)
+            self.policy.left(flight.number, time.monotonic(), is_finished=not flight.live_tracks)
             self._close(flight, problem)
 
     def fail_all(self, message: str) -> None:
@@ -192,7 +201,7 @@ class Supervisor:
                 self._vacate(replica)
                 self._occupy(replica, self._bury(replica))
             case Reject(request, verdict, kind):
-                self._reject(self.journal.flights[request], verdict, kind)
+                self._reject(request, verdict, kind)
             case GiveUp():
                 last = self.incidents.recent[-1]
                 self._give_up(
@@ -272,49 +281,60 @@ class Supervisor:
             setattr(self.totals.engine, name, getattr(self.totals.engine, name) + getattr(report.tally, name))
         for flight in self.journal.flights_of(report.accepted):
             self.policy.accepted(replica, flight.number)
-        self._keep_features(seat, report, now)
-        for output in report.outputs:
-            if track := self.journal.tracks.get(output.job_id):
-                self._record(track, output, now)
+        self._record(seat, report, now)
         self._note_troubles(replica, report)
 
         job_ids = report.next_step.job_ids if report.next_step else []
         seat.step = self.journal.flights_of(job_ids)
-        self.policy.step_began(replica, frozenset(flight.number for flight in seat.step) if job_ids else None)
+        seat.recalled = {job_id: seat.recalled[job_id] for job_id in seat.recalled.keys() & job_ids}
+        in_step = frozenset(flight.number for flight in (*seat.step, *seat.recalled.values()))
+        self.policy.step_began(replica, in_step if job_ids else None, now)
         for flight in seat.step:
             if not flight.has_started:
                 flight.timeline.scheduled_at = now
                 flight.news.set()
 
-    def _keep_features(self, seat: Seat, report: Report, now: float) -> None:
+    def _record(self, seat: Seat, report: Report, now: float) -> None:
+        gains = dict.fromkeys(self._keep_features(seat, report), Gain.PREFILL)
+        for output in report.outputs:
+            if not (track := self.journal.tracks.get(output.job_id)):
+                continue
+            try:
+                track.flight.on_output(output)
+            except Refusal as refusal:
+                gains.pop(track.flight, None)
+                self.end(track.flight, refusal.problem)
+                continue
+            num_repeated = min(output.num_computed_tokens, track.furthest) - output.start
+            self.totals.recomputed_tokens += max(0, num_repeated)
+            if gain := track.record(output):
+                gains[track.flight] = max(gain, gains.get(track.flight, gain))
+            else:
+                self.policy.replayed(track.flight.number, now)
+            if track.finish_reason:
+                self.journal.recall([track])
+        for flight, gain in gains.items():
+            self._note_progress(flight, gain, now)
+            if not flight.live_tracks:
+                self.end(flight)
+
+    def _keep_features(self, seat: Seat, report: Report) -> Iterator[Flight]:
+        """Yields the requests that these bring further."""
         for key, features in report.features.items():
             self.features.add(key, features)
             for flight in seat.step:
                 if key in flight.units and key not in flight.encoded_keys:
                     flight.encoded_keys.add(key)
-                    self._note_progress(flight, now, has_token=False)
+                    flight.position += 1
+                    yield flight
 
-    def _record(self, track: Track, output: Output, now: float) -> None:
-        flight = track.flight
-        self.totals.recomputed_tokens += max(
-            0, min(output.num_computed_tokens, track.furthest) - output.start
-        )
-        if track.record(output):
-            self._note_progress(flight, now, has_token=bool(output.token_ids or output.finish_reason))
-            flight.news.set()
-        else:
-            self.policy.replayed(flight.number, now)
-        if track.finish_reason:
-            self.journal.recall([track])
-            if not flight.live_tracks:
-                self.end(flight)
-
-    def _note_progress(self, flight: Flight, now: float, *, has_token: bool) -> None:
-        self.policy.progressed(flight.number, now, is_token=has_token)
+    def _note_progress(self, flight: Flight, gain: Gain, now: float) -> None:
+        self.policy.progressed(flight.number, flight.position, gain, now)
+        flight.news.set()
         pause_s = flight.timeline.end_pause(now)
         if pause_s is not None and flight.timeline.first_token_at is not None:
             self.on_pause(pause_s)
-        flight.timeline.note_progress(now, has_token=has_token)
+        flight.timeline.note_progress(now, has_token=gain > Gain.PREFILL)
 
     def _note_troubles(self, replica: int, report: Report) -> None:
         for fault in report.survived:
@@ -381,14 +401,23 @@ class Supervisor:
 
     def _recall(self, flight: Flight, tracks: list[Track]) -> None:
         if job_ids := self.journal.recall(tracks):
+            assert flight.replica is not None
+            self.seats[flight.replica].recalled |= dict.fromkeys(job_ids, flight)
             self._tell(Cancel(job_ids), flight.replica)
 
-    def _reject(self, flight: Flight, verdict: Verdict, kind: FaultKind) -> None:
+    def _reject(self, request: int, verdict: Verdict, kind: FaultKind) -> None:
+        """Its caller may have left already, and then the quarantine awaits the retry."""
+        departed = {flight.number: flight for seat in self.seats for flight in seat.recalled.values()}
+        flight = self.journal.flights.get(request) or departed[request]
         if verdict == Verdict.GUILTY:
-            self._close(flight, self._convict(flight, kind, self.incidents.recent[-1].cause))
-            return
-        message = f"The engine failed {MAX_REPLAYS_WITHOUT_PROGRESS} times under this request; try it later."
-        self._close(flight, Problem(Code.ENGINE_UNAVAILABLE, message))
+            problem = self._convict(flight, kind, self.incidents.recent[-1].cause)
+        else:
+            message = (
+                f"The engine failed {MAX_REPLAYS_WITHOUT_PROGRESS} times under this request; try it later."
+            )
+            problem = Problem(Code.ENGINE_UNAVAILABLE, message)
+        if request in self.journal.flights:
+            self._close(flight, problem)
 
     def _convict(self, flight: Flight, kind: FaultKind, cause: str) -> Problem:
         self.totals.quarantined += 1

@@ -87,6 +87,21 @@ def test_after_a_fault_the_shortest_replay_goes_first_and_new_prompts_last():
     assert [sequence.id for sequence in step.sequences] == [2, 1]
 
 
+def test_a_short_prompt_shares_a_step_with_a_long_replay():
+    scheduler = scheduler_with([(2, 0), (100, 0), (500, 5), (500, 5)], Rules(8))
+    scheduler.advance(*scheduler.schedule().chunks)
+    assert [(sequence.id, stop - start) for sequence, start, stop in scheduler.schedule().chunks] == [
+        (0, 2),
+        (2, 14),
+    ]
+
+
+def test_a_short_prompt_does_not_take_the_slot_of_a_paused_stream():
+    scheduler = scheduler_with([(2, 0), (500, 5), (500, 5)], Rules(2))
+    scheduler.advance(*scheduler.schedule().chunks)
+    assert [sequence.id for sequence in scheduler.schedule().sequences] == [1]
+
+
 def test_without_chunked_prefill_live_streams_cannot_keep_a_prompt_out():
     step = scheduler_with([(1, 0), (1, 0), (16, 0)], Rules(8, splits_prompts=False)).schedule()
     assert [sequence.id for sequence in step.sequences] == [0, 1, 2]

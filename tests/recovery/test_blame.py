@@ -11,7 +11,7 @@ from pathlib import Path
 import openai
 import pytest
 
-from support.replies import chat, outcome_of, outcome_of_events
+from support.replies import chat, outcome_of, outcome_of_events, together
 from support.server import SELFRIGHT, wait_for
 from support.streams import endless, sampled
 
@@ -44,6 +44,59 @@ def test_poison_fails_alone_and_is_then_refused_at_the_door(server, undisturbed,
     assert server.refusal(sampled(seed, stream=True), 422)["code"] == "request_quarantined"
     assert server.status["totals"]["faults"] == num_faults
     assert server.status["quarantined"][-1]["kind"] == kind
+
+
+@pytest.mark.parametrize(("kind", "seed", "most_restarts"), [("segfault", 111, 6), ("nan", 112, 0)])
+def test_poison_that_strikes_only_while_decoding_is_convicted(server, undisturbed, kind, seed, most_restarts):
+    restarts, mate = server.restarts, server.stream(MATES[0])
+    server.post("/admin/faults", {"kind": kind, "seed": seed, "phase": "decode"}).raise_for_status()
+    first = next(mate)
+    assert (
+        server.answer(sampled(seed) | {"max_tokens": 1, "min_tokens": 0})["usage"]["completion_tokens"] == 1
+    )
+    assert server.refusal(sampled(seed), 422)["code"] == "request_quarantined"
+    assert outcome_of_events([first, *mate]) == undisturbed[0]
+    assert server.restarts - restarts <= most_restarts
+
+
+def test_a_caller_who_never_waits_for_the_watchdog_is_convicted_and_its_mate_is_not(server):
+    def attempt():
+        error = server.generate(sampled(113), headers={"X-Selfright-Timeout": "0.4"}).json()["error"]
+        return error["code"] != "request_timeout" and error["code"]
+
+    restarts, num_quarantined = server.restarts, server.metric("selfright_requests_quarantined_total")
+    server.inject("hang", 113)
+    with contextlib.closing(server.stream(endless())) as mate:
+        next(mate)
+        assert wait_for(attempt) == "request_quarantined"
+    assert server.restarts - restarts <= 6
+    assert server.metric("selfright_requests_quarantined_total") == num_quarantined + 1
+
+
+def test_requests_that_share_a_seed_are_not_blamed_for_two_passing_nans(server):
+    bodies = [sampled(114, max_tokens=200) | chat(f"Question {number}?") for number in range(8)]
+    expected = together(server, bodies)
+    streams = [server.stream(body) for body in bodies]
+    with ThreadPoolExecutor(len(streams)) as pool:
+        firsts = list(pool.map(next, streams))
+    with server.frozen():
+        server.inject("nan")
+        server.inject("nan")
+    assert [
+        outcome_of_events([first, *rest]) for first, rest in zip(firsts, streams, strict=True)
+    ] == expected
+
+
+def test_a_fault_for_one_request_fires_once_and_never_for_another(server):
+    drill = {"kind": "illegal_address", "request_id": "mine"}
+    assert server.post("/admin/faults", drill).json()["error"]["param"] == "request_id"
+    restarts = server.restarts
+    with server.generate(endless() | {"stream": True}, headers={"X-Request-Id": "mine"}, stream=True):
+        with server.frozen():
+            assert [server.post("/admin/faults", drill).status_code for _ in range(2)] == [200, 400]
+        wait_for(lambda: server.restarts > restarts)
+    server.answer(sampled(1, max_tokens=20))
+    assert server.restarts == restarts + 1
 
 
 def test_busy_mates_do_not_shield_a_request_that_never_fits_in_memory(server):

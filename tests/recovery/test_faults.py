@@ -95,7 +95,7 @@ def test_idle_connections_cannot_take_the_descriptors_that_a_restart_needs(serve
     with contextlib.ExitStack() as stack:
         stack.callback(gateway.rlimit, psutil.RLIMIT_NOFILE, limits)
         idlers = [stack.enter_context(socket.create_connection(address)) for _ in range(200)]
-        assert idlers[-1].recv(1) == b""
+        assert idlers[0].recv(1) == b""
         os.kill(pid, signal.SIGKILL)
         assert outcome_of_events([first, *stream]) == undisturbed[0]
 

@@ -8,7 +8,7 @@ import pytest
 from selfright.contract.faults import FaultKind
 from selfright.supervisor.blame import Verdict
 from selfright.supervisor.lifecycle import RESTART_BUDGET, State
-from support.simulation import START_S, STEP_S, Request, World
+from support.simulation import HANG_S, START_S, STEP_S, Request, World
 
 CRASHES = (FaultKind.ILLEGAL_ADDRESS, FaultKind.ABORT, FaultKind.HANG, FaultKind.KILLED)
 
@@ -25,7 +25,7 @@ def endings(requests):
 
 
 def mixed_world(seed):
-    """Innocents, poison, enemies, hang-ups, kills and reloads."""
+    """Innocents, poison, enemies, hang-ups, retries, kills and reloads."""
     chance = World(seed).random
     world = World(seed, num_replicas=chance.choice([1, 1, 2, 3]), max_batch=chance.choice([2, 8, 64]))
     for _ in range(chance.randint(1, 24)):
@@ -33,9 +33,14 @@ def mixed_world(seed):
             Request(chance.randint(1, 25), affinity=chance.choice([None, 1, 2])),
             chance.uniform(0, 4),
         )
-        request.kind, request.num_prompt_steps = chance.choice(CRASHES), chance.choice([0, 0, 3])
+        request.kind, request.num_prompt_steps = chance.choice(CRASHES), chance.choice([0, 0, 3, 40])
         if chance.random() < 0.1:
             request.poison_at = chance.choice([0, chance.randrange(request.num_tokens)])
+            request.patience_s = chance.choice([None, None, 0.9 + request.num_prompt_steps * STEP_S])
+        elif chance.random() < 0.03:
+            request.num_tokens, request.poison_after = 1000, chance.choice([1, 1, 3])
+            # Between kills, a few tokens count as real progress.
+            request.kind = chance.choice(CRASHES if request.poison_after == 1 else CRASHES[:-1])
         elif chance.random() < 0.05:
             request.enemy = Request(chance.randint(1, 25))
             world.at(time, world.arrive, request.enemy)
@@ -55,7 +60,7 @@ def test_in_any_schedule_poison_is_convicted_and_everyone_else_finishes(first_se
         world = mixed_world(seed).run()
         assert not world.has_given_up, seed
         for request in world.requests:
-            deserved = "finished" if request.poison_at is None else Verdict.GUILTY
+            deserved = Verdict.GUILTY if request.is_poison else "finished"
             assert request.ending in (deserved, "left"), (seed, request)
         assert not any(replica.loads for replica in world.policy.replicas), seed
 
@@ -72,6 +77,73 @@ def test_restarts_grow_with_the_logarithm_of_the_batch(size, poison_at):
         assert poison.ending == Verdict.GUILTY
         assert endings(requests) <= {"finished"}
         assert world.deaths.total() <= math.log2(size) + (4 if poison_at else 3)
+
+
+@pytest.mark.parametrize(("poison_after", "more_restarts"), [(1, 3), (2, 13), (15, 13)])
+@pytest.mark.parametrize("size", [1, 8, 64])
+def test_a_few_tokens_on_each_engine_do_not_shield_poison(size, poison_after, more_restarts):
+    world = World(0)
+    poison, *others = crowd(world, size, num_tokens=2000)
+    poison.poison_after = poison_after
+    world.run()
+    assert poison.ending == Verdict.GUILTY
+    assert endings(others) <= {"finished"}
+    assert world.deaths.total() <= math.log2(size) + more_restarts
+
+
+@pytest.mark.parametrize("patience_s", [0.3 * HANG_S, 0.9 * HANG_S, 1.5 * HANG_S, 2.5 * HANG_S])
+@pytest.mark.parametrize("poison", [{"poison_at": 0}, {"poison_at": 100}, {"poison_after": 1}])
+def test_a_caller_who_gives_up_and_retries_is_convicted_about_as_soon_as_a_patient_one(poison, patience_s):
+    def restarts(seed, patience_s):
+        world = World(seed)
+        streams = crowd(world, seed % 4, at=0.5, num_tokens=1000)
+        world.at(1, world.arrive, first := Request(200, kind=FaultKind.HANG, patience_s=patience_s, **poison))
+        world.run()
+        assert first.last_attempt.ending == Verdict.GUILTY
+        assert endings(streams) <= {"finished"}
+        return world.deaths.total()
+
+    for seed in range(12):
+        assert restarts(seed, patience_s) <= restarts(seed, None) + 2, seed
+
+
+def test_impatient_callers_are_not_blamed_for_the_poison_that_held_them_up():
+    for seed in range(100):
+        world = World(seed)
+        innocents = crowd(world, 6, num_tokens=100)
+        for innocent in innocents:
+            innocent.patience_s = world.random.uniform(0.5, 4)
+        world.at(2, world.arrive, Request(5, poison_at=0, kind=FaultKind.HANG))
+        world.run()
+        assert endings(innocent.last_attempt for innocent in innocents) == {"finished"}, seed
+
+
+def test_copies_of_a_poison_request_are_convicted_together():
+    world = World(0)
+    for copy in crowd(world, 16):
+        copy.poison_at, copy.fingerprint = 0, "same"
+    assert endings(world.run().requests) == {Verdict.GUILTY}
+    assert world.deaths.total() <= 6
+
+
+def test_short_requests_get_their_turn_while_long_replays_are_killed_again_and_again():
+    world = World(0)
+    for _ in range(4):
+        world.at(0.5, world.arrive, Request(10_000, num_prompt_steps=150))
+    for index in range(12):
+        world.at(5 + 2 * index, world.kill, 0)
+    shorts = {time: crowd(world, 1, at=time, num_tokens=2)[0] for time in range(6, 28)}
+    world.run()
+    assert endings(shorts.values()) == {"finished"}
+    # At worst one trial and one turn of the streams come first, and each lasts until the next kill.
+    assert max(short.ended_at - time for time, short in shorts.items()) < 2 * (2 + START_S)
+
+
+def test_kills_after_every_other_token_convict_nobody():
+    world = World(0)
+    world.at(1, world.arrive, request := Request(200, poison_after=2, kind=FaultKind.KILLED))
+    assert world.run().deaths.total() > 50
+    assert request.ending == "finished"
 
 
 def test_requests_that_fail_only_together_both_finish():

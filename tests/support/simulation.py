@@ -4,13 +4,16 @@ import heapq
 import itertools
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from selfright.contract.faults import FaultKind
+from selfright.supervisor.blame import Verdict
+from selfright.supervisor.evidence import Gain
 from selfright.supervisor.policy import Dispatch, GiveUp, Policy, Reject, RetireEngine, StartEngine, Withdraw
 
 STEP_S = 0.02
 START_S = 0.3
+HANG_S = 1.0
 _TICK_S = 0.05
 _LONGEST_S = 3600
 
@@ -19,6 +22,11 @@ _LONGEST_S = 3600
 class Request:
     num_tokens: int
     poison_at: int | None = None  # it breaks any step that would give it this token
+    poison_after: int | None = None  # it breaks each engine that has given it this many tokens
+    patience_s: float | None = None  # its caller gives up after so long without a token, and sends it again
+    fingerprint: object = field(default_factory=object)
+    retry: "Request | None" = None
+    tokens_on_engine: int = 0
     enemy: "Request | None" = None  # it breaks any step that it shares with that one
     breaks_intake: bool = False
     num_prompt_steps: int = 0  # to take again on each engine, before it gets tokens
@@ -31,6 +39,21 @@ class Request:
     spoke_at: list = field(default_factory=list)
     ending: object = None  # "finished", "left", "abandoned" or a Verdict
     ended_at: float | None = None
+
+    @property
+    def is_poison(self):
+        return self.poison_at is not None or self.poison_after is not None
+
+    @property
+    def last_attempt(self):
+        return self.retry.last_attempt if self.retry else self
+
+    def breaks(self, step):
+        return (
+            self.progress == self.poison_at
+            or self.tokens_on_engine == self.poison_after
+            or self.enemy in step
+        )
 
 
 @dataclass
@@ -49,6 +72,7 @@ class World:
         self.has_given_up = False
         self.flakiness = [0.0] * num_replicas  # the chance that any step fails, the canary's two included
         self.fewest_ready = num_replicas  # since it was last reset
+        self._quarantined = set()
         self._engines = [None] * num_replicas
         self._max_batch = max_batch
         self._agenda, self._order = [], itertools.count()
@@ -77,12 +101,29 @@ class World:
     def arrive(self, request):
         request.number = len(self.requests)
         self.requests.append(request)
-        self.policy.arrived(request.number, 1, request.affinity)
+        if request.fingerprint in self._quarantined:
+            self._end(request, Verdict.GUILTY)
+            return
+        self.policy.arrived(request.number, request.fingerprint, self.now, 1, request.affinity)
+        if request.patience_s:
+            self._wait_impatiently(request)
 
     def hang_up(self, request):
         if request.ending is None:
-            self.policy.left(request.number)
+            self.policy.left(request.number, self.now, is_finished=False)
             self._end(request, "left")
+
+    def _wait_impatiently(self, request):
+        def look(progress):
+            if request.ending is None and request.progress > progress:
+                self._wait_impatiently(request)
+            elif request.ending is None:
+                request.retry = replace(request, progress=0, furthest_in_prompt=0, spoke_at=[])
+                # The server may see the retry before the hang-up, or long after it.
+                self.at(self.now + self.random.choice([0, 0.002, 0.5]), self.arrive, request.retry)
+                self.at(self.now + 0.001, self.hang_up, request)
+
+        self._plan(request.patience_s, lambda progress=request.progress: look(progress))
 
     def kill(self, replica, kind=FaultKind.KILLED):
         if self._engines[replica]:
@@ -95,7 +136,11 @@ class World:
         is_whole = all(
             e and e.is_ready for e, flaky in zip(self._engines, self.flakiness, strict=True) if not flaky
         )
-        return not self._num_scripted and is_whole and all(request.ending for request in self.requests)
+        is_idle = not any(replica.step for replica in self.policy.replicas) and not any(
+            replica.leaving for replica in self.policy.replicas
+        )
+        has_ended = all(request.ending for request in self.requests)
+        return not self._num_scripted and is_whole and is_idle and has_ended
 
     def _plan(self, delay_s, action):
         heapq.heappush(self._agenda, (self.now + delay_s, next(self._order), action))
@@ -121,11 +166,14 @@ class World:
                 assert request.ending is None
                 assert not any(other and request in other.requests for other in self._engines)
                 engine.requests.append(request)
-                request.prompt_progress = 0
+                request.prompt_progress = request.tokens_on_engine = 0
             case Withdraw(number, replica):
                 self._engines[replica].requests.remove(self.requests[number])
             case Reject(number, verdict, _):
-                self._end(self.requests[number], verdict)
+                if verdict == Verdict.GUILTY:
+                    self._quarantined.add(self.requests[number].fingerprint)
+                if self.requests[number].ending != "left":
+                    self._end(self.requests[number], verdict)
             case GiveUp():
                 self.has_given_up = True
 
@@ -157,13 +205,16 @@ class World:
             for request in engine.requests:
                 self.policy.accepted(replica, request.number)
             step = engine.requests[: self._max_batch]
-            self.policy.step_began(replica, frozenset(request.number for request in step) or None)
+            self.policy.step_began(replica, frozenset(request.number for request in step) or None, self.now)
             self._plan(STEP_S, lambda: self._end_step(replica, engine, step))
 
     def _end_step(self, replica, engine, step):
         if self._engines[replica] is not engine:
             return
-        kinds = [each.kind for each in step if each.progress == each.poison_at or each.enemy in step]
+        kinds = [each.kind for each in step if each.breaks(step)]
+        if kinds[:1] == [FaultKind.HANG]:
+            self._plan(HANG_S, lambda: self._engines[replica] is engine and self.kill(replica, kinds[0]))
+            return
         if kinds or (step and self._flakes(replica)):
             self.kill(replica, kinds[0] if kinds else FaultKind.DEVICE_ERROR)
             return
@@ -177,13 +228,15 @@ class World:
             request.prompt_progress += 1
             if request.prompt_progress > request.furthest_in_prompt:
                 request.furthest_in_prompt = request.prompt_progress
-                self.policy.progressed(request.number, self.now, is_token=False)
+                self.policy.progressed(request.number, request.prompt_progress, Gain.PREFILL, self.now)
             else:
                 self.policy.replayed(request.number, self.now)
             return
         request.progress += 1
         request.spoke_at.append(self.now)
-        self.policy.progressed(request.number, self.now, is_token=True)
+        gain = Gain.DECODE if request.tokens_on_engine else Gain.FIRST_TOKEN
+        request.tokens_on_engine += 1
+        self.policy.progressed(request.number, request.num_prompt_steps + request.progress, gain, self.now)
         if request.progress == request.num_tokens:
-            self.policy.left(request.number)
+            self.policy.left(request.number, self.now, is_finished=True)
             self._end(request, "finished")
