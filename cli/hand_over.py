@@ -123,7 +123,7 @@ def _open_anew(settings: Settings) -> tuple[socket.socket, socket.socket]:
     listener = network.listen(settings)
     name = _name_of(listener.getsockname())
     try:
-        return listener, socket.create_server(name, family=socket.AF_UNIX)  # type: ignore[arg-type]
+        return listener, socket.create_server(name, family=socket.AF_UNIX)
     except OSError as error:
         listener.close()
         message = f"Cannot offer the port at @{name[1:]} ({error}); `ss -xlp` shows what holds that name."

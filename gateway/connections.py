@@ -141,7 +141,7 @@ class _Connection(web.RequestHandler):
         self, owner: Connections, server: web.Server, sock: socket.socket, tls: ssl.SSLContext | None
     ) -> None:
         loop = asyncio.get_running_loop()
-        super().__init__(server, loop=loop, access_log=None)
+        super().__init__(server, loop=loop, access_log=None)  # type: ignore[arg-type]
         self.used_at = time.monotonic()
         self._owner = owner
         self._socket = sock

@@ -109,6 +109,13 @@ def test_an_upgrade_under_load_loses_no_request():
         assert third.answer(chat("Hi", max_tokens=1))["model"] == "third"
         assert new.wait_for_exit() == 0
 
+        third.process.terminate()
+        third.wait_for_log("draining")
+        third.process.send_signal(signal.SIGINT)  # which does not wait for a successor
+        assert third.wait_for_exit() == 0
+        assert [record["signal"] for record in third.logged("signal received")] == ["SIGTERM", "SIGINT"]
+        socket.create_server(("127.0.0.1", port)).close()
+
 
 def test_a_port_that_is_not_handed_over_is_explained():
     with socket.create_server(("127.0.0.1", 0)) as taken:
