@@ -72,7 +72,7 @@ class Blame:
         self._quarrels: list[tuple[set[int], set[int]]] = []
         self._faults: deque[_PastFault] = deque(maxlen=64)
         self._abandoned: LRUCache[str, tuple[Evidence, float]] = LRUCache(_MAX_REMEMBERED)
-        self._suspects_had_last_turn = False  # and were not acquitted in it
+        self._suspects_had_last_turn = False
 
     @property
     def is_open(self) -> bool:
@@ -128,7 +128,6 @@ class Blame:
         self._accuse_if_caught_up(request)
         if gain is Gain.DECODE and not record.strikes and request in self._accused:
             record.was_acquitted = True
-            self._suspects_had_last_turn = False
             self._release(request)
 
     def note_unhealthy_engine(self, now: float) -> None:
@@ -148,8 +147,10 @@ class Blame:
             request: verdict for request in suspects if (verdict := self._judge(request, was_trial, now))
         }
         self._faults.append(_PastFault(now, kind, {self.records[request].evidence for request in suspects}))
-        if was_trial or any(self.records[request].strikes > 1 for request in suspects):
+        if any(self.records[request].strikes > 1 for request in suspects):
             self._split(suspects - verdicts.keys())
+        elif was_trial:
+            self._split(suspects & self.on_trial)  # and not the streams that ran beside these newcomers
         for request in [request for request, verdict in verdicts.items() if verdict == Verdict.GUILTY]:
             # It explains the quarrels that it was part of.
             self._quarrels = [sides for sides in self._quarrels if request not in sides[0] | sides[1]]
@@ -167,7 +168,7 @@ class Blame:
 
     def begin_trial(self) -> None:
         assert not self.on_trial
-        # Newcomers follow a failed trial, or they would wait for each suspect's replay to fail.
+        # Newcomers get every other turn, or they would wait for each suspect's replay.
         turns = self._groups if self._suspects_had_last_turn else ()
         self.on_trial = next((group for group in turns if not self._has_strikes(group)), self._groups[0])
         self._groups.remove(self.on_trial)

@@ -11,6 +11,7 @@ from msgspec import UNSET
 from ..contract.checks import Checked
 from ..contract.errors import Code, Problem, Refusal, StartupError, shown
 from ..contract.faults import Fault, FaultKind, Injection
+from ..contract.jobs import Output
 from ..contract.messages import Arm, Baseline, Cancel, Fired, Load, Ready, Report, Submit, Tally
 from .blame import MAX_REPLAYS_WITHOUT_PROGRESS, Verdict
 from .evidence import Gain
