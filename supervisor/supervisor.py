@@ -421,6 +421,8 @@ class Supervisor:
             self._close(flight, problem)
 
     def _convict(self, flight: Flight, kind: FaultKind, cause: str) -> Problem:
+        if conviction := self.quarantine.find(flight.fingerprint):
+            return conviction.problem  # a copy's
         self.totals.quarantined += 1
         log.error("request quarantined", request_id=flight.request_id, kind=kind.value, cause=cause)
         return self.quarantine.add(flight.fingerprint, flight.request_id, kind, cause).problem
