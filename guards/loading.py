@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TokenizersBackend
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
 from ..contract.errors import Refusal, StartupError
 from ..contract.images import ImagePlanner
@@ -26,10 +27,13 @@ from .vocabulary import read_vocabulary
 
 def load_tokenizer(folder: Path, settings: Settings) -> Any:
     try:
-        # Where mistral-common is installed, transformers would prefer it, and it has no `backend_tokenizer`.
-        tokenizer = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=settings.trust_remote_code, mistral_format=False
-        )
+        # Where mistral-common is installed, transformers prefers its class, which has no `backend_tokenizer`.
+        if get_tokenizer_config(folder).get("tokenizer_class") == "MistralCommonBackend":
+            tokenizer = TokenizersBackend.from_pretrained(folder)
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=settings.trust_remote_code, mistral_format=False
+            )
         # A tokenizer.json may carry the lengths that it was trained with.
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()

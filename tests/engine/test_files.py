@@ -4,18 +4,21 @@ import hashlib
 import json
 import os
 import threading
+from base64 import b64encode
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
 from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
+from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
 from selfright.cli.loading import ModelFiles, load
 from selfright.contract.errors import StartupError
 from selfright.contract.launching import Prepare
 from selfright.contract.settings import Settings
 from selfright.engine.files import fetch_weights
+from selfright.guards.loading import load_tokenizer
 from selfright.supervisor.held_files import HeldFiles
 from selfright.supervisor.ray_placement import differing_file, for_node
 from support.model_files import copy_of, other_weights, overwrite_in_place
@@ -148,6 +151,44 @@ def test_a_broken_index_is_named(folder, index):
     (folder / "model.safetensors.index.json").write_text(index)
     with pytest.raises(StartupError, match="is no index of shards"):
         fetch_weights(str(folder), folder, None)
+
+
+def write_tekken(folder):
+    tokens = [*(bytes([byte]) for byte in range(256)), b"ab"]
+    sizes = {
+        "num_vocab_tokens": len(tokens),
+        "default_vocab_size": len(tokens) + 20,
+        "default_num_special_tokens": 20,
+    }
+    vocabulary = [
+        {"rank": rank, "token_bytes": b64encode(token).decode(), "token_str": None}
+        for rank, token in enumerate(tokens)
+    ]
+    config = {"pattern": r"\S+|\s+", "version": "v3", **sizes}
+    (folder / "tekken.json").write_text(json.dumps({"config": config, "vocab": vocabulary}))
+
+
+@pytest.mark.parametrize("declared", ["LlamaTokenizer", "TokenizersBackend", "MistralCommonBackend"])
+def test_a_tekken_file_beside_the_tokenizer_is_no_obstacle(tmp_path, monkeypatch, start, declared):
+    # mistral-common wants an older NumPy than ours, so transformers is only told that it is installed.
+    monkeypatch.setitem(TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
+    monkeypatch.setattr(
+        "transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: True
+    )
+    write_tekken(folder := copy_of("mistral", tmp_path / "model"))
+    config = folder / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tokenizer_class": declared}))
+    assert "model/tekken.json" in start(folder)
+
+
+def test_a_tekken_file_alone_is_converted(tmp_path, start):
+    pytest.importorskip("mistral_common")
+    write_tekken(folder := copy_of("mistral", tmp_path / "model"))
+    for file in folder.glob("tokenizer*"):
+        file.unlink()
+    assert "model/tekken.json" in start(folder)
+    backend = load_tokenizer(folder, Settings()).backend_tokenizer
+    assert backend.encode("abc", add_special_tokens=False).ids == [20 + 256, 20 + ord("c")]
 
 
 def served(folder, *, with_weights=True):
