@@ -67,7 +67,8 @@ class Client:
                 return
 
     def _hear(self, attempt: Attempt, event: dict[str, Any]) -> None:
-        attempt.heard_at.append(self._subject.now())
+        if is_progress(event):
+            attempt.heard_at.append(self._subject.now())
         if "error" in event:
             attempt.endings.append(event["error"]["code"])
             return
@@ -75,6 +76,12 @@ class Client:
             attempt.usage = usage["prompt_tokens"], usage["completion_tokens"]
         for choice in event["choices"]:
             hear_choice(attempt.choices.setdefault(choice["index"], Said()), choice)
+
+
+def is_progress(event: dict[str, Any]) -> bool:
+    """A paused stream gets empty deltas to keep it open, and those must not hide its pause."""
+    choices = event.get("choices")
+    return not choices or any(choice.get("token_ids") or choice["finish_reason"] for choice in choices)
 
 
 def hear_choice(said: Said, choice: dict[str, Any]) -> None:

@@ -52,7 +52,7 @@ class Attempt(msgspec.Struct, kw_only=True, omit_defaults=True):
     endings: list[str] = []
     choices: dict[int, Said] = {}
     usage: tuple[int, int] | None = None  # prompt and completion tokens
-    heard_at: list[float] = []
+    heard_at: list[float] = []  # when tokens or an ending came
     probe_of: tuple[int, int] | None = None  # the attempt and choice whose difference it tests for a tie
 
 

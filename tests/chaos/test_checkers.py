@@ -3,7 +3,7 @@
 import pytest
 
 from selfright.chaos.checkers import answers_equal_the_undisturbed, only_poison_is_quarantined
-from selfright.chaos.client import hear_choice
+from selfright.chaos.client import hear_choice, is_progress
 from selfright.chaos.history import DOUBLE_NAN, Attempt, Blow, Case, History, Said, Sample
 from selfright.chaos.liveness import harmless_callers_make_progress, poison_is_convicted_soon
 
@@ -59,6 +59,12 @@ def test_a_stream_may_interleave_content_reasoning_and_calls():
 )
 def test_text_in_the_wrong_part_is_found(last, ending):
     assert deviations([*DELTAS[:-1], last], ending)
+
+
+def test_an_empty_delta_is_no_progress():
+    empty = {"index": 0, "delta": {"content": ""}, "finish_reason": None}
+    assert not is_progress({"choices": [empty]})
+    assert is_progress({"choices": [empty | {"token_ids": [7]}]})
 
 
 def poisoning(num_restarts, heard_after, restart_s, manner="stream"):
