@@ -27,6 +27,7 @@ class Launch:
     command: tuple[str, ...] = ()
     url: str = ""
     fields: dict[str, Any] = field(default_factory=dict)  # what makes this server's replies full length
+    is_log_unread: bool = False  # its standard error is then a pipe that fills up
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ async def running(launch: Launch, log: Path, timeout_s: float) -> AsyncIterator[
             yield Server(launch.url.rstrip("/").removesuffix("/v1"), http, fields, None)
             return
         port = _free_port()
-        child = _spawn([*launch.command, "--port", str(port)], log)
+        child = _spawn([*launch.command, "--port", str(port)], log, launch.is_log_unread)
         try:
             server = Server(f"http://127.0.0.1:{port}", http, fields, psutil.Process(child.pid))
             async with asyncio.timeout(timeout_s):
@@ -96,10 +97,11 @@ def _free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-def _spawn(command: list[str], log: Path) -> subprocess.Popen[bytes]:
+def _spawn(command: list[str], log: Path, is_log_unread: bool) -> subprocess.Popen[bytes]:
     with log.open("wb") as file:
+        stderr = subprocess.PIPE if is_log_unread else file
         return subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
+            command, stdin=subprocess.DEVNULL, stdout=file, stderr=stderr, start_new_session=True
         )
 
 
@@ -110,3 +112,5 @@ def _stop(child: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(ProcessLookupError):
         os.killpg(child.pid, signal.SIGKILL)
     child.wait(_STOP_TIMEOUT_S)
+    if child.stderr:
+        child.stderr.close()

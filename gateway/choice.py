@@ -1,5 +1,7 @@
 """One choice of a reply: it reads its job's tokens from the journal, and so never notices a restart."""
 
+from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,10 +10,11 @@ from ..contract.jobs import Score
 from ..contract.model import Vocabulary
 from ..contract.structure import ToolCall
 from ..supervisor.journal import Track
-from .parsing import CallArguments, CallStart, Content, Piece, ReplyParser
+from .parsing import CallArguments, CallStart, Content, Piece, Reasoning, ReplyParser
 from .text import Detokenizer, StopScanner
 
-_TOKENS_PER_DELTA = 16  # with 20 rivals each, they still make a short line
+_TOKENS_PER_DELTA = 16
+_LOGPROBS_PER_DELTA = 400  # they still make a short line
 
 
 class Token(NamedTuple):
@@ -29,58 +32,105 @@ class Delta:
     finish_reason: str | None = None
     stop_reason: str | int | None = None
 
+    @property
+    def num_characters(self) -> int:
+        return sum(len(piece.name if isinstance(piece, CallStart) else piece.text) for piece in self.pieces)
 
+
+@dataclass
 class Choice:
+    """How far a choice has been read. It outlives its reader, for the log."""
+
+    index: int
+    num_tokens: int = 0  # up to a stop string; the engine may have run past it
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+
+
+class ChoiceReader:
+    """Keeps what it has read as UTF-8 and arrays, since an object for each token would be far larger."""
+
     def __init__(
-        self, index: int, track: Track, options: ReplyOptions, vocabulary: Vocabulary, written: Echo | None
+        self,
+        choice: Choice,
+        track: Track,
+        options: ReplyOptions,
+        vocabulary: Vocabulary,
+        hidden_ids: frozenset[int],
+        written: Echo | None,
     ) -> None:
-        self.index = index
+        self.choice = choice
         self.track = track
-        self.num_tokens = 0  # up to a stop string; the engine may have run past it
-        self.finish_reason: str | None = None
         self._options = options
         self._end_ids = vocabulary.end_ids
         self._written = written
-        hidden_ids = vocabulary.special_ids - options.reply_format.visible_token_ids
-        self._detokenizer = Detokenizer(
-            vocabulary, hidden_ids if options.skip_special_tokens else frozenset()
-        )
+        self._detokenizer = Detokenizer(vocabulary, hidden_ids)
         self._scanner = StopScanner(options.stop, keeps_stop=options.include_stop_str_in_output)
         self._parser = ReplyParser(options.reply_format)
-        self._num_echoed = 0 if options.echo else len(track.job.prompt_ids)
-        self._content: list[str] = []
-        self._calls: list[tuple[str, list[str]]] = []
+        num_logprobs = 1 + (track.job.num_top_logprobs or 0)
+        self._tokens_per_delta = max(1, min(_TOKENS_PER_DELTA, _LOGPROBS_PER_DELTA // num_logprobs))
+        self._num_to_echo = len(track.job.prompt_ids) if options.echo else 0
+        self._offsets = array("I")  # of each token that has been read, the echoed ones first
+        self._echoed = bytearray()
+        self._content = bytearray()
+        self._thought = bytearray()
+        self._calls: list[tuple[str, bytearray]] = []
+
+    @property
+    def echoed(self) -> str:
+        return self._echoed.decode()
 
     @property
     def content(self) -> str:
-        return "".join(self._content)
+        return self._content.decode()
+
+    @property
+    def thought(self) -> str:
+        return self._thought.decode()
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        return [ToolCall(name, "".join(arguments)) for name, arguments in self._calls]
+        return [ToolCall(name, arguments.decode()) for name, arguments in self._calls]
+
+    def __iter__(self) -> Iterator[Token]:
+        """The tokens that have been read."""
+        return map(self._token, range(len(self._offsets)))
 
     def read(self) -> Delta | None:
         """The next part of the choice, or None if there is none yet."""
-        job = self.track.job
-        if self.finish_reason or (len(job.output_ids) == self.num_tokens and not self.track.finish_reason):
+        choice, job = self.choice, self.track.job
+        if choice.finish_reason or (
+            len(job.output_ids) == choice.num_tokens and not self.track.finish_reason
+        ):
             return None
-        if self._num_echoed < len(job.prompt_ids):
+        if len(self._offsets) < self._num_to_echo:
             return self._echo()
-        delta, text = Delta(self.index), ""
-        for token_id in job.output_ids[self.num_tokens : self.num_tokens + _TOKENS_PER_DELTA]:
-            score = self.track.scores[self.num_tokens] if self.track.scores else None
-            delta.tokens.append(Token(token_id, score, self._detokenizer.num_characters))
-            self.num_tokens += 1
+        delta, text = Delta(choice.index), ""
+        for token_id in job.output_ids[choice.num_tokens : choice.num_tokens + self._tokens_per_delta]:
+            delta.tokens.append(self._next_token(self._detokenizer.num_characters))
+            choice.num_tokens += 1
             text += self._scanner.feed(
-                self._spell(token_id), may_stop=self.num_tokens > job.sampling.min_tokens
+                self._spell(token_id), may_stop=choice.num_tokens > job.sampling.min_tokens
             )
             if self._scanner.found:
                 break
-        if self._scanner.found or (self.track.finish_reason and self.num_tokens == len(job.output_ids)):
+        if self._scanner.found or (self.track.finish_reason and choice.num_tokens == len(job.output_ids)):
             self._finish(delta, text)
         else:
             self._add(delta, self._parser.feed(text))
         return delta
+
+    def _next_token(self, offset: int) -> Token:
+        self._offsets.append(offset)
+        return self._token(len(self._offsets) - 1)
+
+    def _token(self, index: int) -> Token:
+        track, offset = self.track, self._offsets[index]
+        if index < self._num_to_echo:
+            score = track.prompt_scores[index - 1] if index and track.prompt_scores else None
+            return Token(track.job.prompt_ids[index], score, offset)
+        index -= self._num_to_echo
+        return Token(track.job.output_ids[index], track.scores[index] if track.scores else None, offset)
 
     def _spell(self, token_id: int) -> str:
         shows_stop = self._options.include_stop_str_in_output and self._options.expectation is None
@@ -94,13 +144,10 @@ class Choice:
         if not self._scanner.found:
             text += self._scanner.finish() + self._detokenizer.finish()
         self._add(delta, self._parser.feed(text) + self._parser.finish())
-        self.finish_reason = "stop" if self._scanner.found else self.track.finish_reason
-        if self.finish_reason == "stop" and self._calls:
-            self.finish_reason = "tool_calls"
-        delta.finish_reason, delta.stop_reason = (
-            self.finish_reason,
-            self._scanner.found or self._stop_token_id(),
-        )
+        reason = "stop" if self._scanner.found else self.track.finish_reason
+        delta.finish_reason = "tool_calls" if reason == "stop" and self._calls else reason
+        delta.stop_reason = self._scanner.found or self._stop_token_id()
+        self.choice.finish_reason, self.choice.stop_reason = delta.finish_reason, delta.stop_reason
 
     def _stop_token_id(self) -> int | None:
         """As in vLLM, the caller's own stop token is a reason and the model's end token is none."""
@@ -113,24 +160,24 @@ class Choice:
         for piece in pieces:
             match piece:
                 case Content(text):
-                    self._content.append(text)
+                    self._content += text.encode()
+                case Reasoning(text):
+                    self._thought += text.encode()
                 case CallStart(_, name):
-                    self._calls.append((name, []))
+                    self._calls.append((name, bytearray()))
                 case CallArguments(index, text):
-                    self._calls[index][1].append(text)
+                    self._calls[index][1].extend(text.encode())
 
     def _echo(self) -> Delta:
         """A prompt that came as text is given back exactly as it was written."""
-        prompt_ids, scores, written = self.track.job.prompt_ids, self.track.prompt_scores, self._written
-        start, stop = self._num_echoed, min(self._num_echoed + _TOKENS_PER_DELTA, len(prompt_ids))
-        delta, text = Delta(self.index, is_echo=True), ""
-        for position in range(start, stop):
-            score = scores[position - 1] if position and scores else None
+        prompt_ids, written, start = self.track.job.prompt_ids, self._written, len(self._offsets)
+        delta, text = Delta(self.choice.index, is_echo=True), ""
+        for position in range(start, min(start + self._tokens_per_delta, len(prompt_ids))):
             offset = written.offsets[position] if written else self._detokenizer.num_characters
-            delta.tokens.append(Token(prompt_ids[position], score, offset))
+            delta.tokens.append(self._next_token(offset))
             text += "" if written else self._detokenizer.feed(prompt_ids[position])
-        self._num_echoed = stop
         if written and start == 0:
             text, self._detokenizer.num_characters = written.text, len(written.text)
+        self._echoed += text.encode()
         delta.pieces = [Content(text)] if text else []
         return delta

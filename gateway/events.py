@@ -2,21 +2,22 @@
 
 from collections.abc import Iterable
 
-import msgspec
 from aiohttp import web
 
+from .admission import Ticket
+from .documents import encode
 from .responses import bounded_write
 
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_ENCODER = msgspec.json.Encoder()
 # Legal in JSON, but clients that split lines the Unicode way would cut an event at them.
 _LINE_SEPARATORS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
 
 
 class EventStream:
-    def __init__(self, request: web.Request) -> None:
+    def __init__(self, request: web.Request, ticket: Ticket) -> None:
         self.response = web.StreamResponse(headers=_HEADERS)
         self._request = request
+        self._ticket = ticket
 
     @property
     def is_open(self) -> bool:
@@ -24,11 +25,11 @@ class EventStream:
 
     async def send(self, events: Iterable[object], *, is_last: bool = False) -> None:
         """Raises ConnectionError if the caller has gone, or has stopped reading."""
-        data = b"".join(b"data: %b\n\n" % _ENCODER.encode(event) for event in events)
+        data = b"".join(b"data: %b\n\n" % encode(event) for event in events)
         if not data.isascii():
             for separator, escape in _LINE_SEPARATORS.items():
                 data = data.replace(separator, escape)
-        async with bounded_write(self._request, len(data)):
+        async with bounded_write(self._request, self._ticket, len(data)):
             await self.response.prepare(self._request)
             if is_last:
                 await self.response.write_eof(data + b"data: [DONE]\n\n")

@@ -5,7 +5,9 @@ another for the connection. Redirects are followed here, one at a time, so that 
 """
 
 import asyncio
+import io
 import socket
+from collections.abc import Callable
 from urllib.parse import urljoin
 from urllib.request import getproxies, proxy_bypass
 
@@ -42,10 +44,11 @@ class ImageFetcher:
         # Two pools, so that a connection opened to a private proxy is never reused for a caller's URL.
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
 
-    async def fetch(self, url: str, param: str) -> bytes:
+    async def fetch(self, url: str, param: str, weigh: Callable[[int], None]) -> bytes:
+        """`weigh` hears of each part's size as it comes, and may raise to end the download."""
         try:
             async with asyncio.timeout(TIMEOUT_S):
-                return await self._follow(url)
+                return await self._follow(url, weigh)
         except (_Unfetchable, aiohttp.ClientError, OSError, ValueError) as error:
             # The query is left out because it often holds a signature.
             message = f"{param}: cannot fetch {shown(url.partition('?')[0])}: {_reason(error)}."
@@ -57,14 +60,14 @@ class ImageFetcher:
         while self._sessions:
             await self._sessions.popitem()[1].close()
 
-    async def _follow(self, location: str) -> bytes:
+    async def _follow(self, location: str, weigh: Callable[[int], None]) -> bytes:
         for _ in range(1 + MAX_REDIRECTS):
             url = _parse(location)
             proxy = _proxy_for(url)
             session = await self._admit(url, proxy)
             async with session.get(url, proxy=proxy, allow_redirects=False) as response:
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
-                    return await _read(response)
+                    return await _read(response, weigh)
                 location = urljoin(str(url), response.headers["Location"])
         raise _Unfetchable(f"it redirects more than {MAX_REDIRECTS} times")
 
@@ -146,18 +149,20 @@ def _public_socket(answer: aiohttp.AddrInfoType) -> socket.socket:
     return socket.socket(family, kind, protocol)
 
 
-async def _read(response: aiohttp.ClientResponse) -> bytes:
+async def _read(response: aiohttp.ClientResponse, weigh: Callable[[int], None]) -> bytes:
     if response.status != 200:
         raise _Unfetchable(f"the answer was HTTP {response.status}")
     limit = f"the limit is {MAX_IMAGE_BYTES:,} bytes"
     if (response.content_length or 0) > MAX_IMAGE_BYTES:
         raise _Unfetchable(f"it has {response.content_length:,} bytes, and {limit}")
-    body = bytearray()
-    async for chunk in response.content.iter_chunked(2**16):  # counted after decompression
-        body += chunk
-        if len(body) > MAX_IMAGE_BYTES:
-            raise _Unfetchable(f"it is too large: {limit}")
-    return bytes(body)
+    with io.BytesIO() as body:  # which gives up its bytes without a copy
+        async for chunk in response.content.iter_chunked(2**16):  # counted after decompression
+            if body.tell() + len(chunk) > MAX_IMAGE_BYTES:
+                raise _Unfetchable(f"it is too large: {limit}")
+            weigh(len(chunk))
+            body.write(chunk)
+            await asyncio.sleep(0)  # a compressed body can go on and on without waiting for the network
+        return body.getvalue()
 
 
 # The first match wins. aiohttp's own texts are not passed on: they name inner addresses and proxy passwords.

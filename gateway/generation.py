@@ -4,24 +4,24 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import ExitStack, aclosing, asynccontextmanager
 
 from aiohttp import web
 
-from ..contract.checks import Answered, Checked, ReplyOptions, Route
+from ..contract.checks import Answered, Checked, Route
 from ..contract.errors import Code, Refusal, shown
-from ..supervisor.journal import Flight
 from .admission import Ticket
 from .events import EventStream
 from .intake import Intake
 from .middleware import HEADERS, REPLY, REQUEST_ID, STREAM
+from .queueing import QueueClock
 from .reply import Reply
-from .responses import deliver, json_response
+from .responses import deliver, deliver_in_pieces
 from .service import Service
+from .weights import OutputMeter
 from .wire import ChatWire, CompletionWire, Wire
 
 TIMEOUT_HEADER = "X-Selfright-Timeout"
-_MANY_SCORES = 1000
 
 
 class Generation:
@@ -32,38 +32,42 @@ class Generation:
     async def answer(self, route: Route, request: web.Request) -> web.Response:
         """For a route that needs no engine."""
         with self._service.admission.enter() as ticket:
-            answered = await self._intake.check(request, route, ticket, time.monotonic())
-        assert isinstance(answered, Answered)
-        return json_response(answered.body)
+            answered = await self._intake.check(request, route, ticket, self._service.queue_clock())
+            assert isinstance(answered, Answered)
+            ticket.release_slot()
+            return await deliver(request, ticket, answered.body)
 
     async def generate(self, route: Route, request: web.Request) -> web.StreamResponse:
-        arrived_at = time.monotonic()
-        with self._service.admission.enter() as ticket:
+        service, clock = self._service, self._service.queue_clock()
+        with service.admission.enter() as ticket, ExitStack() as cleanup:
             async with self._deadline(request):
-                flight, options = await self._submit(route, request, ticket, arrived_at)
-                try:
-                    reply = request[REPLY] = Reply(self._service, flight, options, arrived_at)
-                    wire = self._wire(route, request, reply, options)
-                    response = await (
-                        _stream(request, reply, wire) if options.stream else _gather(reply, wire)
-                    )
-                finally:
-                    self._service.supervisor.end(flight)  # a caller who hangs up cancels this handler
-            if isinstance(response, web.Response):
-                await deliver(request, response)
-        return response
+                reply = request[REPLY] = await self._submit(route, request, ticket, clock)
+                cleanup.callback(reply.close)
+                cleanup.callback(service.supervisor.end, reply.flight)  # a caller who hangs up cancels this
+                wire = self._wire(route, request, reply)
+                if reply.options.stream:
+                    return await _stream(request, ticket, reply, wire, clock)
+                async for _ in reply.deltas(clock):
+                    pass  # the readers keep what they read
+            return await deliver_in_pieces(request, ticket, wire.whole(), service.pacer)
 
-    async def _submit(
-        self, route: Route, request: web.Request, ticket: Ticket, arrived_at: float
-    ) -> tuple[Flight, ReplyOptions]:
-        checked = await self._intake.check(request, route, ticket, arrived_at)
+    async def _submit(self, route: Route, request: web.Request, ticket: Ticket, clock: QueueClock) -> Reply:
+        arrived_at = time.monotonic()
+        checked = await self._intake.check(request, route, ticket, clock)
         assert isinstance(checked, Checked)
         request[HEADERS]["X-Selfright-Seed"] = str(checked.jobs[0].seed)
-        return self._service.supervisor.submit(request[REQUEST_ID], checked, ticket.release), checked.options
+        meter = OutputMeter(ticket, checked.jobs)
 
-    def _wire(self, route: Route, request: web.Request, reply: Reply, options: ReplyOptions) -> Wire:
+        def on_end() -> None:
+            ticket.release_slot()  # so that a slow reader keeps nobody out
+            ticket.weigh("images", 0)
+
+        flight = self._service.supervisor.submit(request[REQUEST_ID], checked, on_end, meter.add_output)
+        return Reply(self._service, flight, checked.options, meter, arrived_at)
+
+    def _wire(self, route: Route, request: web.Request, reply: Reply) -> Wire:
         kind, model = ChatWire if route == "chat" else CompletionWire, self._service.settings.model_names[0]
-        return kind(request[REQUEST_ID], model, reply, options, self._service.card.vocabulary)
+        return kind(request[REQUEST_ID], model, reply, reply.options, self._service.card.vocabulary)
 
     @asynccontextmanager
     async def _deadline(self, request: web.Request) -> AsyncIterator[None]:
@@ -80,22 +84,16 @@ class Generation:
             raise Refusal(Code.REQUEST_TIMEOUT, message) from None
 
 
-async def _stream(request: web.Request, reply: Reply, wire: Wire) -> web.StreamResponse:
-    stream = request[STREAM] = EventStream(request)
-    async with aclosing(reply.deltas()) as updates:
+async def _stream(
+    request: web.Request, ticket: Ticket, reply: Reply, wire: Wire, clock: QueueClock
+) -> web.StreamResponse:
+    stream = request[STREAM] = EventStream(request, ticket)
+    async with aclosing(reply.deltas(clock)) as updates:
         async for deltas in updates:
             opening = [] if stream.is_open else wire.opening_chunks()
             await stream.send(opening + [chunk for delta in deltas for chunk in wire.chunks(delta)])
     await stream.send(wire.closing_chunks(), is_last=True)
     return stream.response
-
-
-async def _gather(reply: Reply, wire: Wire) -> web.StreamResponse:
-    deltas = [delta async for deltas in reply.deltas() for delta in deltas]
-    if reply.num_scores < _MANY_SCORES:
-        return json_response(wire.whole(deltas))
-    # Spelling them out can take seconds, for which streams and probes must not wait.
-    return json_response(await asyncio.to_thread(wire.whole, deltas))
 
 
 def _asked_s(request: web.Request) -> float | None:

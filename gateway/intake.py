@@ -1,9 +1,8 @@
 """From an HTTP request to the guards' verdict: read the body, have it checked, fetch its images."""
 
 import asyncio
+import io
 import random
-import time
-from collections.abc import Callable
 
 import msgspec
 import structlog
@@ -13,8 +12,10 @@ from aiohttp.http import HttpProcessingError
 from ..contract.bounds import MAX_BODY_BYTES
 from ..contract.checks import Answered, Check, Checked, NeedsImages, Route
 from ..contract.errors import Code, Refusal
-from .admission import Ticket, weight_of
+from .admission import Admission, Ticket
+from .queueing import QueueClock
 from .service import Service
+from .weights import COPIES_TO_SEND, weight_of_frame, weight_of_images, weight_of_jobs
 
 _STALL_TIMEOUT_S = 60.0
 _SLOWEST_BYTES_PER_S = 1000
@@ -31,40 +32,65 @@ class Intake:
         self._logged_fields: set[str] = set()
 
     async def check(
-        self, request: web.Request, route: Route, ticket: Ticket, arrived_at: float
+        self, request: web.Request, route: Route, ticket: Ticket, clock: QueueClock
+    ) -> Checked | Answered:
+        answer = await self._ask_guards(request, route, ticket, clock)
+        ticket.weigh("body", 0)
+        ticket.weigh("downloads", 0)
+        if isinstance(answer, Checked):
+            ticket.weigh("answer", 0)
+            ticket.weigh("images", weight_of_images(answer))
+            ticket.weigh("jobs", weight_of_jobs(answer))
+            self._log_once(answer.unknown_fields)
+        else:
+            ticket.weigh("answer", len(answer.body))
+        return answer
+
+    async def _ask_guards(
+        self, request: web.Request, route: Route, ticket: Ticket, clock: QueueClock
     ) -> Checked | Answered:
         service = self._service
-        async with service.queueing(arrived_at):
-            await service.wait_until_open()
-        body = await read_body(request, ticket.weigh)
+        service.refuse_if_draining()
+        service.admission.require_slot()  # spares the caller an upload in vain
+        body = await read_body(request, ticket)
+        ticket.take_slot()
+        await service.wait_until_open(clock)
         assert service.supervisor.baseline is not None
         # 53 bits, so that JavaScript can send it back.
         task = Check(route, body, service.supervisor.baseline.capacity, self._seeds.getrandbits(53))
-        async with service.queueing(arrived_at):
-            answer = await service.guards.ask(task)
-            if isinstance(answer, NeedsImages):
-                fetched = await self._fetch(answer.params_by_url, ticket)
-                answer = await service.guards.ask(msgspec.structs.replace(task, fetched=fetched))
+        answer = await self._ask(task, ticket, clock)
+        if isinstance(answer, NeedsImages):
+            fetched = await self._fetch(answer.params_by_url, ticket)
+            answer = await self._ask(msgspec.structs.replace(task, fetched=fetched), ticket, clock)
         assert not isinstance(answer, NeedsImages)
-        if isinstance(answer, Checked):
-            ticket.weigh(weight_of(answer))
-            self._log_once(answer.unknown_fields)
         return answer
+
+    async def _ask(self, task: Check, ticket: Ticket, clock: QueueClock) -> Checked | Answered | NeedsImages:
+        async with self._service.queueing("its checks", clock):
+            return await self._service.guards.ask(
+                task, lambda num_bytes: ticket.weigh("answer", weight_of_frame(num_bytes))
+            )
 
     async def _fetch(self, params_by_url: dict[str, str], ticket: Ticket) -> dict[str, bytes]:
         fetched: dict[str, bytes] = {}
         turns = asyncio.Semaphore(_FETCHES_AT_ONCE)
+        num_bytes = 0
+
+        def weigh(num_more_bytes: int) -> None:
+            nonlocal num_bytes
+            num_bytes += num_more_bytes
+            ticket.weigh("downloads", COPIES_TO_SEND * num_bytes)
 
         async def fetch(url: str, param: str) -> None:
             async with turns:
-                fetched[url] = await self._service.fetcher.fetch(url, param)
-                ticket.weigh(ticket.num_bytes + len(fetched[url]))
+                fetched[url] = await self._service.fetcher.fetch(url, param, weigh)
 
         try:
             async with asyncio.TaskGroup() as group:
                 for url, param in params_by_url.items():
                     group.create_task(fetch(url, param))
         except ExceptionGroup as errors:
+            fetched.clear()  # or the tracebacks would keep them until the next collection
             raise errors.exceptions[0] from None
         return fetched
 
@@ -75,25 +101,30 @@ class Intake:
                 log.warning("unknown field ignored", field=name)
 
 
-async def read_body(request: web.Request, weigh: Callable[[int], None] = lambda num_bytes: None) -> bytes:
+async def read_body(request: web.Request, ticket: Ticket | None = None) -> bytes:
     """Counted as it comes, since a compressed or chunked body does not say how large it is."""
     _refuse_if_too_large(request.content_length or 0)
-    parts, num_bytes, began_at = [], 0, time.monotonic()
+    loop, ticket = asyncio.get_running_loop(), ticket or Ticket(Admission(0))
     try:
-        while not request.content.at_eof():
-            lag_s = max(0, time.monotonic() - began_at - num_bytes / _SLOWEST_BYTES_PER_S)
-            async with asyncio.timeout(_STALL_TIMEOUT_S - lag_s):
-                parts.append(await request.content.readany())
-            num_bytes += len(parts[-1])
-            _refuse_if_too_large(num_bytes)
-            weigh(num_bytes)
+        with io.BytesIO() as body:  # which gives up its bytes without a copy
+            async with ticket.waiting_for_caller(_STALL_TIMEOUT_S) as timeout:
+                while chunk := await request.content.readany():
+                    _refuse_if_too_large(body.tell() + len(chunk))
+                    ticket.weigh("body", COPIES_TO_SEND * (body.tell() + len(chunk)))
+                    body.write(chunk)
+                    if not request.content.at_eof():
+                        # Each byte earns a little time, so that a trickle runs out of it like a silence.
+                        earned_until = (timeout.when() or 0) + len(chunk) / _SLOWEST_BYTES_PER_S
+                        timeout.reschedule(min(earned_until, loop.time() + _STALL_TIMEOUT_S))
+                        await asyncio.sleep(0)  # a compressed body need not wait for the network
+            return body.getvalue()
     except TimeoutError:
+        ticket.refuse_if_evicted()
         message = f"The body stalled for {_STALL_TIMEOUT_S:g} s; check its Content-Length and the network."
         raise Refusal(Code.INVALID_VALUE, message) from None
     except (web.RequestPayloadError, HttpProcessingError):
         message = "The body does not match its Content-Encoding or Transfer-Encoding header; correct either."
         raise Refusal(Code.INVALID_VALUE, message) from None
-    return b"".join(parts)
 
 
 def _refuse_if_too_large(num_bytes: int) -> None:

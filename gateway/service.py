@@ -15,10 +15,13 @@ from .admission import Admission
 from .fetch import ImageFetcher
 from .guard_pool import GuardPool
 from .metrics import Metrics
+from .pacing import Pacer
+from .queueing import QueueClock
 
 State = Literal["starting", "ready", "recovering", "unavailable", "draining"]
 
-_QUICK_RECOVERY_S = 5.0
+_MIN_RESTART_ALLOWANCE_S = 5.0
+_STARTS_PER_ALLOWANCE = 2  # the old engine has to be reaped too, and starts vary
 
 
 class Service:
@@ -32,6 +35,7 @@ class Service:
         self.fetcher = ImageFetcher(settings.allowed_media_domains)
         self.admission = Admission(settings.max_queued_requests)
         self.metrics = Metrics(settings.model_names[0], supervisor, self.admission)
+        self.pacer = Pacer()
         self.started_at = time.time()
         self._is_open = False
         self._is_draining = False
@@ -43,8 +47,18 @@ class Service:
             return "draining"
         if not self._is_open:
             return "starting"
-        outage_s = max(self.supervisor.outage_s, self.guards.outage_s)
-        return "ready" if not outage_s else "recovering" if outage_s < _QUICK_RECOVERY_S else "unavailable"
+        if not (outage_s := self._outage_s):
+            return "ready"
+        return "recovering" if outage_s < self._restart_allowance_s else "unavailable"
+
+    @property
+    def _outage_s(self) -> float:
+        return max(self.supervisor.outage_s, self.guards.outage_s)
+
+    @property
+    def _restart_allowance_s(self) -> float:
+        """An ordinary restart must not take the server out of its load balancer."""
+        return max(_MIN_RESTART_ALLOWANCE_S, _STARTS_PER_ALLOWANCE * self.supervisor.start_s)
 
     def open(self, card: ModelCard) -> None:
         self.card = card
@@ -63,21 +77,41 @@ class Service:
         self.guards.close()
         await self.fetcher.close()
 
-    async def wait_until_open(self) -> None:
-        await self._has_left_start.wait()
+    def refuse_if_draining(self) -> None:
         if self._is_draining:
             raise Refusal(Code.ENGINE_UNAVAILABLE, "The server is stopping. Try another, or try again later.")
 
+    async def wait_until_open(self, clock: QueueClock | None = None) -> None:
+        if not self._is_open:
+            async with self.queueing("an engine", clock):
+                await self._has_left_start.wait()
+            self.refuse_if_draining()
+
+    def queue_clock(self) -> QueueClock:
+        return QueueClock(self.supervisor, self.settings.queue_timeout)
+
     @asynccontextmanager
-    async def queueing(self, since: float) -> AsyncIterator[None]:
-        """Bounds a wait for a turn."""
-        limit_s = self.settings.queue_timeout
+    async def queueing(self, awaited: str, clock: QueueClock | None = None) -> AsyncIterator[None]:
+        """Bounds a wait for a turn. Waits that share a clock share the --queue-timeout."""
+        clock = clock or self.queue_clock()
         try:
-            async with asyncio.timeout(since + limit_s - time.monotonic()):
+            async with clock.running(self._is_down_for_good):
                 yield
         except TimeoutError:
-            waited = f"The request waited {limit_s:g} s, which is the --queue-timeout,"
-            if self.state == "ready":
-                raise Refusal(Code.OVERLOADED, f"{waited} behind others. Try again shortly.") from None
-            message = f"{waited} for an engine; the server is {self.state}. Try again later."
-            raise Refusal(Code.ENGINE_UNAVAILABLE, message) from None
+            raise self._lateness(awaited, clock) from None
+
+    def _is_down_for_good(self) -> bool:
+        return self._is_open and self._outage_s > self._restart_allowance_s + self.settings.queue_timeout
+
+    def _lateness(self, awaited: str, clock: QueueClock) -> Refusal:
+        total_s = clock.waited_s + clock.recovering_s
+        waited = (
+            f"The request waited {total_s:.1f} s for {awaited}, and --queue-timeout is {clock.limit_s:g}."
+        )
+        if clock.recovering_s:
+            waited += f" Recovery from engine faults took {clock.recovering_s:.1f} s of that."
+        if self.state != "ready":
+            return Refusal(Code.ENGINE_UNAVAILABLE, f"{waited} The server is {self.state}; try again later.")
+        if clock.recovering_s > clock.waited_s:
+            return Refusal(Code.ENGINE_UNAVAILABLE, f"{waited} Try again later.")
+        return Refusal(Code.OVERLOADED, f"{waited} Other requests were ahead of it; try again shortly.")

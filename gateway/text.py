@@ -31,6 +31,7 @@ class StopScanner:
         self._stops = stops
         self._keeps_stop = keeps_stop
         self._held = ""
+        self._num_matched = [0] * len(stops)  # how much of each stop the text ends with
 
     def feed(self, new: str, *, may_stop: bool) -> str:
         """The text that is now safe to send."""
@@ -46,7 +47,11 @@ class StopScanner:
             end, start, self.found = min(matches)
             self._held = ""
             return text[: end if self._keeps_stop else start]
-        safe = min(_start_of_beginning(text, stop) for stop in self._stops)
+        self._num_matched = [
+            len(text) - _start_of_beginning(text, stop, len(self._held) - num_matched)
+            for stop, num_matched in zip(self._stops, self._num_matched, strict=True)
+        ]
+        safe = len(text) - max(self._num_matched)
         self._held = text[safe:]
         return text[:safe]
 
@@ -55,9 +60,9 @@ class StopScanner:
         return held
 
 
-def _start_of_beginning(text: str, stop: str) -> int:
+def _start_of_beginning(text: str, stop: str, earliest: int) -> int:
     """Where the longest end of `text` starts that `stop` begins with."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start

@@ -143,7 +143,7 @@ def _fit_output(request: GenerationRequest, jobs: list[Job]) -> None:
     if num_bytes > MAX_OUTPUT_BYTES:
         message = (
             f"The choices may have {num_tokens} tokens in all, which would take {num_bytes // 2**20} MiB, "
-            f"and the limit is {MAX_OUTPUT_BYTES // 2**20} MiB. Lower {field} or n, or ask for fewer logprobs."
+            f"and the limit is {MAX_OUTPUT_BYTES // 2**20} MiB. Lower {field}, n or the logprobs."
         )
         raise Refusal(Code.REQUEST_TOO_LARGE, message, field)
 

@@ -1,6 +1,6 @@
 """Every scenario, by name, in the order of a full run."""
 
-from . import caching, gateway, machine, recovery, throughput
+from . import caching, gateway, machine, memory, recovery, throughput
 
 SCENARIOS = {
     scenario.name: scenario
@@ -8,6 +8,7 @@ SCENARIOS = {
         *throughput.SCENARIOS,
         *caching.SCENARIOS,
         *gateway.SCENARIOS,
+        *memory.SCENARIOS,
         *recovery.SCENARIOS,
         *machine.SCENARIOS,
     )

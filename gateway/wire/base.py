@@ -10,7 +10,7 @@ import msgspec
 
 from ...contract.checks import ReplyOptions
 from ...contract.model import Vocabulary
-from ..choice import Delta
+from ..choice import ChoiceReader, Delta
 from ..parsing import CallStart
 from ..reply import Reply
 
@@ -44,29 +44,25 @@ class Wire(ABC):
             return []
         return [{**self._head, "object": self.chunk_object, "choices": [], "usage": self._usage()}]
 
-    def whole(self, deltas: list[Delta]) -> Json:
-        wholes = [Delta(choice.index) for choice in self._reply.choices]
-        for delta in deltas:
-            whole = wholes[delta.index]
-            whole.pieces += delta.pieces
-            whole.tokens += delta.tokens
-            whole.finish_reason, whole.stop_reason = delta.finish_reason, delta.stop_reason
-        choices = [self._unstreamed(whole) | self._ending(whole) for whole in wholes]
-        for choice, reader in zip(choices, self._reply.choices, strict=True):
-            if self._options.return_token_ids:
-                job = reader.track.job
-                choice |= {
-                    "prompt_token_ids": job.prompt_ids,
-                    "token_ids": job.output_ids[: reader.num_tokens],
-                }
+    def whole(self) -> Json:
+        """Its long arrays are generators, to be encoded in pieces."""
+        choices = (self._whole_choice(reader) for reader in self._reply.readers)
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+
+    def _whole_choice(self, reader: ChoiceReader) -> Json:
+        choice, job = reader.choice, reader.track.job
+        ending = Delta(choice.index, finish_reason=choice.finish_reason, stop_reason=choice.stop_reason)
+        whole = self._unstreamed(reader) | self._ending(ending)
+        if self._options.return_token_ids:
+            whole |= {"prompt_token_ids": job.prompt_ids, "token_ids": job.output_ids[: choice.num_tokens]}
+        return whole
 
     @abstractmethod
     def _streamed(self, delta: Delta) -> Json:
         """A chunk's choice. The delta has one piece at most."""
 
     @abstractmethod
-    def _unstreamed(self, whole: Delta) -> Json: ...
+    def _unstreamed(self, reader: ChoiceReader) -> Json: ...
 
     def _ending(self, delta: Delta) -> Json:
         ending: Json = {"index": delta.index, "finish_reason": delta.finish_reason}

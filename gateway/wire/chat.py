@@ -1,8 +1,9 @@
 """Chat completions."""
 
 import secrets
+from collections.abc import Iterable
 
-from ..choice import Delta, Token
+from ..choice import ChoiceReader, Delta, Token
 from ..parsing import CallArguments, CallStart, Content, Piece, Reasoning
 from .base import Json, Wire
 
@@ -23,29 +24,28 @@ class ChatWire(Wire):
             "logprobs": self._logprobs(delta.tokens) if delta.tokens else None,
         }
 
-    def _unstreamed(self, whole: Delta) -> Json:
-        choice = self._reply.choices[whole.index]
-        calls = [_call(call.name, call.arguments) for call in choice.tool_calls]
+    def _unstreamed(self, reader: ChoiceReader) -> Json:
+        calls = [_call(call.name, call.arguments) for call in reader.tool_calls]
         message: Json = {
             "role": "assistant",
-            "content": choice.content or (None if calls else ""),
+            "content": reader.content or (None if calls else ""),
             "refusal": None,
         }
-        if thought := "".join(piece.text for piece in whole.pieces if isinstance(piece, Reasoning)):
+        if thought := reader.thought:
             message |= _change(Reasoning(thought))
         if calls:
             message["tool_calls"] = calls
-        return {"message": message, "logprobs": self._logprobs(whole.tokens)}
+        return {"message": message, "logprobs": self._logprobs(reader)}
 
-    def _logprobs(self, tokens: list[Token]) -> Json | None:
+    def _logprobs(self, tokens: Iterable[Token]) -> Json | None:
         if self._options.num_logprobs is None:
             return None
-        entries = [
+        entries = (
             self._entry(token_id, score.logprob)
             | {"top_logprobs": [self._entry(*rival) for rival in score.top]}
             for token_id, score, _ in tokens
             if score
-        ]
+        )
         return {"content": entries, "refusal": None}
 
     def _entry(self, token_id: int, logprob: float | None) -> Json:

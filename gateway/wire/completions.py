@@ -1,7 +1,10 @@
 """Plain completions."""
 
+from collections.abc import Iterable, Iterator
+
 from ...contract.jobs import Score
-from ..choice import Delta, Token
+from ...supervisor.journal import Track
+from ..choice import ChoiceReader, Delta, Token
 from ..parsing import Content
 from .base import Json, Wire
 
@@ -15,25 +18,25 @@ class CompletionWire(Wire):
         text = "".join(piece.text for piece in delta.pieces if isinstance(piece, Content))
         return {"text": text, "logprobs": self._logprobs(delta.tokens)}
 
-    def _unstreamed(self, whole: Delta) -> Json:
-        choice = self._streamed(whole)
+    def _unstreamed(self, reader: ChoiceReader) -> Json:
+        choice: Json = {"text": reader.echoed + reader.content, "logprobs": self._logprobs(reader)}
         if (count := self._options.num_prompt_logprobs) is not None:
-            track = self._reply.choices[whole.index].track
-            scored = zip(track.job.prompt_ids[1:], track.prompt_scores, strict=True)
-            choice["prompt_logprobs"] = [
-                None,
-                *(self._ranked(token_id, score, count) for token_id, score in scored),
-            ]
+            choice["prompt_logprobs"] = self._prompt_logprobs(reader.track, count)
         return choice
 
-    def _logprobs(self, tokens: list[Token]) -> Json | None:
+    def _prompt_logprobs(self, track: Track, count: int) -> Iterator[Json | None]:
+        yield None
+        for token_id, score in zip(track.job.prompt_ids[1:], track.prompt_scores, strict=True):
+            yield self._ranked(token_id, score, count)
+
+    def _logprobs(self, tokens: Iterable[Token]) -> Json | None:
         if (count := self._options.num_logprobs) is None:
             return None
         return {
-            "tokens": [self._name(token.id) for token in tokens],
-            "token_logprobs": [token.score.logprob if token.score else None for token in tokens],
-            "top_logprobs": [self._rivals(token, count) for token in tokens],
-            "text_offset": [token.offset for token in tokens],
+            "tokens": (self._name(token.id) for token in tokens),
+            "token_logprobs": (token.score.logprob if token.score else None for token in tokens),
+            "top_logprobs": (self._rivals(token, count) for token in tokens),
+            "text_offset": (token.offset for token in tokens),
         }
 
     def _rivals(self, token: Token, count: int) -> dict[str, float] | None:

@@ -3,15 +3,19 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
 from itertools import islice
 
 import pytest
 
 from support.checkpoints import checkpoint
+from support.oracle import load_tokenizer
 from support.server import Server, wait_for
 from support.streams import endless, sampled
 
 NUM_SLOTS = 2 + 4
+MIB = 2**20
+ALL_LOGPROBS = {"logprobs": True, "top_logprobs": 20}
 
 
 @pytest.fixture(scope="module")
@@ -27,16 +31,21 @@ def server(narrow):
     narrow.wait_until_idle()
     narrow.answer(sampled(0, max_tokens=2))
     assert narrow.restarts == 0
+    wait_for(lambda: not held(narrow), "the gateway to hold nothing")
 
 
-def send_raw(server, body, receive_buffer_bytes=None):
+def held(server):
+    return server.metric("selfright_gateway_memory_bytes")
+
+
+def send_raw(server, body, receive_buffer_bytes=None, num_unsent_bytes=0):
     caller, data = socket.socket(), json.dumps(body).encode()
     if receive_buffer_bytes:
         caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer_bytes)
     caller.connect(("127.0.0.1", int(server.url.rpartition(":")[2])))
-    caller.sendall(
-        b"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
-    )
+    route = b"/v1/chat/completions" if "messages" in body else b"/v1/completions"
+    length = len(data) + num_unsent_bytes
+    caller.sendall(b"POST %b HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%b" % (route, length, data))
     return caller
 
 
@@ -100,9 +109,53 @@ def test_a_caller_who_hangs_up_on_a_whole_reply_stops_its_work(server):
 
 def test_a_caller_who_stops_reading_holds_up_nobody(server):
     finished = server.status["totals"]["finished"]
-    flood = sampled(1, max_tokens=4000, n=2, stream=True, logprobs=True, top_logprobs=20)
+    flood = sampled(1, max_tokens=4000, n=2, stream=True, **ALL_LOGPROBS)
     with send_raw(server, flood, receive_buffer_bytes=1024) as caller:
         caller.recv(1)
         server.wait_until_idle()
         assert server.status["totals"]["finished"] == finished, "the socket took the whole reply"
         server.answer(sampled(2, max_tokens=5))
+
+
+def test_stalled_uploads_take_no_slot(server):
+    with ExitStack() as stack:
+        for seed in range(10 * NUM_SLOTS):
+            stack.enter_context(send_raw(server, sampled(seed), num_unsent_bytes=1))
+        wait_for(lambda: held(server) > 10 * NUM_SLOTS * 2**15)
+        server.answer(sampled(1, max_tokens=2))
+
+
+def test_a_bias_for_every_token_is_held_once_for_all_choices(server):
+    biases = dict.fromkeys(range(len(load_tokenizer(checkpoint("llama")))), 1)
+    body = {"prompt": ["a", "b"], "n": 128, "max_tokens": 1}
+
+    def weight(body):
+        wait_for(lambda: not held(server))
+        with send_raw(server, body):
+            wait_for(lambda: server.status["load"]["waiting"] >= 256)
+            return held(server)
+
+    with server.frozen():
+        assert 50 < (weight(body | {"logit_bias": biases}) - weight(body)) / len(biases) < 500
+    assert len(server.answer(body | {"logit_bias": biases})["choices"]) == 256
+
+
+def test_outputs_past_the_bound_get_413_or_429_and_small_requests_still_get_in(server):
+    def flood(num_prompts):
+        return {"prompt": ["a"] * num_prompts, "n": 128, "max_tokens": 4000, "logprobs": 20}
+
+    error = server.refusal(flood(8), 413)
+    assert (error["code"], error["param"]) == ("request_too_large", "max_tokens")
+    with server.frozen(), send_raw(server, flood(4)), send_raw(server, flood(3)):
+        wait_for(lambda: held(server) > 1500 * MIB)
+        assert "memory" in server.refusal(flood(2), 429)["message"]
+        assert server.post("/tokenize", {"prompt": "a"}).status_code == 200
+
+
+def test_an_unread_reply_counts_until_it_is_read(server):
+    body = sampled(1, max_tokens=3000, n=2, **ALL_LOGPROBS)
+    with server.generate(body, stream=True) as response:
+        server.wait_until_idle()
+        assert held(server) > 2 * MIB
+        choices = response.json()["choices"]
+    assert [len(choice["logprobs"]["content"]) for choice in choices] == [3000, 3000]
