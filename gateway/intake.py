@@ -14,6 +14,7 @@ from ..contract.checks import Answered, Check, Checked, NeedsImages, Route
 from ..contract.errors import Code, Refusal
 from .admission import Admission, Ticket
 from .queueing import QueueClock
+from .request_log import RECORD
 from .service import Service
 from .weights import COPIES_TO_SEND, weight_of_frame, weight_of_images, weight_of_jobs
 
@@ -53,6 +54,7 @@ class Intake:
         service.refuse_if_draining()
         service.admission.require_slot()  # spares the caller an upload in vain
         body = await read_body(request, ticket)
+        request[RECORD].note_body(body)
         ticket.take_slot()
         await service.wait_until_open(clock)
         assert service.supervisor.baseline is not None
