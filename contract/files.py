@@ -43,4 +43,4 @@ def digest_of(descriptor: int) -> str:
     """A fast hash, since it reads whole checkpoints. It detects accidents, not forgeries."""
     with open(descriptor, "rb", buffering=0, closefd=False) as file:
         file.seek(0)
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -64,14 +64,12 @@ class HeldFiles:
         """A path at which children can read it."""
         if not _can_share_descriptors():
             return file.path
-        if file.is_weights:
-            held = self._descriptors.enter_context(open(file.path, "rb"))  # noqa: SIM115
-        else:
-            held = self._descriptors.enter_context(open(os.memfd_create("model file"), "wb"))  # noqa: SIM115
-            with open(file.path, "rb") as original:
-                shutil.copyfileobj(original, held)
-            held.flush()
-        return f"/proc/{os.getpid()}/fd/{held.fileno()}"
+        descriptor = os.open(file.path, os.O_RDONLY) if file.is_weights else os.memfd_create("model file")
+        self._descriptors.callback(os.close, descriptor)
+        source = f"/proc/{os.getpid()}/fd/{descriptor}"
+        if not file.is_weights:
+            shutil.copyfile(file.path, source)
+        return source
 
     def _is_intact(self, file: ServedFile) -> bool:
         try:
