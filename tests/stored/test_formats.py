@@ -11,10 +11,7 @@ from selfright.contract.errors import StartupError
 from selfright.supervisor import incident_files
 from support.server import SELFRIGHT
 
-INCIDENT, HISTORY = (
-    Path(__file__).with_name("incident-v1.msgpack"),
-    Path(__file__).with_name("history-v1.json"),
-)
+INCIDENT = Path(__file__).with_name("incident-v1.msgpack")
 
 
 def holds(now, stored):
@@ -37,12 +34,14 @@ def test_an_incident_file_of_version_1_opens_whole():
     assert request.units[request.jobs[0].image_spans[0].key].pixels
 
 
-def test_a_history_of_version_1_opens_whole_and_is_judged_again():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_history_opens_whole_and_is_judged_again(version):
+    file = Path(__file__).with_name(f"history-v{version}.json")
     assert holds(
-        msgspec.json.decode(msgspec.json.encode(History.load(HISTORY))),
-        msgspec.json.decode(HISTORY.read_bytes()),
+        msgspec.json.decode(msgspec.json.encode(History.load(file))),
+        msgspec.json.decode(file.read_bytes()),
     )
-    result = subprocess.run([SELFRIGHT, "chaos", "--history", HISTORY], capture_output=True, text=True)
+    result = subprocess.run([SELFRIGHT, "chaos", "--history", file], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
 
@@ -53,8 +52,8 @@ def test_a_newer_a_damaged_and_a_missing_file_each_get_the_way_out(tmp_path, rea
     file = tmp_path / "file"
     with pytest.raises(StartupError, match="cannot be read"):
         read(file)
-    file.write_bytes(codec.encode({"version": 2}))
-    with pytest.raises(StartupError, match="version 2; upgrade"):
+    file.write_bytes(codec.encode({"version": 99}))
+    with pytest.raises(StartupError, match="version 99; upgrade"):
         read(file)
     file.write_bytes(file.read_bytes()[:5])
     with pytest.raises(StartupError, match="cannot be read"):
