@@ -42,7 +42,7 @@ class Guard:
 
     def check(self, task: Check, announce: Announce) -> Checked | Answered:
         if task.route == "openapi":
-            return Answered(msgspec.json.encode(describe_api()))
+            return Answered(msgspec.json.encode(describe_api(self.settings.max_logprobs)))
         document = read_json(task.body)
         self._check_model(validate(ModelRequest, {"model": document.get("model")}))
         match task.route:
@@ -116,7 +116,8 @@ class Guard:
         spellings = (
             list(map(self.codec.tokenizer.id_to_token, token_ids)) if request.return_token_strs else None
         )
-        answer = {"count": len(token_ids), "max_model_len": self.limits.max_model_len, "tokens": token_ids}
+        max_model_len = self.settings.limits_within(self.limits, task.capacity).max_model_len
+        answer = {"count": len(token_ids), "max_model_len": max_model_len, "tokens": token_ids}
         return Answered(msgspec.json.encode(answer | {"token_strs": spellings}))
 
     def _detokenize(self, request: DetokenizeRequest) -> Answered:
