@@ -1,4 +1,7 @@
-"""Typed msgpack frames over a socket: a length, then one message. Nothing is ever pickled."""
+"""Typed msgpack frames over a socket: a length, then one message. Nothing is ever pickled.
+
+A check's body and images follow it as raw frames, since copying 128 MiB into one would stall the gateway.
+"""
 
 import asyncio
 import selectors
@@ -9,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from .checks import Check
 from .sharing import pack, unpack, wire_type
 
 _LENGTH = struct.Struct("<Q")
@@ -22,6 +26,16 @@ def encode_frame(message: object) -> bytearray:
     return frame
 
 
+def _parts_of(message: object) -> list[bytes | bytearray]:
+    if not isinstance(message, Check):
+        return [encode_frame(message)]
+    emptied = msgspec.structs.replace(message, body=b"", fetched=dict.fromkeys(message.fetched, b""))
+    parts: list[bytes | bytearray] = [encode_frame(emptied)]
+    for data in (message.body, *message.fetched.values()):
+        parts += [_LENGTH.pack(len(data)), data]
+    return parts
+
+
 class Channel:
     """A child's blocking end. Raises EOFError or ConnectionError once the other end has gone."""
 
@@ -32,14 +46,23 @@ class Channel:
         self._selector.register(sock, selectors.EVENT_READ)
 
     def send(self, message: object) -> None:
-        self.socket.sendall(encode_frame(message))
+        for part in _parts_of(message):
+            self.socket.sendall(part)
 
     def poll(self, timeout_s: float) -> bool:
         return bool(self._selector.select(timeout_s))
 
     def receive(self) -> Any:
+        message = unpack(self._decoder.decode(self._read_frame()))
+        if not isinstance(message, Check):
+            return message
+        body = bytes(self._read_frame())
+        fetched = {url: bytes(self._read_frame()) for url in message.fetched}
+        return msgspec.structs.replace(message, body=body, fetched=fetched)
+
+    def _read_frame(self) -> bytearray:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-        return unpack(self._decoder.decode(self._read(length)))
+        return self._read(length)
 
     def _read(self, length: int) -> bytearray:
         buffer = bytearray(length)
@@ -73,7 +96,7 @@ class AsyncChannel:
     def send(self, message: object) -> None:
         # Admission bounds what is ever buffered here, and a peer that stops reading is killed.
         if not self._writer.is_closing():
-            self._writer.write(encode_frame(message))
+            self._writer.writelines(_parts_of(message))
 
     async def receive(self, weigh: Callable[[int], None] = lambda num_bytes: None) -> Any:
         """`weigh` hears of the frame's size before the frame is read, and may raise to refuse it."""
