@@ -137,6 +137,7 @@ class Ticket:
             try:
                 yield self._wait
             finally:
+                self._wait = None
                 self._admission.waiting_since.pop(self, None)
 
     def evict(self) -> None:

@@ -92,8 +92,10 @@ class Intake:
                 for url, param in params_by_url.items():
                     group.create_task(fetch(url, param))
         except ExceptionGroup as errors:
-            fetched.clear()  # or the tracebacks would keep them until the next collection
-            raise errors.exceptions[0] from None
+            # A cycle of exceptions would keep the body and the downloads until the next collection.
+            fetched.clear()
+            first = errors.exceptions[0]
+            raise (Refusal.of(first.problem) if isinstance(first, Refusal) else first) from None
         return fetched
 
     def _log_once(self, fields: tuple[str, ...]) -> None:

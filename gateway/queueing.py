@@ -22,27 +22,27 @@ class QueueClock:
         self._last_reading = self._read()
 
     @asynccontextmanager
-    async def running(self, is_down_for_good: Callable[[], bool]) -> AsyncIterator[None]:
-        """Raises TimeoutError at the limit, or later if there were recoveries."""
-        loop = asyncio.get_running_loop()
-
-        def check() -> None:
-            nonlocal timer
-            self._advance()
-            left_s = self.limit_s - self.waited_s
-            if left_s <= 0 or self.recovering_s > _MAX_RECOVERING_S or is_down_for_good():
-                timeout.reschedule(0)
-            else:
-                timer = loop.call_later(max(left_s, _RECHECK_S), check)
-
+    async def running(self, is_down: Callable[[], bool]) -> AsyncIterator[None]:
+        """Raises TimeoutError at the limit. `is_down` says that an outage is not worth waiting out."""
         self._last_reading = self._read()
         async with asyncio.timeout(None) as timeout:
-            timer = loop.call_later(self.limit_s - self.waited_s, check)
+            self._check_later(self.limit_s - self.waited_s, timeout, is_down)
             try:
                 yield
             finally:
-                timer.cancel()
+                self._timer.cancel()
                 self._advance()
+
+    def _check_later(self, delay_s: float, timeout: asyncio.Timeout, is_down: Callable[[], bool]) -> None:
+        self._timer = asyncio.get_running_loop().call_later(delay_s, self._check, timeout, is_down)
+
+    def _check(self, timeout: asyncio.Timeout, is_down: Callable[[], bool]) -> None:
+        self._advance()
+        left_s = self.limit_s - self.waited_s
+        if left_s <= 0 or self.recovering_s > _MAX_RECOVERING_S or is_down():
+            timeout.reschedule(0)
+        else:
+            self._check_later(max(left_s, _RECHECK_S), timeout, is_down)
 
     def _read(self) -> tuple[float, float]:
         return time.monotonic(), self._supervisor.recovering_s
