@@ -46,7 +46,7 @@ class Error(BaseModel):
     error: ErrorDetail
 
 
-def describe_api(max_logprobs: int = 20) -> dict[str, Any]:
+def describe_api(max_logprobs: int) -> dict[str, Any]:
     models: list[type[BaseModel]] = [Error, *(model for _, bodies in _POSTS.values() for model in bodies)]
     references, definitions = models_json_schema(
         [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
