@@ -80,13 +80,24 @@ class Answered(msgspec.Struct, frozen=True, tag=True):
 
 
 class Attempting(msgspec.Struct, frozen=True, tag=True):
-    """The worker begins something that may crash or hang, and says what to answer if it does."""
+    """The worker asks to begin something that may be slow, crash or hang, and says what to answer then."""
 
     activity: str
     code: Code
     param: str | None
     timeout_s: float
+    is_costly: bool = False  # it is known to take long
+
+
+class Permission(msgspec.Struct, frozen=True, tag=True):
+    """The answer to `Attempting`. Without it, the worker drops its task."""
+
+    is_granted: bool
+
+
+class Idle(msgspec.Struct, frozen=True, tag=True):
+    """The worker has started, or has dropped its task."""
 
 
 ToGuard = Check | Verify
-FromGuard = Checked | NeedsImages | Answered | Problem | Attempting
+FromGuard = Checked | NeedsImages | Answered | Problem | Attempting | Idle

@@ -96,7 +96,8 @@ class AsyncChannel:
     def send(self, message: object) -> None:
         # Admission bounds what is ever buffered here, and a peer that stops reading is killed.
         if not self._writer.is_closing():
-            self._writer.writelines(_parts_of(message))
+            # asyncio can spin for ever on an empty last part.
+            self._writer.writelines([part for part in _parts_of(message) if part])
 
     async def receive(self, weigh: Callable[[int], None] = lambda num_bytes: None) -> Any:
         """`weigh` hears of the frame's size before the frame is read, and may raise to refuse it."""

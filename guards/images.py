@@ -16,6 +16,7 @@ from .pictures import decode_base64, open_picture
 Announce = Callable[[Attempting], None]
 
 _IMAGE_TIMEOUT_S = 60
+_COSTLY_PIXELS = 2**24
 
 
 class Attachment(NamedTuple):
@@ -37,13 +38,20 @@ def lay_out(
     attachment: Attachment, planner: ImagePlanner, fetched: dict[str, bytes], announce: Announce
 ) -> ImageLayout:
     param, part = attachment
-    announce(Attempting("decoding the image", Code.INVALID_IMAGE, param, _IMAGE_TIMEOUT_S))
+    attempt = Attempting("decoding the image", Code.INVALID_IMAGE, param, _IMAGE_TIMEOUT_S)
+
+    def announce_if_large(num_pixels: int) -> None:
+        if num_pixels > _COSTLY_PIXELS:
+            announce(msgspec.structs.replace(attempt, is_costly=True))
+
+    announce(attempt)
     try:
         if part.image_url is None:
             assert part.image_embeds is not None
             return planner.lay_out_features(*read_embeds(part.image_embeds, param))
         url = attachment.remote_url
-        picture = open_picture(fetched[url] if url else decode_base64(part.image_url.url, param), param)
+        data = fetched[url] if url else decode_base64(part.image_url.url, param)
+        picture = open_picture(data, param, announce_if_large)
         return planner.lay_out(picture, cheapest=part.image_url.detail == "low")
     except ValueError as error:
         raise Refusal(Code.INVALID_IMAGE, f"{param} does not suit this model: {error}", param) from error

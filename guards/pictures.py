@@ -5,6 +5,7 @@ import contextlib
 import io
 import re
 import warnings
+from collections.abc import Callable
 from urllib.parse import unquote_to_bytes
 
 import numpy as np
@@ -80,7 +81,9 @@ def decode_base64(text: str, param: str) -> bytes:
     )
 
 
-def open_picture(data: bytes, param: str) -> Image.Image:
+def open_picture(
+    data: bytes, param: str, before_decoding: Callable[[int], None] = lambda num_pixels: None
+) -> Image.Image:
     """The first frame as RGB. The format comes from the bytes, since labels are often wrong."""
     _check_num_bytes(len(data), param)
     format_name = _identify(data, param)
@@ -89,6 +92,7 @@ def open_picture(data: bytes, param: str) -> Image.Image:
             picture: Image.Image = Image.open(io.BytesIO(data), formats=[format_name.upper()])
             if picture.width * picture.height > MAX_IMAGE_PIXELS:
                 raise _too_many_pixels(f"{picture.width}x{picture.height}", param)
+            before_decoding(picture.width * picture.height)
             picture.load()
             rgb = _as_rgb(_upright(picture))
     except Refusal:

@@ -7,7 +7,7 @@ import traceback
 
 import psutil
 
-from ..contract.checks import Answered, Check, Checked, NeedsImages, ToGuard
+from ..contract.checks import Attempting, Check, FromGuard, Idle, NeedsImages, Permission, ToGuard
 from ..contract.errors import Code, Problem, Refusal
 from ..contract.frames import Channel
 from .guard import Guard
@@ -16,22 +16,32 @@ from .images import MissingImages
 _MEMORY_CAP_BYTES = 4 * 2**30
 
 
+class _Dropped(BaseException):
+    """Not an Exception, which the guards would take for a fault of the input."""
+
+
 def run_worker(guard: Guard, sock: socket.socket) -> None:
     # macOS does not take this limit.
     with contextlib.suppress(ValueError, OSError):
         cap = psutil.Process().memory_info().vms + _MEMORY_CAP_BYTES
         resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-    channel = Channel(sock, ToGuard)
+    channel = Channel(sock, ToGuard | Permission)
     with contextlib.suppress(EOFError, ConnectionError):
+        channel.send(Idle())
         while True:
             channel.send(_answer(guard, channel.receive(), channel))
 
 
-def _answer(guard: Guard, task: ToGuard, channel: Channel) -> Checked | Answered | NeedsImages | Problem:
+def _answer(guard: Guard, task: ToGuard, channel: Channel) -> FromGuard:
+    def announce(attempt: Attempting) -> None:
+        channel.send(attempt)
+        if not channel.receive().is_granted:
+            raise _Dropped
+
     try:
-        return (
-            guard.check(task, channel.send) if isinstance(task, Check) else guard.verify(task, channel.send)
-        )
+        return guard.check(task, announce) if isinstance(task, Check) else guard.verify(task, announce)
+    except _Dropped:
+        return Idle()
     except MissingImages as missing:
         return NeedsImages(missing.params_by_url)
     except Refusal as refusal:

@@ -1,11 +1,17 @@
-"""A compiler that hangs or crashes costs only the request that it was working on."""
+"""A check that is slow, hangs or crashes costs only its own request."""
 
+import base64
 import contextlib
+import io
+import json
 import os
+import select
 from concurrent.futures import ThreadPoolExecutor
-from signal import SIGKILL, SIGSEGV
+from http.client import HTTPConnection
+from signal import SIGKILL, SIGSEGV, SIGSTOP
 
 import psutil
+from PIL import Image
 
 from support.replies import chat
 from support.server import is_gone, wait_for
@@ -54,6 +60,64 @@ def test_a_compiler_that_keeps_crashing_costs_its_request(llama):
         wait_for(crash_whoever_compiles, "the refusal")
     assert refusal.result()["code"] == "invalid_schema"
     assert "crashed" in refusal.result()["message"]
+
+
+@contextlib.contextmanager
+def unanswered(server, body, count):
+    """The sockets of callers who wait, and who hang up afterwards."""
+    with contextlib.ExitStack() as stack:
+        sockets = []
+        for _ in range(count):
+            caller = stack.enter_context(
+                contextlib.closing(HTTPConnection(server.url.removeprefix("http://")))
+            )
+            caller.request(
+                "POST", "/v1/chat/completions", json.dumps(body), {"Content-Type": "application/json"}
+            )
+            sockets.append(caller.sock)
+        wait_for(
+            lambda: server.status["load"]["slots_taken"] >= count or answered(sockets), "all to be let in"
+        )
+        yield sockets
+    server.wait_until_idle()
+
+
+def answered(sockets):
+    return select.select(sockets, [], [], 0)[0]
+
+
+def test_text_and_simple_constraints_do_not_wait_behind_small_costly_schemas(llama):
+    with unanswered(llama, ENDLESS, 12) as costly:
+        llama.answer(chat("Hi", max_tokens=1))
+        assert not answered(costly)
+        llama.answer(ORDINARY)  # which is checked again when it is finished
+        assert len(answered(costly)) <= 4
+
+
+def test_text_does_not_wait_behind_small_files_of_many_pixels(mllama):
+    Image.new("1", (5000, 5000)).save(file := io.BytesIO(), "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    body = chat([{"type": "image_url", "image_url": {"url": url}}], max_tokens=1)
+    mllama.answer(chat("Hi", max_tokens=1))
+    with unanswered(mllama, body, 12) as costly:
+        mllama.post("/tokenize", {"prompt": "Hi"}).raise_for_status()
+        assert len(answered(costly)) < 4
+
+
+def test_stopped_workers_are_replaced_whether_idle_or_not(llama):
+    pids = llama.status["guard_pids"]
+    for pid in pids:
+        os.kill(pid, SIGSTOP)
+    llama.answer(ORDINARY)
+    wait_for(lambda: all(map(is_gone, pids)), "the workers that got no task to be ended too")
+
+
+def test_a_worker_that_a_huge_prompt_has_swollen_is_replaced(llama):
+    before = len(llama.logged("guard worker replaced"))
+    llama.answer(chat("a b " * 2**20, truncate_prompt_tokens=8, max_tokens=1))
+    (record,) = wait_for(lambda: llama.logged("guard worker replaced")[before:], "the replacement")
+    wait_for(lambda: is_gone(record["pid"]), "the worker to be ended")
+    llama.answer(ORDINARY)
 
 
 def test_idle_workers_that_are_killed_cost_nothing(llama):
