@@ -99,13 +99,18 @@ async def _models(service: Service) -> dict[str, dict[str, object]]:
 
 
 async def _inject(request: web.Request) -> web.Response:
+    with request.app[_SERVICE].admission.enter() as ticket:
+        body = await read_body(request, ticket)
     try:
-        injection = msgspec.json.decode(await read_body(request), type=Injection)
+        injection = msgspec.json.decode(body, type=Injection)
     except (msgspec.DecodeError, ValueError):
         injection = None
     if injection is None or injection.kind not in INJECTABLE_KINDS:
         kinds = ", ".join(INJECTABLE_KINDS)
-        message = f'Send {{"kind": K}} or {{"kind": K, "seed": INTEGER}}, where K is one of {kinds}.'
+        message = (
+            f'Send {{"kind": K}}, where K is one of {kinds}. To aim it, add an integer "seed", '
+            'a "request_id" or "phase": "decode".'
+        )
         raise Refusal(Code.INVALID_VALUE, message, "kind")
     request.app[_SERVICE].supervisor.inject(injection)
     return json_response({"armed": injection})
