@@ -91,6 +91,30 @@ def test_tls(pem):
             requests.get(server.url.replace("https", "http") + "/health/live", timeout=60)
 
 
+def test_a_kept_alive_tls_connection_is_served_through_a_hand_over(pem):
+    flags = [
+        checkpoint("llama"),
+        "--ssl-certfile",
+        pem.certificate,
+        "--ssl-keyfile",
+        pem.key,
+        "--hand-over-port",
+    ]
+    with Server(*flags, is_ready=False) as old, requests.Session() as session:
+
+        def probe():
+            return session.get(f"{old.url}/health/live", verify=pem.certificate, timeout=60)
+
+        assert "Connection" not in probe().headers
+        with Server(*flags, is_ready=False, port=old.address[1]):
+            old.process.terminate()
+            old.wait_for_log("port released")
+            last = probe()
+            assert (last.headers["Connection"], last.json()["state"] == "draining") == ("close", False)
+            assert "Connection" not in probe().headers
+            assert old.wait_for_exit() == 0
+
+
 def test_tls_mistakes(pem):
     for settings, message in [
         (Settings(ssl_keyfile=pem.key), "needs --ssl-certfile too"),

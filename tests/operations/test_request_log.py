@@ -62,10 +62,10 @@ def test_a_finished_request_says_who_asked_and_where_its_time_went(server, named
 
 
 def test_a_refusal_names_its_code_and_field(server, named):
-    server.generate(chat("Hi", temperature=-1, stream=True), headers=named)
+    server.generate(chat("Hi", temperature=-1, stream=True, user="ann"), headers=named)
     record = last_record(server, named)
-    facts = [record[name] for name in ("event", "status", "code", "param")]
-    assert facts == ["request refused", 400, "invalid_value", "temperature"]
+    facts = [record[name] for name in ("event", "status", "code", "param", "user")]
+    assert facts == ["request refused", 400, "invalid_value", "temperature", "ann"]
 
 
 def test_a_wrong_key_is_no_key_and_a_route_is_bounded(server, named):

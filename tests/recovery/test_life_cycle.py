@@ -99,20 +99,17 @@ def test_a_drain_that_runs_out_of_time_tells_its_callers():
         assert server.wait_for_exit() == 0
 
 
-def test_a_server_whose_engines_keep_dying_turns_unhealthy_answers_503_and_exits(tmp_path):
-    model = shutil.copytree(checkpoint("llama"), tmp_path / "model")
-    with Server(model) as server, ThreadPoolExecutor(1) as pool:
-        # The checkpoint is mapped, so every later engine finds it damaged and fails its canary.
-        weights = model / "model.safetensors"
-        with weights.open("r+b") as file:
-            header_bytes = 8 + int.from_bytes(file.read(8), "little")
-            file.seek(header_bytes)
-            file.write(bytes(weights.stat().st_size - header_bytes))
+def test_a_server_whose_engines_keep_dying_turns_unhealthy_answers_503_and_exits():
+    flags = ["--kv-cache-memory-bytes", "512MiB"]
+    with Server(checkpoint("llama"), *flags) as server, ThreadPoolExecutor(1) as pool:
+        # Every later engine inherits this limit, which leaves no room for its cache.
+        launcher = psutil.Process(server.status["launcher_pid"])
+        launcher.rlimit(psutil.RLIMIT_AS, (launcher.memory_info().vms + 2**28,) * 2)
         server.kill_engine()
         waiting = pool.submit(server.generate, sampled(1))
         wait_for(lambda: server.get("/health").status_code == 503)
         assert server.metric("selfright_engine_up") == 0
-        assert server.metric("selfright_engine_faults_total", kind="canary") > 0
+        assert server.metric("selfright_engine_faults_total", kind="oom") > 0
         assert waiting.result().status_code == 503
         assert server.wait_for_exit() == 1
         assert "in a row" in server.logged("cannot serve")[0]["reason"]
