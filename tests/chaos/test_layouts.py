@@ -6,7 +6,7 @@ from support.ray_cluster import RayCluster
 
 
 def test_two_ranks_keep_every_promise(tmp_path):
-    assert num_faults(chaos(tmp_path, checkpoint("mllama"), 2, 12, "--tensor-parallel-size", 2)) >= 3
+    assert num_faults(chaos(tmp_path, checkpoint("mllama"), 10, 12, "--tensor-parallel-size", 2)) >= 3
 
 
 def test_two_replicas_keep_every_promise(tmp_path):
