@@ -30,6 +30,7 @@ _REPLAYED_SETTINGS = (
     "gpu_memory_utilization",
     "kv_cache_memory_bytes",
     "enforce_eager",
+    "language_model_only",
     "limit_mm_per_prompt",
     "mm_processor_kwargs",
     "speculative_model",
