@@ -2,29 +2,61 @@
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from ..contract.grammar_backends import CompileCache
+from ..contract.jobs import Sampling
 from .sequence import Sequence
 from .tensors import upload
+
+_BYTES_PER_ENTRY = 120  # as Python objects, which the cache keeps alive
+
+
+class _Arrays(NamedTuple):
+    sampling: Sampling  # held so that no other object takes its id
+    biased_ids: NDArray[np.int64]
+    biases: NDArray[np.float32]
+    allowed_ids: NDArray[np.int64]
+
+
+_ARRAYS: CompileCache[_Arrays] = CompileCache(128 << 20)
 
 
 def constrain(logits: Tensor, sequence: Sequence) -> None:
     """Change one row of logits in place. Raises GrammarError if the grammar cannot go on."""
     sampling = sequence.job.sampling
     if sampling.logit_bias:
-        logits.index_add_(0, _ids(sampling.logit_bias, logits), _floats(sampling.logit_bias.values(), logits))
+        arrays = _arrays_of(sampling)
+        logits.index_add_(0, upload(arrays.biased_ids, logits.device), upload(arrays.biases, logits.device))
     _penalise(logits, sequence)
     if banned := _banned(sequence):
         logits.index_fill_(0, _ids(banned, logits), -math.inf)
     if sampling.allowed_token_ids is not None:
-        allowed = _ids(sampling.allowed_token_ids, logits)
+        allowed = upload(_arrays_of(sampling).allowed_ids, logits.device)
         kept = logits[allowed]
         logits.fill_(-math.inf).index_copy_(0, allowed, kept)
     if sequence.matcher:
         logits.masked_fill_(~upload(sequence.matcher.allowed(), logits.device), -math.inf)
+
+
+def _arrays_of(sampling: Sampling) -> _Arrays:
+    """Made once for a request, since a list as long as the vocabulary takes milliseconds to convert."""
+    if (arrays := _ARRAYS.get(id(sampling))) is None:
+        bias, allowed = sampling.logit_bias, sampling.allowed_token_ids or ()
+        arrays = _Arrays(
+            sampling,
+            np.fromiter(bias, np.int64),
+            np.fromiter(bias.values(), np.float32),
+            np.fromiter(allowed, np.int64),
+        )
+        num_entries = 32 + len(bias) + len(allowed) + sum(map(len, sampling.bad_words))
+        _ARRAYS.put(id(sampling), arrays, _BYTES_PER_ENTRY * num_entries)
+    return arrays
 
 
 def _penalise(logits: Tensor, sequence: Sequence) -> None:

@@ -5,9 +5,7 @@ tokens count as text, and where a reply may end. Its state is a function of the 
 """
 
 import threading
-import time
-from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 import outlines_core  # type: ignore[import-untyped]
@@ -20,15 +18,10 @@ from ..contract.model import Vocabulary
 from ..contract.structure import Grammar
 
 MAX_CACHE_BYTES = 128 << 20
-# llguidance's own budgets let an ambiguous grammar grow slower with every token, and the batch waits for it.
-# So a reply earns processor time by the token, and may save up some. An ordinary mask takes 0.1 ms.
-ALLOWANCE_PER_TOKEN_S = 0.025
-MAX_ALLOWANCE_S = 1.0
 
 _DEAD_END = "No token of this model can continue the reply within the constraint."
 
 Mask = NDArray[np.bool_]
-Result = TypeVar("Result")
 
 
 class GrammarError(Exception):
@@ -55,6 +48,12 @@ class Matcher:
         self._end_ids = end_ids
         self._has_ended = False
         self._step: tuple[Mask, bool] | None = None  # the mask, and whether it allows any more text
+
+    def fresh(self) -> "Matcher":
+        """An independent copy of a matcher that has seen no token."""
+        copy = Matcher(self._walker.fresh(), self._usable, self._end_ids)
+        copy._step = self._step
+        return copy
 
     def allowed(self) -> Mask:
         """One flag for each logit."""
@@ -100,31 +99,38 @@ class GrammarRuntime:
         self._end_ids = [token_id for token_id in vocabulary.end_ids if token_id < vocabulary.num_sampleable]
         self._is_text = np.zeros(vocabulary.num_logits, np.bool_)
         self._is_text[list(self._backends.text_tokens)] = True
-        self._cache: CompileCache[_Walker] = CompileCache(MAX_CACHE_BYTES)
+        self._cache: CompileCache[Matcher] = CompileCache(MAX_CACHE_BYTES)
         self._cache_lock = threading.Lock()
 
-    def matcher(self, grammar: Grammar, output_ids: list[int]) -> Matcher:
-        """A matcher that has seen `output_ids`. Compiling can take a second, most of it without the GIL."""
+    def compiled(self, grammar: Grammar) -> Matcher | None:
+        with self._cache_lock:
+            return self._cache.get(grammar)
+
+    def compile(self, grammar: Grammar) -> Matcher:
+        """A shared matcher to take `fresh` copies of. This can take seconds, most of them without the GIL."""
+        if start := self.compiled(grammar):
+            return start
         usable = self._is_text.copy()
         usable[list(grammar.marker_ids)] = True
-        matcher = Matcher(self._walker(grammar), usable, self._end_ids)
+        walker, num_bytes = self._walker(grammar)
+        start = Matcher(walker, usable, self._end_ids)
+        # The first mask is the dearest, so it is paid for here, once for all choices.
+        if not start.is_finished:
+            start.allowed()
+        with self._cache_lock:
+            self._cache.put(grammar, start, num_bytes + 2 * usable.nbytes)
+        return start
+
+    def matcher(self, grammar: Grammar, output_ids: list[int]) -> Matcher:
+        """A matcher that has seen `output_ids`, however long that takes."""
+        matcher = self.compile(grammar).fresh()
         for token_id in output_ids:
             matcher.accept(token_id)
-        # The first mask is the dearest, so it is paid for here and not in a step.
         if not matcher.is_finished:
             matcher.allowed()
         return matcher
 
-    def _walker(self, grammar: Grammar) -> _Walker:
-        with self._cache_lock:
-            start = self._cache.get(grammar)
-        if start is None:
-            start, num_bytes = self._compile(grammar)
-            with self._cache_lock:
-                self._cache.put(grammar, start, num_bytes)
-        return start.fresh()
-
-    def _compile(self, grammar: Grammar) -> tuple[_Walker, int]:
+    def _walker(self, grammar: Grammar) -> tuple[_Walker, int]:
         """Neither library tells its memory, so the sizes are generous estimates."""
         source = grammar.source.decode()
         if grammar.backend == "llguidance":
@@ -143,33 +149,22 @@ class GrammarRuntime:
 class _GuidanceWalker:
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
-        self._allowance_s = MAX_ALLOWANCE_S
         self._check()
 
     def fresh(self) -> "_GuidanceWalker":
         return _GuidanceWalker(self._matcher.deep_copy())
 
     def bitmask(self) -> bytes:
-        return self._charged(self._matcher.compute_bitmask)
+        bits = self._matcher.compute_bitmask()
+        self._check()
+        return bits
 
     def advance(self, token_id: int) -> None:
-        self._allowance_s = min(self._allowance_s + ALLOWANCE_PER_TOKEN_S, MAX_ALLOWANCE_S)
-        self._charged(lambda: self._matcher.consume_token(token_id))
+        self._matcher.consume_token(token_id)
+        self._check()
 
     def may_end(self) -> bool:
         return self._matcher.is_accepting()
-
-    def _charged(self, work: Callable[[], Result]) -> Result:
-        start_s = time.thread_time()  # not the wall clock, so that a busy machine fails nobody
-        result = work()
-        self._allowance_s -= time.thread_time() - start_s
-        self._check()
-        if self._allowance_s < 0:
-            raise GrammarError(
-                f"The constraint takes more than {ALLOWANCE_PER_TOKEN_S * 1000:.0f} ms a token to follow. "
-                "Make it simpler or less ambiguous."
-            )
-        return result
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -65,7 +65,7 @@ class Engine:
             self._threads.adapt(is_busy=bool(job_ids))
             if job_ids:
                 self._run(step)
-            elif not self._channel.poll(_GRAMMAR_POLL_S if self._intake else _IDLE_REPORT_S):
+            elif not self._channel.poll(_GRAMMAR_POLL_S if self._intake.is_busy else _IDLE_REPORT_S):
                 self._when_idle()
 
     def _receive(self) -> None:

@@ -115,7 +115,10 @@ class Runner:
                 if trouble := _accept(chunk, outcome):
                     troubles[chunk.sequence] = trouble
                 elif (
-                    drafts and drafts[0] == chunk.sequence.token_ids[-1] and not chunk.sequence.finish_reason
+                    drafts
+                    and drafts[0] == chunk.sequence.token_ids[-1]
+                    and not chunk.sequence.finish_reason
+                    and not chunk.sequence.waits_for_grammar
                 ):
                     confirmed.append((chunk, row + 1, drafts[1:]))
             tally.accepted_tokens += len(confirmed)

@@ -101,7 +101,10 @@ class Scheduler:
             self._spend(step, sequence)
         while self._waiting and self._has_room(step) and self._admit(self._waiting[0], step):
             self._spend(step, self._waiting.popleft())
-        assert step.sequences or self.is_idle, "a job that the guards admitted does not fit the cache"
+        is_held = any(sequence.waits_for_grammar for sequence in self._running)
+        assert step.sequences or self.is_idle or is_held, (
+            "a job that the guards admitted does not fit the cache"
+        )
         return step
 
     def advance(self, chunk: Chunk) -> None:
@@ -219,7 +222,7 @@ class Scheduler:
         gap = sequence.num_uncomputed_tokens
         waits_for_room = not self._rules.splits_prompts and room < gap <= self.budget.num_tokens
         # Other prompts will make room, but live streams may never.
-        if (waits_for_room and step.has_prompts) or not self._has_room(step):
+        if (waits_for_room and step.has_prompts) or sequence.waits_for_grammar or not self._has_room(step):
             return
         start = sequence.num_computed_tokens
         num_pictures = len(step.pictures)

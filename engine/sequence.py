@@ -17,7 +17,7 @@ from ..contract.images import ImageSpan, ImageUnit
 from ..contract.jobs import FinishReason, Job, Output, Score
 
 if TYPE_CHECKING:
-    from .grammar import Matcher
+    from .grammar_pacing import PacedMatcher
 
 _NANS_IN_SHORT_RUNS = 8
 
@@ -52,7 +52,7 @@ class Sequence:
         self.token_ids = job.prompt_ids + job.output_ids
         self.output_counts = Counter(job.output_ids)
         self.draft_ids: list[int] = []
-        self.matcher: Matcher | None = None
+        self.matcher: PacedMatcher | None = None
         self.next_to_score = job.next_to_score
         self.finish_reason: FinishReason | None = None
 
@@ -95,6 +95,10 @@ class Sequence:
         is_habit = len(self.nan_positions) == _NANS_IN_SHORT_RUNS and max(runs) < LONG_RUN_STEPS
         return self.nan_strikes > 1 or is_habit
 
+    @property
+    def waits_for_grammar(self) -> bool:
+        return self.matcher is not None and self.matcher.is_behind
+
     def spans_within(self, start: int, stop: int) -> list[ImageSpan]:
         if start >= len(self.job.prompt_ids):
             return []
@@ -112,9 +116,14 @@ class Sequence:
             return
         if self.matcher:
             self.matcher.accept(token_id)
+        self.finish_if_complete()
+
+    def finish_if_complete(self) -> None:
+        if self.waits_for_grammar:
+            return
         if self.matcher and self.matcher.is_finished:
             self.finish_reason = "stop"
-        elif len(self) >= self.job.max_length:
+        elif self.num_output_tokens and len(self) >= self.job.max_length:
             self.finish_reason = "length"
 
     def add_prompt_scores(self, scores: list[Score]) -> None:

@@ -121,16 +121,6 @@ def test_a_step_that_exceeds_its_budget_is_an_error():
     assert matcher.allowed().any()
 
 
-def test_a_grammar_that_grows_slow_is_stopped(monkeypatch):
-    monkeypatch.setattr("selfright.engine.grammar.ALLOWANCE_PER_TOKEN_S", 0.001)
-    monkeypatch.setattr("selfright.engine.grammar.MAX_ALLOWANCE_S", 0.05)
-    model = rig()
-    model.runtime.matcher(model.plan(guided_grammar='start: "a"+').grammar, model.encode("a") * 2000)
-    grammar = model.plan(guided_grammar='start: s\ns: s s s | s s | "a"').grammar
-    with pytest.raises(GrammarError, match="ms a token"):
-        model.runtime.matcher(grammar, model.encode("a") * 2000)
-
-
 @pytest.mark.parametrize("backend", ["llguidance", "outlines"])
 def test_a_grammar_that_does_not_compile_is_an_error(backend):
     with pytest.raises(GrammarError):
