@@ -12,7 +12,8 @@ from aiohttp.http import HttpProcessingError
 from ..contract.bounds import MAX_BODY_BYTES
 from ..contract.checks import Answered, Check, Checked, NeedsImages, Route
 from ..contract.errors import Code, Refusal
-from .admission import Admission, Ticket
+from .admission import Ticket
+from .pacing import Pacer
 from .queueing import QueueClock
 from .request_log import RECORD
 from .service import Service
@@ -53,7 +54,7 @@ class Intake:
         service = self._service
         service.refuse_if_draining()
         service.admission.require_slot()  # spares the caller an upload in vain
-        body = await read_body(request, ticket)
+        body = await read_body(request, ticket, service.pacer)
         request[RECORD].note_body(body)
         ticket.take_slot()
         await service.wait_until_open(clock)
@@ -105,10 +106,10 @@ class Intake:
                 log.warning("unknown field ignored", field=name)
 
 
-async def read_body(request: web.Request, ticket: Ticket | None = None) -> bytes:
+async def read_body(request: web.Request, ticket: Ticket, pacer: Pacer | None = None) -> bytes:
     """Counted as it comes, since a compressed or chunked body does not say how large it is."""
     _refuse_if_too_large(request.content_length or 0)
-    loop, ticket = asyncio.get_running_loop(), ticket or Ticket(Admission(0))
+    loop = asyncio.get_running_loop()
     try:
         with io.BytesIO() as body:  # which gives up its bytes without a copy
             async with ticket.waiting_for_caller(_STALL_TIMEOUT_S) as timeout:
@@ -120,7 +121,8 @@ async def read_body(request: web.Request, ticket: Ticket | None = None) -> bytes
                         # Each byte earns a little time, so that a trickle runs out of it like a silence.
                         earned_until = (timeout.when() or 0) + len(chunk) / _SLOWEST_BYTES_PER_S
                         timeout.reschedule(min(earned_until, loop.time() + _STALL_TIMEOUT_S))
-                        await asyncio.sleep(0)  # a compressed body need not wait for the network
+                        # Many fast uploads at once, or a compressed one, would leave the loop no rest.
+                        await (pacer.pause() if pacer else asyncio.sleep(0))
             return body.getvalue()
     except TimeoutError:
         ticket.refuse_if_evicted()

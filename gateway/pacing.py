@@ -1,4 +1,4 @@
-"""Shares the event loop among replies that have much to catch up on."""
+"""Shares the event loop among requests that have much to read or write."""
 
 import asyncio
 
