@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import safetensors.torch
+import torch
 
 from support.checkpoints import checkpoint
 from support.replies import disturbed, outcome_of, outcome_of_events
@@ -99,20 +101,39 @@ def test_a_drain_that_runs_out_of_time_tells_its_callers():
         assert server.wait_for_exit() == 0
 
 
-def test_a_server_whose_engines_keep_dying_turns_unhealthy_answers_503_and_exits():
+def leave_no_room_for_a_cache(launcher):
+    launcher.rlimit(psutil.RLIMIT_AS, (launcher.memory_info().vms + 2**28,) * 2)
+
+
+def damage_the_embeddings(launcher):
+    """In its memory, as a bad module would. A change to the file never reaches a forked engine."""
+    weights = safetensors.torch.load_file(checkpoint("llama") / "model.safetensors")
+    table = weights["model.embed_tokens.weight"].view(torch.uint8).numpy().tobytes()
+    with open(f"/proc/{launcher.pid}/mem", "r+b", buffering=0) as memory:
+        for region in launcher.memory_maps(grouped=False):
+            start = int(region.addr.partition("-")[0], 16)
+            if region.perms.startswith("rw") and region.anonymous:
+                offset = os.pread(memory.fileno(), region.size, start).find(table)
+                if offset >= 0:
+                    os.pwrite(memory.fileno(), bytes(len(table)), start + offset)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "kind"), [(damage_the_embeddings, "canary"), (leave_no_room_for_a_cache, "oom")]
+)
+def test_a_server_whose_engines_keep_dying_turns_unhealthy_answers_503_and_exits(spoil, kind):
     flags = ["--kv-cache-memory-bytes", "512MiB"]
     with Server(checkpoint("llama"), *flags) as server, ThreadPoolExecutor(1) as pool:
-        # Every later engine inherits this limit, which leaves no room for its cache.
-        launcher = psutil.Process(server.status["launcher_pid"])
-        launcher.rlimit(psutil.RLIMIT_AS, (launcher.memory_info().vms + 2**28,) * 2)
+        spoil(psutil.Process(server.status["launcher_pid"]))  # every later engine is forked from it
         server.kill_engine()
         waiting = pool.submit(server.generate, sampled(1))
         wait_for(lambda: server.get("/health").status_code == 503)
         assert server.metric("selfright_engine_up") == 0
-        assert server.metric("selfright_engine_faults_total", kind="oom") > 0
+        assert server.metric("selfright_engine_faults_total", kind=kind) > 0
         assert waiting.result().status_code == 503
         assert server.wait_for_exit() == 1
         assert "in a row" in server.logged("cannot serve")[0]["reason"]
+        assert {fault["kind"] for fault in server.logged("engine fault")[1:]} == {kind}
 
 
 def test_where_fork_is_unsafe_engines_are_spawned():
