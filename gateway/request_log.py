@@ -1,6 +1,7 @@
 """The one log record that ends a request. It never has an error's message, which may quote the prompt."""
 
 import contextlib
+import re
 import time
 from dataclasses import dataclass, field
 
@@ -18,6 +19,8 @@ _MAX_SKIMMED_BYTES = 2**18  # well under a millisecond of the event loop
 _CLIENT_CLOSED_REQUEST = 499  # nginx's status for a caller who left before any was sent
 # Probes, scrapes and the status page ask all day.
 _POLLED_ROUTES = {"/health", "/health/live", "/health/ready", "/ping", "/metrics", "/status", *page.PATHS}
+# Such as `messages[0].role`. A key of any other form may be prompt text that was put in the wrong place.
+_PLAIN_PATH = re.compile(r"(?:\.?\w+(?=[.\[]|\Z)|\[\d+\])*", re.ASCII)
 
 log = structlog.get_logger()
 
@@ -69,7 +72,7 @@ class RequestRecord:
             "route": self.route,
             "status": self.status or _CLIENT_CLOSED_REQUEST,
             "code": problem and problem.code.value,
-            "param": problem and problem.param,
+            "param": problem and _plain_part(problem.param),
             "key": self.key,
             "user": self.user,
             "peer": self.peer,
@@ -98,6 +101,11 @@ def _fields_of(reply: Reply) -> dict[str, object]:
         "paused_s": timeline.paused_s + now - (timeline.paused_at or now),
         "finish_reason": ",".join(finish_reasons) or None,
     }
+
+
+def _plain_part(param: str | None) -> str | None:
+    match = _PLAIN_PATH.match(param or "", 0, _MAX_TEXT_CHARS)
+    return (match and match[0]) or None
 
 
 def _shortened(value: object) -> object:

@@ -68,6 +68,19 @@ def test_a_refusal_names_its_code_and_field(server, named):
     assert facts == ["request refused", 400, "invalid_value", "temperature", "ann"]
 
 
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        (chat("Hi", structured_outputs={"Is my secret safe?": True}), "structured_outputs"),
+        (chat("Hi", metadata={"Is my secret safe?": "\ud83d"}), "metadata"),
+        ({"messages": [{"role": "Is my secret safe?", "content": "Hi"}]}, "messages[0].role"),
+    ],
+)
+def test_prompt_text_in_the_wrong_place_is_not_logged_as_a_param(server, named, body, param):
+    server.generate(body, headers=named)
+    assert last_record(server, named)["param"] == param
+
+
 def test_a_wrong_key_is_no_key_and_a_route_is_bounded(server, named):
     server.get("/" + "x" * 2000 + "?secret", headers=named | {"Authorization": "Bearer wrong"})
     record = last_record(server, named)
