@@ -22,7 +22,7 @@ _GETS = {
 }
 _OPEN_GETS = {
     "/health/live": "The gateway runs",
-    "/health/ready": "A request sent now will be served promptly",
+    "/health/ready": "An engine is up, or is expected back soon. It says nothing of load",
     "/health": "The same as /health/ready",
     "/ping": "The same as /health/ready",
     "/version": "The server's version",
