@@ -76,11 +76,16 @@ def score(logprobs: Tensor, token_ids: list[int], num_top: list[int]) -> list[Sc
     columns = upload(np.minimum(token_ids, width - 1), logprobs.device)
     own = logprobs.gather(1, columns[:, None])[:, 0].tolist()
     top = logprobs.topk(min(max(num_top), width))
+    # Each row is cut to its own count first, so that one caller's long lists cost the others nothing.
+    rows = zip(
+        token_ids, own, num_top, top.indices.cpu().numpy(), top.values.float().cpu().numpy(), strict=True
+    )
     return [
-        Score(logprob if token_id < width else None, list(zip(ids[:count], values[:count], strict=True)))
-        for token_id, logprob, count, ids, values in zip(
-            token_ids, own, num_top, top.indices.tolist(), top.values.tolist(), strict=True
+        Score(
+            logprob if token_id < width else None,
+            list(zip(ids[:count].tolist(), values[:count].tolist(), strict=True)),
         )
+        for token_id, logprob, count, ids, values in rows
     ]
 
 
