@@ -48,6 +48,7 @@ class Engine:
         self._report = Report()
         self._canary_due = time.monotonic() + _CANARY_INTERVAL_S
         self._num_ooms_in_a_row = 0
+        self._ooms_paused_for = 0  # the highest count that has had its pause since a step last fitted
         self._threads = Threads()
 
     def run(self) -> None:
@@ -121,7 +122,7 @@ class Engine:
             if fault.kind != FaultKind.OOM:
                 raise
         else:
-            self._num_ooms_in_a_row = 0
+            self._num_ooms_in_a_row = self._ooms_paused_for = 0
             self._scheduler.note_fit(step)
             return
         # Outside the handler, where the traceback no longer holds the step's tensors.
@@ -166,7 +167,7 @@ class Engine:
     def _recompute_or_blame(self, spoiled: list[Chunk], *, has_sound_mates: bool) -> None:
         """Once from clean pages. If that fails too, the fault is a request's only if no other shares it."""
         fault = Fault(FaultKind.NAN, "logits were not finite", tuple(chunk.sequence.id for chunk in spoiled))
-        requests = {(chunk.sequence.request_id, chunk.sequence.fingerprint) for chunk in spoiled}
+        requests = {chunk.sequence.request for chunk in spoiled}
         is_shared = not has_sound_mates and len(requests) > 1
         if is_shared and any(chunk.sequence.nan_at is not None for chunk in spoiled):
             raise _Unfit(Fault(FaultKind.NAN, "logits were not finite twice, in every request of a step"))
@@ -197,8 +198,11 @@ class Engine:
         if first.num_ooms_alone >= _OOMS_ALONE_TO_CONVICT:
             self._convict(first, FaultKind.OOM, "it does not fit in memory even alone")
             self._scheduler.budget.restore()
-        elif first.num_ooms_alone and self._num_ooms_in_a_row:
+            self._ooms_paused_for = 0
+        elif first.num_ooms_alone > self._ooms_paused_for and self._num_ooms_in_a_row:
             # Nothing fits at all, so another program may be holding the memory for a moment.
+            # One pause serves all the sequences that take turns, however many they are.
+            self._ooms_paused_for = first.num_ooms_alone
             self._send(None)
             time.sleep(_FIRST_OOM_PAUSE_S * 2**first.num_ooms_alone)
         self._num_ooms_in_a_row += 1

@@ -6,7 +6,7 @@ computed and known tokens, so chunking, prefix hits, speculation, preemption and
 
 import bisect
 import math
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -16,6 +16,8 @@ from ..contract.model import Capacity
 from .budget import Budget
 from .pages import PagePool
 from .sequence import Picture, Sequence
+
+_REQUEST_SHARE = 1 / 4  # of the slots
 
 
 class Chunk(NamedTuple):
@@ -88,6 +90,7 @@ class Scheduler:
 
     def schedule(self) -> Step:
         self._num_steps += 1
+        self._share_slots()
         self._grow_running()
         step = Step()
         may_overtake = not self.budget.is_shrunk
@@ -152,6 +155,26 @@ class Scheduler:
         pages = self._pages.allocate(self._pages_missing(sequence))
         sequence.pages += pages
         self.fresh_pages += pages
+
+    def _share_slots(self) -> None:
+        """A request with many choices or prompts runs more than its share only while no other is waiting."""
+        if not self._waiting:
+            return
+        share = max(2, int(self._rules.max_num_seqs * _REQUEST_SHARE))
+        counts: Counter[tuple[str, str]] = Counter()
+        surplus = set()
+        for sequence in (*self._running, *self._waiting):
+            counts[sequence.request] += 1
+            if counts[sequence.request] > share:
+                surplus.add(sequence)
+        entitled = [sequence for sequence in self._waiting if sequence not in surplus]
+        if not surplus or not entitled:
+            return
+        num_missing = max(0, len(self._running) + len(entitled) - self._rules.max_num_seqs)
+        for sequence in [each for each in reversed(self._running) if each in surplus][:num_missing]:
+            self._requeue(sequence)
+            self.tally.preemptions += 1
+        self._waiting = deque(entitled + [sequence for sequence in self._waiting if sequence in surplus])
 
     def _grow_running(self) -> None:
         """Give each running sequence its next page, preempting the youngest when there is none."""

@@ -44,8 +44,8 @@ class Sequence:
     ) -> None:
         self.id = job_id
         self.job = job
-        self.fingerprint = fingerprint
         self.request_id = request_id
+        self.request = request_id, fingerprint  # callers may give two requests one id
         self.pictures = pictures or {}
         self.prompt_positions = prompt_positions
         self.cross_attends = cross_attends and bool(job.image_spans)

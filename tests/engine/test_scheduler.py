@@ -1,6 +1,7 @@
 """The scheduler under seeded traffic, against a cache that records which prefix each slot holds."""
 
 import random
+from collections import Counter
 
 import pytest
 
@@ -35,7 +36,8 @@ def run(seed):
     ]
     for _ in range(5000):
         if to_come and chance.random() < 0.4:
-            live.append(Sequence(0, Job(prompt_ids=to_come.pop(), seed=0, max_tokens=chance.randint(1, 16))))
+            job = Job(prompt_ids=to_come.pop(), seed=0, max_tokens=chance.randint(1, 16))
+            live.append(Sequence(0, job, request_id=chance.choice("aaabc")))
             scheduler.add(live[-1])
         if live and chance.random() < 0.02:
             scheduler.remove(live.pop(chance.randrange(len(live))))
@@ -105,3 +107,30 @@ def test_a_short_prompt_does_not_take_the_slot_of_a_paused_stream():
 def test_without_chunked_prefill_live_streams_cannot_keep_a_prompt_out():
     step = scheduler_with([(1, 0), (1, 0), (16, 0)], Rules(8, splits_prompts=False)).schedule()
     assert [sequence.id for sequence in step.sequences] == [0, 1, 2]
+
+
+def test_a_request_with_many_choices_gives_up_slots_to_others_and_takes_them_back():
+    scheduler = Scheduler(Capacity(PAGE, 1000), 2, Budget(64, 8), Rules(8))
+
+    def submit(request_id, num_choices, max_tokens):
+        for _ in range(num_choices):
+            job = Job(prompt_ids=[0], seed=0, max_tokens=max_tokens)
+            scheduler.add(Sequence(0, job, request_id=request_id))
+
+    def run_step():
+        chunks = scheduler.schedule().chunks
+        for chunk in chunks:
+            chunk.sequence.append(1, None)
+            scheduler.advance(chunk)
+            if chunk.sequence.finish_reason:
+                scheduler.remove(chunk.sequence)
+        return Counter(chunk.sequence.request_id for chunk in chunks)
+
+    submit("wide", 20, 99)
+    assert run_step() == {"wide": 8}
+    submit("plain", 1, 2)
+    assert run_step() == run_step() == {"wide": 7, "plain": 1}
+    assert run_step() == {"wide": 8}
+    submit("also wide", 20, 99)
+    assert run_step() == run_step() == {"wide": 6, "also wide": 2}
+    assert scheduler.tally.preemptions == 3
