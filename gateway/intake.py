@@ -100,7 +100,8 @@ class Intake:
         return fetched
 
     def _log_once(self, fields: tuple[str, ...]) -> None:
-        for name in fields:
+        for key in fields:
+            name = key if key.isascii() and key.isidentifier() else "(no plain name)"  # it may be prompt text
             if name not in self._logged_fields and len(self._logged_fields) < _MAX_LOGGED_FIELDS:
                 self._logged_fields.add(name)
                 log.warning("unknown field ignored", field=name)

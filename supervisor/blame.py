@@ -42,6 +42,7 @@ class Verdict(Enum):
 class Record:
     fingerprint: str
     evidence: Evidence = field(default_factory=Evidence)
+    position: int = 0
     num_decode_steps: int = 0
     faults_without_progress: int = 0
     was_acquitted: bool = False
@@ -54,6 +55,13 @@ class Record:
     @property
     def strikes(self) -> int:
         return self.evidence.strikes
+
+    def note_fault(self, kind: FaultKind, *, is_alone: bool) -> None:
+        # A retry that has run well, and fails where the first try did not, has met another fault.
+        if LONG_RUN_STEPS <= self.num_decode_steps < self.evidence.num_decode_steps - LONG_RUN_STEPS:
+            self.evidence.rewind(self.position, self.num_decode_steps)
+        self.evidence.note_fault(kind, is_alone=is_alone)
+        self.faults_without_progress += 1
 
 
 class _PastFault(NamedTuple):
@@ -117,6 +125,7 @@ class Blame:
 
     def note_progress(self, request: int, position: int, gain: Gain) -> None:
         record = self.records[request]
+        record.position = position
         record.num_decode_steps += gain is Gain.DECODE
         if gain is not Gain.FIRST_TOKEN:
             record.faults_without_progress = 0
@@ -141,8 +150,7 @@ class Blame:
     ) -> dict[int, Verdict]:
         was_trial = bool(suspects & self.on_trial)
         for request in suspects:
-            self.records[request].evidence.note_fault(kind, is_alone=is_alone)
-            self.records[request].faults_without_progress += 1
+            self.records[request].note_fault(kind, is_alone=is_alone)
         verdicts = {
             request: verdict for request in suspects if (verdict := self._judge(request, was_trial, now))
         }

@@ -40,6 +40,10 @@ class Evidence:
         # Kills come from outside as often as somebody likes, so their pace shows nothing.
         self._short_runs += kind != FaultKind.KILLED
 
+    def rewind(self, position: int, num_decode_steps: int) -> None:
+        """From now on, getting past this place is progress."""
+        self._furthest, self.num_decode_steps = position, num_decode_steps
+
     def note_unhealthy_engine(self) -> None:
         self.solo_strikes = self._short_runs = 0
 

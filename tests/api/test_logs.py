@@ -22,6 +22,7 @@ def test_nothing_private_is_logged_or_shown(mistral):
     for body in (
         chat(PRIVATE, max_tokens=2, stop=PRIVATE),
         chat(PRIVATE, top_k=PRIVATE),
+        chat("Hi", max_tokens=2, **{PRIVATE: 1}),
         chat(PRIVATE, guided_json={"type": PRIVATE}),
         chat(PRIVATE, guided_regex=f"({PRIVATE}"),
         chat(PRIVATE, guided_choice=[PRIVATE], stop="words"),
