@@ -157,6 +157,9 @@ class Policy:
             if failed.step is None
             else failed.loads.keys() & (failed.step | failed.unaccepted)
         )
+        if kind == FaultKind.HANG and failed.step:
+            # A request may be withdrawn from the very step that it has hung.
+            present |= self._requests.keys() & failed.step
         suspects = set() if kind in _NOBODYS_FAULT else present
         # The step may also hold requests that were withdrawn after it was planned.
         is_alone = len(suspects.union(failed.step or ())) == 1
