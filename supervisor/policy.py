@@ -248,7 +248,9 @@ class Policy:
 
     def _line_up_newcomers(self, *, has_other_replica: bool) -> None:
         """Untested requests take turns with the suspects, so that they cannot spoil a recess."""
-        if any(map(self._blame.is_accused, self._newcomers)):
+        # The next group waits until each of the last is acquitted, or has failed alone.
+        pending = filter(self._blame.is_accused, self._newcomers)
+        if not all(self._blame.records[request].evidence.solo_strikes for request in pending):
             return
         untested = [
             request
