@@ -22,8 +22,8 @@ from ..chaos.run import Plan, Run
 from ..chaos.subject import Subject
 from ..contract.errors import StartupError
 from ..contract.settings import Settings
-from .flags import FIELDS, flag_of
-from .sources import read_settings
+from .settings.flags import FIELDS, flag_of
+from .settings.sources import read_settings
 
 _EXIT_CODES = {"pass": 0, "fail": 1, "unknown": 3}
 _SHOWN_FINDINGS = 5

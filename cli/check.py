@@ -13,15 +13,15 @@ from rich.table import Table
 
 from ..contract.errors import StartupError, shown
 from ..contract.settings import Settings
-from ..engine.blueprint import Blueprint
-from ..engine.device import Gpus
-from ..engine.files import commit_of, fetch_weights
-from ..engine.footprint import Footprint
-from ..engine.sizing import bytes_per_slot
-from .conflicts import Conflict, divides_heads, find_conflicts, size_text
-from .loading import guard_for
-from .sources import read_settings
-from .values import read_size
+from ..engine.device.probe import Gpus
+from ..engine.planning.blueprint import Blueprint
+from ..engine.planning.files import commit_of, fetch_weights
+from ..engine.planning.footprint import Footprint
+from ..engine.planning.sizing import bytes_per_slot
+from .launcher.conflicts import Conflict, divides_heads, find_conflicts, size_text
+from .launcher.loading import guard_for
+from .settings.sources import read_settings
+from .settings.values import read_size
 
 _CARDS_A_REPLICA = 8  # as many as one machine usually has
 _ROWS = {

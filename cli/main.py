@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..contract.errors import StartupError
-from .flags import Parser, add_settings, suggestion
+from .settings.flags import Parser, add_settings, suggestion
 
 
 class Command(NamedTuple):

@@ -12,11 +12,11 @@ from ..contract.faults import Fault
 from ..contract.messages import Arm, Ready, Report, Submit
 from ..contract.settings import Settings
 from ..supervisor import incident_files
-from ..supervisor.hosts import Death, Engine
+from ..supervisor.hosts.base import Death, Engine
+from ..supervisor.hosts.local import LocalHost
 from ..supervisor.incident_files import IncidentFile
-from ..supervisor.launcher import Launcher, LauncherError
-from ..supervisor.local import LocalHost
-from .logs import configure_logs
+from ..supervisor.processes.launcher import Launcher, LauncherError
+from .server.logs import configure_logs
 
 REPRODUCED, NOT_REPRODUCED = 0, 3
 

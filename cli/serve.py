@@ -19,17 +19,17 @@ from aiohttp import web
 from ..contract.errors import StartupError
 from ..contract.settings import Settings
 from ..gateway.app import build_app
-from ..gateway.connections import Connections
+from ..gateway.http.connections import Connections
 from ..gateway.service import Service
-from ..supervisor.recorder import Recorder
+from ..supervisor.incidents.recorder import Recorder
 from ..supervisor.supervisor import Supervisor
-from . import network
-from .hand_over import SharedPort
-from .hosts import place
-from .log_writer import LogWriter
-from .logs import configure_logs
-from .network import Port
-from .sources import read_settings
+from .server import network
+from .server.hand_over import SharedPort
+from .server.hosts import place
+from .server.log_writer import LogWriter
+from .server.logs import configure_logs
+from .server.network import Port
+from .settings.sources import read_settings
 
 _LAST_WORDS_S = 2.0  # for handlers to tell their callers that the server has gone
 

@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from ..contract.images import ImageSpan
-from .layout import CrossRead, Layout, Read, cross_order, cross_reads
-from .model import LanguageModel
-from .scheduler import Chunk
-from .sequence import Sequence
-from .tensors import to_tensor, upload
+from .device.layout import CrossRead, Layout, Read, cross_order, cross_reads
+from .device.tensors import to_tensor, upload
+from .models.model import LanguageModel
+from .scheduling.scheduler import Chunk
+from .scheduling.sequence import Sequence
 
 
 def token_ids_of(chunks: list[Chunk]) -> list[int]:

@@ -8,17 +8,17 @@ from ..contract.errors import Code, Problem
 from ..contract.faults import Fault, FaultKind
 from ..contract.frames import Channel
 from ..contract.messages import Arm, Cancel, Load, PlannedStep, Report, Submit, Tally
-from .canary import Canary
-from .cores import Threads
-from .device import diagnose
-from .grammar import GrammarError
-from .injection import Injector
-from .intake import Intake
-from .ranks import RankError
+from .checks.canary import Canary
+from .checks.injection import Injector
+from .device.cores import Threads
+from .device.probe import diagnose
+from .device.ranks import RankError
 from .runner import Runner, Trouble
-from .sampler import NoToken
-from .scheduler import Chunk, Scheduler, Step
-from .sequence import Sequence
+from .sampling.grammar import GrammarError
+from .sampling.sampler import NoToken
+from .scheduling.intake import Intake
+from .scheduling.scheduler import Chunk, Scheduler, Step
+from .scheduling.sequence import Sequence
 
 _IDLE_REPORT_S = 1.0
 _GRAMMAR_POLL_S = 0.002

@@ -12,27 +12,27 @@ from ..contract.frames import Channel
 from ..contract.messages import Baseline, CannotStart, Fired, Ready, Start, ToEngine
 from ..contract.model import Capacity, Vocabulary
 from ..contract.settings import NGRAM
-from .attention.base import PagedCache
-from .blueprint import Blueprint
-from .budget import Budget
-from .canary import Canary, CanaryError
-from .decoder import FIRST_JOB_PAGE
-from .device import claim, diagnose
-from .fallback import Trials
-from .fast_paths import capture_graphs, choose_backend
-from .grammar import GrammarRuntime
-from .injection import Injector
-from .intake import Intake
+from .checks.canary import Canary, CanaryError
+from .checks.injection import Injector
+from .checks.parity import ParityError, check_parity
+from .device.probe import claim, diagnose
+from .device.ranks import RankError, Ranks
+from .kernels.attention.base import PagedCache
+from .kernels.fallback import Trials
+from .kernels.fast_paths import capture_graphs, choose_backend
 from .loop import Engine
-from .model import LanguageModel, map_checkpoint
-from .parity import ParityError, check_parity
+from .models.decoder import FIRST_JOB_PAGE
+from .models.model import LanguageModel, map_checkpoint
+from .models.weights import Weights
+from .planning.blueprint import Blueprint
+from .planning.sizing import MIN_PAGES, capacity_within, cpu_cache_bytes, empty_capacity
 from .profiling import cuda_cache_bytes
-from .ranks import RankError, Ranks
 from .runner import Runner
-from .scheduler import Rules, Scheduler
-from .sizing import MIN_PAGES, capacity_within, cpu_cache_bytes, empty_capacity
+from .sampling.grammar import GrammarRuntime
+from .scheduling.budget import Budget
+from .scheduling.intake import Intake
+from .scheduling.scheduler import Rules, Scheduler
 from .speculation import DraftProposer, NgramProposer, Proposer
-from .weights import Weights
 
 
 class EngineTemplate:

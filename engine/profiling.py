@@ -4,14 +4,14 @@ import torch
 
 from ..contract.errors import StartupError
 from ..contract.jobs import Job, Sampling
-from .blueprint import Blueprint
-from .device import first_line
-from .footprint import graph_bytes, runtime_bytes
-from .layout import CrossRead, Layout, Read
-from .pages import NULL_PAGE
-from .sampler import sample
-from .sequence import Sequence
-from .weights import Weights
+from .device.layout import CrossRead, Layout, Read
+from .device.probe import first_line
+from .models.weights import Weights
+from .planning.blueprint import Blueprint
+from .planning.footprint import graph_bytes, runtime_bytes
+from .sampling.sampler import sample
+from .scheduling.pages import NULL_PAGE
+from .scheduling.sequence import Sequence
 
 _DEPTH = 4  # layers reuse each other's memory. This reaches Llama 3.2 Vision's first cross-attention layer
 _MIN_LOGIT_ROWS = 128  # prompts are scored so many rows at a time

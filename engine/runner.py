@@ -9,14 +9,14 @@ from torch import Tensor
 
 from ..contract.messages import Tally
 from .batch import pack
-from .grammar import GrammarError
-from .model import LanguageModel
-from .sampler import NoToken, Sampled, sample, score
-from .scheduler import Chunk, Step
-from .sequence import Sequence
+from .device.tensors import upload
+from .models.model import LanguageModel
+from .models.vision import VisionTower
+from .sampling.grammar import GrammarError
+from .sampling.sampler import NoToken, Sampled, sample, score
+from .scheduling.scheduler import Chunk, Step
+from .scheduling.sequence import Sequence
 from .speculation import Proposer
-from .tensors import upload
-from .vision import VisionTower
 
 _SCORED_ROWS_AT_ONCE = 128  # logits for a whole prompt would not fit
 _MEMORY_BOUND_ROWS = 4  # a product of fewer rows is no quicker: it still reads all its weights

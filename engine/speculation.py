@@ -8,11 +8,11 @@ from array import array
 from torch import Tensor
 
 from .batch import reads_of, token_ids_of
-from .layout import Layout, Read
-from .model import LanguageModel
-from .sampler import choose
-from .scheduler import Chunk
-from .sequence import Sequence
+from .device.layout import Layout, Read
+from .models.model import LanguageModel
+from .sampling.sampler import choose
+from .scheduling.scheduler import Chunk
+from .scheduling.sequence import Sequence
 
 
 class Proposer:

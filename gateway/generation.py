@@ -10,16 +10,16 @@ from aiohttp import web
 
 from ..contract.checks import Answered, Checked, Route
 from ..contract.errors import Code, Refusal, shown
-from .admission import Ticket
-from .events import EventStream
-from .intake import Intake
-from .middleware import HEADERS, REPLY, REQUEST_ID, STREAM
-from .queueing import QueueClock
-from .reply import Reply
-from .responses import deliver, deliver_in_pieces
+from .apis import ChatWire, CompletionWire, Wire
+from .http.events import EventStream
+from .http.middleware import HEADERS, REPLY, REQUEST_ID, STREAM
+from .http.responses import deliver, deliver_in_pieces
+from .replies.reply import Reply
+from .requests.admission import Ticket
+from .requests.intake import Intake
+from .requests.queueing import QueueClock
+from .requests.sizes import OutputMeter
 from .service import Service
-from .weights import OutputMeter
-from .wire import ChatWire, CompletionWire, Wire
 
 TIMEOUT_HEADER = "X-Selfright-Timeout"
 

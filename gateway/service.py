@@ -9,14 +9,14 @@ from typing import Literal
 from ..contract.errors import Code, Refusal
 from ..contract.model import ModelCard
 from ..contract.settings import Settings
-from ..supervisor.launcher import Launcher
+from ..supervisor.processes.launcher import Launcher
 from ..supervisor.supervisor import Supervisor
-from .admission import Admission
-from .fetch import ImageFetcher
-from .guard_pool import GuardPool
-from .metrics import Metrics
-from .pacing import Pacer
-from .queueing import QueueClock
+from .http.pacing import Pacer
+from .monitoring.metrics import Metrics
+from .requests.admission import Admission
+from .requests.fetch import ImageFetcher
+from .requests.guard_pool import GuardPool
+from .requests.queueing import QueueClock
 
 State = Literal["starting", "ready", "recovering", "unavailable", "draining"]
 

@@ -2,8 +2,8 @@
 
 from ..contract.errors import Code, Refusal
 from ..contract.model import Capacity, Limits
-from .api import GenerationRequest
-from .prompts import Prompt
+from .apis.openai import GenerationRequest
+from .text.prompts import Prompt
 
 _MORE_CACHE = "or start with a larger --kv-cache-memory-bytes"
 

@@ -9,7 +9,8 @@ from ..contract.checks import Answered, Attempting, Check, Checked, ReplyOptions
 from ..contract.errors import Code, Refusal, shown
 from ..contract.model import Limits
 from ..contract.settings import Settings
-from .api import (
+from .apis.body import read_json, validate
+from .apis.openai import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
@@ -18,14 +19,13 @@ from .api import (
     TokenizeChat,
     TokenizeText,
 )
-from .body import read_json, validate
-from .chat import ChatGuard
-from .codec import Codec, check_token_ids
-from .images import Announce
+from .apis.openapi import describe_api
+from .images.attachments import Announce
 from .jobs import JobMaker
-from .openapi import describe_api
-from .prompts import read_prompt, split_prompts
 from .structure import StructureGuard
+from .text.chat import ChatGuard
+from .text.codec import Codec, check_token_ids
+from .text.prompts import read_prompt, split_prompts
 
 _VERIFY_TIMEOUT_S = 10
 _MAX_JOBS = 1024

@@ -14,15 +14,15 @@ from ..contract.model import Limits
 from ..contract.settings import Settings
 from ..contract.sharing import JobSet
 from . import fit
-from .api import ChatRequest, CompletionRequest, GenerationRequest
-from .body import unknown_fields
-from .codec import Codec
-from .images import Announce
+from .apis.body import unknown_fields
+from .apis.openai import ChatRequest, CompletionRequest, GenerationRequest
+from .images.attachments import Announce
 from .logprobs import fit_logprobs
-from .prompts import Prompt
 from .sampling import read_sampling, read_stop_token_ids
 from .structure import StructureGuard
 from .structure.fields import ToolFields
+from .text.codec import Codec
+from .text.prompts import Prompt
 
 _GRAMMAR_TIMEOUT_S = 10
 _MAX_PROMPT_TOKENS_IN_ALL = 2**21

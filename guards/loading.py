@@ -12,17 +12,17 @@ from ..contract.errors import Refusal, StartupError
 from ..contract.images import ImagePlanner
 from ..contract.model import Limits
 from ..contract.settings import Settings
-from .api import GenerationRequest
-from .body import validate
-from .chat import ChatGuard
-from .codec import Codec
+from .apis.body import validate
+from .apis.openai import GenerationRequest
 from .guard import Guard
 from .jobs import JobMaker
 from .sampling import DEFAULTED_FIELDS
 from .structure import StructureGuard
 from .structure.thinking import MARKERS
-from .template import ChatTemplate, find_template
-from .vocabulary import read_vocabulary
+from .text.chat import ChatGuard
+from .text.codec import Codec
+from .text.template import ChatTemplate, find_template
+from .text.vocabulary import read_vocabulary
 
 
 def load_tokenizer(folder: Path, settings: Settings) -> Any:

@@ -6,8 +6,8 @@ from ..contract.checks import ReplyOptions
 from ..contract.errors import Code, Refusal
 from ..contract.model import Limits
 from ..contract.settings import ALL, Settings
-from .api import ChatRequest, GenerationRequest
-from .prompts import Prompt
+from .apis.openai import ChatRequest, GenerationRequest
+from .text.prompts import Prompt
 
 # Beyond this, one step would keep the engine from every other request for seconds.
 _MAX_LOGPROBS_A_STEP = 2**21

@@ -4,8 +4,8 @@ from typing import Any
 
 from ..contract.errors import Code, Refusal, shown
 from ..contract.jobs import Sampling
-from .api import GenerationRequest
-from .codec import Codec, check_token_ids
+from .apis.openai import GenerationRequest
+from .text.codec import Codec, check_token_ids
 
 DEFAULTED_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _COLDEST = 1e-5  # dividing by less would overflow, and the result is greedy anyway

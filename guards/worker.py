@@ -11,7 +11,7 @@ from ..contract.checks import Attempting, Check, FromGuard, Idle, NeedsImages, P
 from ..contract.errors import Code, Problem, Refusal
 from ..contract.frames import Channel
 from .guard import Guard
-from .images import MissingImages
+from .images.attachments import MissingImages
 
 _MEMORY_CAP_BYTES = 4 * 2**30
 

@@ -11,8 +11,8 @@ import msgspec
 from ..contract.checks import Checked
 from ..contract.errors import Problem
 from ..contract.jobs import FinishReason, Job, Output
-from ..contract.scores import PackedScores
-from .evidence import Gain
+from .policy.evidence import Gain
+from .scores import PackedScores
 from .timeline import Timeline
 
 _AFFINITY_TOKENS = 64

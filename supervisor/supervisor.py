@@ -13,17 +13,17 @@ from ..contract.errors import Code, Problem, Refusal, StartupError, shown
 from ..contract.faults import Fault, FaultKind, Injection
 from ..contract.jobs import Output
 from ..contract.messages import Arm, Baseline, Cancel, Fired, Load, Ready, Report, Submit, Tally
-from .blame import MAX_REPLAYS_WITHOUT_PROGRESS, Verdict
-from .evidence import Gain
 from .features import FeatureStore
-from .hosts import Death, Engine, Host
-from .incidents import Incident, IncidentLog
-from .injections import Injections
+from .hosts.base import Death, Engine, Host
+from .incidents.injections import Injections
+from .incidents.log import Incident, IncidentLog
+from .incidents.quarantine import Quarantine
 from .journal import Flight, Journal, Track
-from .launcher import LauncherError
-from .lifecycle import RESTART_BUDGET, State
-from .policy import Action, Dispatch, GiveUp, Policy, Reject, RetireEngine, StartEngine, Withdraw
-from .quarantine import Quarantine
+from .policy.blame import MAX_REPLAYS_WITHOUT_PROGRESS, Verdict
+from .policy.evidence import Gain
+from .policy.lifecycle import RESTART_BUDGET, State
+from .policy.policy import Action, Dispatch, GiveUp, Policy, Reject, RetireEngine, StartEngine, Withdraw
+from .processes.launcher import LauncherError
 
 _TICK_S = 0.05
 

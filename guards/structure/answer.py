@@ -7,9 +7,9 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from ...contract.errors import Code, Refusal, shown
 from . import lark
-from .enforcement import Demands
 from .fields import GuidedFields, ResponseFormat, StructuredOutputs
-from .schema import MAX_SCHEMA_BYTES, schema_text
+from .schemas.enforcement import Demands
+from .schemas.schema import MAX_SCHEMA_BYTES, schema_text
 
 _BACKENDS = ("auto", "guidance", "llguidance", "lm-format-enforcer", "outlines", "xgrammar")
 _BACKEND_OPTIONS = ("no-fallback", "disable-any-whitespace", "no-additional-properties")

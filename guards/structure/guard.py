@@ -10,13 +10,14 @@ from ...contract.errors import Code, Refusal
 from ...contract.grammar_backends import Backends, CompileCache
 from ...contract.model import Vocabulary
 from ...contract.structure import CallFormat, Expectation, Grammar, ReplyFormat, Thinking, ToolCall
-from . import call_styles, history, lark, outlines
+from . import call_styles, history, lark
 from .answer import Answer, Preferences, as_lark, read_answer, read_preferences
 from .call_styles import CallStyle
-from .enforcement import Demands, Enforced, enforce
 from .fields import GuidedFields, ToolFields
 from .reply_grammar import Calls, reply_grammar
-from .schema import Schema, schema_text
+from .schemas import outlines
+from .schemas.enforcement import Demands, Enforced, enforce
+from .schemas.schema import Schema, schema_text
 from .thinking import expected_thinking
 from .tools import (
     MAX_CALLS,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...contract.structure import Grammar, Thinking
 from . import lark
 from .call_styles import CallStyle
-from .lowering import Node
+from .schemas.lowering import Node
 
 _ARGS = "[ARGS]"
 

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from ...contract.errors import Code, Refusal, shown
 from .fields import Function, GuidedFields, NamedTool, ToolFields, ToolSubset
-from .lowering import Node
-from .schema import invalid_schema
+from .schemas.lowering import Node
+from .schemas.schema import invalid_schema
 
 MAX_CALLS = 32  # in one enforced reply, so that a model that repeats itself still comes to an end
 

@@ -7,7 +7,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from selfright.contract.errors import HTTP_STATUS, Code
-from selfright.guards.api import ChatRequest, CompletionRequest
+from selfright.guards.apis.openai import ChatRequest, CompletionRequest
 from support.replies import chat, text_part
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from selfright.contract.bounds import MAX_BODY_BYTES
-from selfright.guards.api import ChatRequest
+from selfright.guards.apis.openai import ChatRequest
 from support import oracle
 from support.replies import chat, outcome_of
 

@@ -12,14 +12,14 @@ import huggingface_hub.constants
 import pytest
 import torch
 
-from selfright.cli import loading
+from selfright.cli.launcher import loading
 from selfright.cli.main import main, parser_for
-from selfright.cli.sources import read_settings
-from selfright.cli.values import read_size
+from selfright.cli.settings.sources import read_settings
+from selfright.cli.settings.values import read_size
 from selfright.contract.errors import StartupError
 from selfright.contract.launching import Prepare
-from selfright.engine import blueprint, footprint, sizing
-from selfright.engine.device import Gpus
+from selfright.engine.device.probe import Gpus
+from selfright.engine.planning import blueprint, footprint, sizing
 from support.checkpoints import checkpoint
 from support.server import Server
 

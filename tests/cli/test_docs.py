@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from selfright.cli.flags import FIELDS, choices_of, flag_of
 from selfright.cli.main import parser_for
-from selfright.cli.sources import read_settings
-from selfright.cli.vllm_flags import VLLM_SWITCHES, VLLM_VALUES, notice_for, our_settings_for
+from selfright.cli.settings.flags import FIELDS, choices_of, flag_of
+from selfright.cli.settings.sources import read_settings
+from selfright.cli.settings.vllm_flags import VLLM_SWITCHES, VLLM_VALUES, notice_for, our_settings_for
 from selfright.contract.errors import StartupError
 
 DOCS = Path(__file__).parents[2] / "docs"

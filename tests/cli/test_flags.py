@@ -9,9 +9,9 @@ from importlib.metadata import version
 import msgspec
 import pytest
 
-from selfright.cli.flags import FIELDS, flag_of
 from selfright.cli.main import main, parser_for
-from selfright.cli.sources import read_settings
+from selfright.cli.settings.flags import FIELDS, flag_of
+from selfright.cli.settings.sources import read_settings
 from selfright.contract.errors import StartupError
 from selfright.contract.settings import Settings
 

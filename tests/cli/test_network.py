@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import requests
 
-from selfright.cli import network
+from selfright.cli.server import network
 from selfright.contract.errors import StartupError
 from selfright.contract.settings import Settings
 from support.checkpoints import checkpoint

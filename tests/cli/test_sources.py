@@ -2,9 +2,9 @@
 
 import pytest
 
-from selfright.cli.flags import FIELDS
 from selfright.cli.main import parser_for
-from selfright.cli.sources import read_settings
+from selfright.cli.settings.flags import FIELDS
+from selfright.cli.settings.sources import read_settings
 from selfright.contract.errors import StartupError
 from selfright.contract.settings import Settings
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from selfright.cli.flags import FIELDS
-from selfright.cli.values import convert, unfold_speculative_config
+from selfright.cli.settings.flags import FIELDS
+from selfright.cli.settings.values import convert, unfold_speculative_config
 from selfright.contract.errors import StartupError
 
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from selfright.guards.template import ChatTemplate
+from selfright.guards.text.template import ChatTemplate
 from support import oracle
 from support.checkpoints import checkpoint
 from support.replies import chat, text_part

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from selfright.engine import cores
+from selfright.engine.device import cores
 from support.server import wait_for
 
 

@@ -4,14 +4,14 @@ import numba
 import pytest
 import torch
 
-from selfright.engine import cpu
-from selfright.engine.attention import fast_backends
-from selfright.engine.attention.base import CacheShape, PagedCache
-from selfright.engine.cpu.attention import InPlaceCache
-from selfright.engine.cpu.compiler import kernel
-from selfright.engine.cpu.pointwise import CompiledPointwise
-from selfright.engine.layout import Read
-from selfright.engine.pointwise import Pointwise
+from selfright.engine.device.layout import Read
+from selfright.engine.kernels import cpu
+from selfright.engine.kernels.attention import fast_backends
+from selfright.engine.kernels.attention.base import CacheShape, PagedCache
+from selfright.engine.kernels.cpu.attention import InPlaceCache
+from selfright.engine.kernels.cpu.compiler import kernel
+from selfright.engine.kernels.cpu.pointwise import CompiledPointwise
+from selfright.engine.kernels.pointwise import Pointwise
 from support.decoders import BATCHES, CPU, error_against_sdpa
 
 

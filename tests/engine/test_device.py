@@ -13,8 +13,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from selfright.contract.errors import StartupError
 from selfright.contract.faults import FaultKind
 from selfright.contract.settings import Settings
-from selfright.engine import blueprint, device
-from selfright.engine.device import Gpus, choose_device, diagnose, find_gpus
+from selfright.engine.device import probe as device
+from selfright.engine.device.probe import Gpus, choose_device, diagnose, find_gpus
+from selfright.engine.planning import blueprint
 from support.checkpoints import checkpoint
 from support.server import PATIENCE_S, SMOL_VLM
 

@@ -13,14 +13,14 @@ from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
-from selfright.cli.loading import ModelFiles, load
+from selfright.cli.launcher.loading import ModelFiles, load
 from selfright.contract.errors import StartupError
 from selfright.contract.launching import Prepare
 from selfright.contract.settings import Settings
-from selfright.engine.files import fetch_weights
+from selfright.engine.planning.files import fetch_weights
 from selfright.guards.loading import load_tokenizer
-from selfright.supervisor.held_files import HeldFiles
-from selfright.supervisor.ray_placement import differing_file, for_node
+from selfright.supervisor.hosts.ray.placement import differing_file, for_node
+from selfright.supervisor.processes.held_files import HeldFiles
 from support.model_files import copy_of, other_weights, overwrite_in_place
 
 NAME, COMMIT, TOKEN = "tests/private", "c" * 40, "hf_for_this_hub"

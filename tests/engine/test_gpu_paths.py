@@ -9,19 +9,20 @@ import torch
 from torch.nn.attention.varlen import varlen_attn
 
 from selfright.contract.faults import FaultKind
-from selfright.engine import fast_paths, graphs, main
-from selfright.engine.attention import fast_backends, varlen
-from selfright.engine.attention.base import CacheShape, PagedCache
-from selfright.engine.attention.trial import KernelError, relative_error, try_backend
-from selfright.engine.attention.varlen import FlashAttnCache, TorchVarlenCache
-from selfright.engine.blueprint import Blueprint
-from selfright.engine.cpu.attention import InPlaceCache
-from selfright.engine.device import Gpus
-from selfright.engine.fallback import Trials
-from selfright.engine.graphs import DecodeGraphs
-from selfright.engine.parity import check_parity
+from selfright.engine import main
+from selfright.engine.checks.parity import check_parity
+from selfright.engine.device.probe import Gpus
+from selfright.engine.kernels import fast_paths, graphs
+from selfright.engine.kernels.attention import fast_backends, varlen
+from selfright.engine.kernels.attention.base import CacheShape, PagedCache
+from selfright.engine.kernels.attention.trial import KernelError, relative_error, try_backend
+from selfright.engine.kernels.attention.varlen import FlashAttnCache, TorchVarlenCache
+from selfright.engine.kernels.cpu.attention import InPlaceCache
+from selfright.engine.kernels.fallback import Trials
+from selfright.engine.kernels.graphs import DecodeGraphs
+from selfright.engine.planning.blueprint import Blueprint
+from selfright.engine.planning.sizing import empty_capacity
 from selfright.engine.profiling import cuda_cache_bytes
-from selfright.engine.sizing import empty_capacity
 from support import pretend_gpu
 from support.decoders import BATCHES, CPU, PAGE, blueprint_of, decode_steps, error_against_sdpa, place
 from support.engine_start import first_word

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from selfright.contract.structure import Grammar
-from selfright.engine.grammar import GrammarError, GrammarRuntime
+from selfright.engine.sampling.grammar import GrammarError, GrammarRuntime
 from selfright.guards.structure import StructureGuard
 from support.structure import rig, smol_rig
 

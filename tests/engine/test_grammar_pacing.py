@@ -7,11 +7,11 @@ import pytest
 from selfright.contract.jobs import Job
 from selfright.contract.messages import Submit
 from selfright.contract.model import Capacity
-from selfright.engine.budget import Budget
-from selfright.engine.grammar import GrammarError, Matcher
-from selfright.engine.grammar_pacing import Pacer
-from selfright.engine.intake import Intake
-from selfright.engine.scheduler import Rules, Scheduler
+from selfright.engine.sampling.grammar import GrammarError, Matcher
+from selfright.engine.sampling.grammar_pacing import Pacer
+from selfright.engine.scheduling.budget import Budget
+from selfright.engine.scheduling.intake import Intake
+from selfright.engine.scheduling.scheduler import Rules, Scheduler
 from support.structure import rig
 
 STEP_S = 0.01

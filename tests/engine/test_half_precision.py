@@ -11,7 +11,7 @@ from support.server import Server
 PRETEND_IN_LAUNCHER = """
 import sys
 
-if "selfright.cli.launch" in sys.orig_argv:
+if "selfright.cli.launcher.main" in sys.orig_argv:
     import pretend_gpu
 
     pretend_gpu.install_in_launcher()

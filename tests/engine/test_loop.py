@@ -9,9 +9,9 @@ import torch
 from selfright.contract.jobs import Job
 from selfright.contract.model import Capacity
 from selfright.engine import loop
-from selfright.engine.budget import Budget
-from selfright.engine.scheduler import Rules, Scheduler
-from selfright.engine.sequence import Sequence
+from selfright.engine.scheduling.budget import Budget
+from selfright.engine.scheduling.scheduler import Rules, Scheduler
+from selfright.engine.scheduling.sequence import Sequence
 
 
 @pytest.mark.parametrize("num_choices", [1, 64])

@@ -7,8 +7,8 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from selfright.contract.jobs import Job, Sampling
-from selfright.engine.sampler import NoToken, sample
-from selfright.engine.sequence import Sequence
+from selfright.engine.sampling.sampler import NoToken, sample
+from selfright.engine.scheduling.sequence import Sequence
 
 WIDTH = 700  # several blocks, and not a whole number of them
 LOGITS = 2.5 * torch.randn(WIDTH, generator=torch.Generator().manual_seed(0))

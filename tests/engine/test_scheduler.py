@@ -8,9 +8,9 @@ import pytest
 from selfright.contract.jobs import Job
 from selfright.contract.messages import Load
 from selfright.contract.model import Capacity
-from selfright.engine.budget import Budget
-from selfright.engine.scheduler import Rules, Scheduler
-from selfright.engine.sequence import Sequence
+from selfright.engine.scheduling.budget import Budget
+from selfright.engine.scheduling.scheduler import Rules, Scheduler
+from selfright.engine.scheduling.sequence import Sequence
 
 PAGE = 4
 

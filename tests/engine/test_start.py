@@ -8,20 +8,22 @@ import msgspec
 import pytest
 import torch
 
-from selfright.cli.loading import guard_for
+from selfright.cli.launcher.loading import guard_for
 from selfright.contract.faults import Fault, FaultKind
 from selfright.contract.frames import Channel
 from selfright.contract.messages import CannotStart, FromEngine, Ready, Start
 from selfright.contract.model import Capacity
-from selfright.engine import decoder, main, parity
-from selfright.engine.attention.base import PagedCache
-from selfright.engine.attention.trial import relative_error
-from selfright.engine.canary import Canary
-from selfright.engine.files import fetch_weights
-from selfright.engine.footprint import Footprint
-from selfright.engine.model import map_checkpoint
+from selfright.engine import main
+from selfright.engine.checks import parity
+from selfright.engine.checks.canary import Canary
+from selfright.engine.kernels.attention.base import PagedCache
+from selfright.engine.kernels.attention.trial import relative_error
+from selfright.engine.models import decoder
+from selfright.engine.models.model import map_checkpoint
+from selfright.engine.models.weights import Weights
+from selfright.engine.planning.files import fetch_weights
+from selfright.engine.planning.footprint import Footprint
 from selfright.engine.runner import Runner
-from selfright.engine.weights import Weights
 from support.checkpoints import VISION_MODELS
 from support.decoders import CPU, blueprint_of
 from support.model_files import copy_of, other_weights, overwrite_in_place

@@ -12,13 +12,13 @@ from selfright.contract.bounds import score_bytes
 from selfright.contract.checks import Checked
 from selfright.contract.errors import Code, Refusal
 from selfright.contract.jobs import Job, Output, Sampling, Score
-from selfright.contract.scores import PackedScores
-from selfright.gateway import admission as admission_module
-from selfright.gateway import intake
-from selfright.gateway.admission import Admission
-from selfright.gateway.pacing import Pacer
-from selfright.gateway.responses import deliver_in_pieces, error_response
-from selfright.gateway.weights import OutputMeter, weight_of_jobs
+from selfright.gateway.http.pacing import Pacer
+from selfright.gateway.http.responses import deliver_in_pieces, error_response
+from selfright.gateway.requests import admission as admission_module
+from selfright.gateway.requests import intake
+from selfright.gateway.requests.admission import Admission
+from selfright.gateway.requests.sizes import OutputMeter, weight_of_jobs
+from selfright.supervisor.scores import PackedScores
 
 MIB = 2**20
 SCORE = Score(-1.5, [(100_000 + rival, -2.25) for rival in range(20)])

@@ -11,9 +11,9 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from selfright.contract.errors import Code, Refusal
-from selfright.gateway import fetch
-from selfright.gateway.addresses import is_public
-from selfright.gateway.fetch import ImageFetcher
+from selfright.gateway.requests import fetch
+from selfright.gateway.requests.addresses import is_public
+from selfright.gateway.requests.fetch import ImageFetcher
 
 PARAM = "messages[0].content[0].image_url"
 PICTURE = b"the bytes of a picture"

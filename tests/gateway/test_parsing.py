@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from selfright.contract.structure import CallFormat, ReplyFormat, Thinking, ToolCall
-from selfright.gateway.parsing import CallArguments, CallStart, Content, Reasoning, ReplyParser
+from selfright.gateway.replies.parsing import CallArguments, CallStart, Content, Reasoning, ReplyParser
 from support.structure import Reply, parse
 
 NAMES = frozenset({"f", "g"})

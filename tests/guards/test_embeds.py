@@ -8,9 +8,9 @@ import safetensors.torch
 import torch
 
 from selfright.contract.errors import Code, Refusal
-from selfright.engine.tensors import to_tensor
-from selfright.guards import embeds
-from selfright.guards.embeds import read_embeds
+from selfright.engine.device.tensors import to_tensor
+from selfright.guards.images import embeds
+from selfright.guards.images.embeds import read_embeds
 
 PARAM = "messages[0].content[0].image_embeds"
 FEATURES = torch.arange(24.0).reshape(4, 6)

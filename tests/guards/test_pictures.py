@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from selfright.contract.bounds import MAX_BODY_BYTES, MAX_IMAGE_BYTES
 from selfright.contract.errors import Code, Refusal
-from selfright.guards.pictures import decode_base64, open_picture
+from selfright.guards.images.decoding import decode_base64, open_picture
 
 PARAM = "messages[0].content[1].image_url"
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"]

@@ -3,7 +3,7 @@
 import random
 
 from selfright.contract.errors import Refusal
-from selfright.engine.grammar import GrammarError
+from selfright.engine.sampling.grammar import GrammarError
 from support.structure import rig, schema_format
 
 DRAFTS = ["http://json-schema.org/draft-04/schema#", "http://json-schema.org/draft-07/schema#", "urn:unknown"]

@@ -13,7 +13,7 @@ import uvloop
 from aiohttp import web
 from prometheus_client import Counter
 
-from selfright.gateway.connections import Connections
+from selfright.gateway.http.connections import Connections
 from support.replies import chat
 from support.server import PATIENCE_S, wait_for
 

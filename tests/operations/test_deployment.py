@@ -13,7 +13,7 @@ import requests
 import yaml
 
 from selfright.cli.main import parser_for
-from selfright.cli.sources import read_settings
+from selfright.cli.settings.sources import read_settings
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"

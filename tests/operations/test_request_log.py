@@ -11,7 +11,7 @@ import pytest
 import structlog.testing
 
 from selfright.contract.errors import Code, Problem
-from selfright.gateway.request_log import RequestRecord
+from selfright.gateway.http.request_log import RequestRecord
 from support.replies import chat
 from support.server import wait_for
 

@@ -3,7 +3,7 @@
 import pytest
 
 from selfright.contract.settings import Settings
-from selfright.supervisor.secrets import child_environment
+from selfright.supervisor.processes.secrets import child_environment
 
 
 @pytest.mark.parametrize(

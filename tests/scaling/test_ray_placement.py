@@ -5,8 +5,8 @@ import pytest
 
 from selfright.contract.errors import StartupError
 from selfright.contract.settings import Settings
-from selfright.supervisor.ray_messages import Node
-from selfright.supervisor.ray_placement import bundle_for, check_room, exclusions, for_node, with_device
+from selfright.supervisor.hosts.ray.messages import Node
+from selfright.supervisor.hosts.ray.placement import bundle_for, check_room, exclusions, for_node, with_device
 
 HEAD = Node("head", "10.0.0.1", {"CPU": 4})
 A, B, C = (Node(name, "10.0.0.2", {"CPU": 32, "GPU": 8}) for name in "abc")

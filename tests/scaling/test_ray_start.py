@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from selfright.cli.hosts import place
+from selfright.cli.server.hosts import place
 from selfright.contract.errors import StartupError
 from selfright.contract.settings import Settings
 from support import oracle

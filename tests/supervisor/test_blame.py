@@ -3,8 +3,8 @@
 import pytest
 
 from selfright.contract.faults import FaultKind
-from selfright.supervisor.blame import Blame
-from selfright.supervisor.evidence import Gain
+from selfright.supervisor.policy.blame import Blame
+from selfright.supervisor.policy.evidence import Gain
 
 
 @pytest.mark.parametrize("kind", [FaultKind.ABORT, FaultKind.KILLED])

@@ -6,8 +6,8 @@ from itertools import pairwise
 import pytest
 
 from selfright.contract.faults import FaultKind
-from selfright.supervisor.blame import Verdict
-from selfright.supervisor.lifecycle import RESTART_BUDGET, State
+from selfright.supervisor.policy.blame import Verdict
+from selfright.supervisor.policy.lifecycle import RESTART_BUDGET, State
 from support.simulation import HANG_S, START_S, STEP_S, Request, World
 
 CRASHES = (FaultKind.ILLEGAL_ADDRESS, FaultKind.ABORT, FaultKind.HANG, FaultKind.KILLED)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from selfright.supervisor.watchdog import Activity, Watchdog
+from selfright.supervisor.processes.watchdog import Activity, Watchdog
 
 FLOOR_S = 10
 

@@ -6,12 +6,12 @@ import torch
 
 from selfright.contract.model import Capacity
 from selfright.contract.settings import Settings
-from selfright.engine.attention.base import CacheShape, PagedCache
-from selfright.engine.attention.trial import relative_error
-from selfright.engine.blueprint import Blueprint
-from selfright.engine.layout import CrossRead, Layout, Read
-from selfright.engine.model import map_checkpoint
-from selfright.engine.weights import Weights
+from selfright.engine.device.layout import CrossRead, Layout, Read
+from selfright.engine.kernels.attention.base import CacheShape, PagedCache
+from selfright.engine.kernels.attention.trial import relative_error
+from selfright.engine.models.model import map_checkpoint
+from selfright.engine.models.weights import Weights
+from selfright.engine.planning.blueprint import Blueprint
 from support.checkpoints import checkpoint
 
 CPU = torch.device("cpu")

@@ -3,7 +3,7 @@
 import socket
 import threading
 
-from selfright.cli.loading import guard_for
+from selfright.cli.launcher.loading import guard_for
 from selfright.contract.frames import Channel
 from selfright.contract.messages import FromEngine, Start
 from selfright.engine import main

@@ -14,7 +14,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the launcher sets this before it imp
 import psutil
 import torch
 
-from selfright.cli.launch import prepare
+from selfright.cli.launcher.main import prepare
 from selfright.contract.launching import Prepare
 from selfright.contract.settings import Settings
 

@@ -174,8 +174,9 @@ class Recorder:
 
 def install_in_launcher():
     """Makes a CPU server take the paths of a CUDA one."""
-    from selfright.engine import blueprint, fast_paths, graphs
-    from selfright.engine.attention.varlen import FlashAttnCache, TorchVarlenCache
+    from selfright.engine.kernels import fast_paths, graphs
+    from selfright.engine.kernels.attention.varlen import FlashAttnCache, TorchVarlenCache
+    from selfright.engine.planning import blueprint
 
     install_torch_kernel()
     sys.modules["flash_attn"] = None  # as if it were built for another torch

@@ -7,9 +7,17 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from selfright.contract.faults import FaultKind
-from selfright.supervisor.blame import Verdict
-from selfright.supervisor.evidence import Gain
-from selfright.supervisor.policy import Dispatch, GiveUp, Policy, Reject, RetireEngine, StartEngine, Withdraw
+from selfright.supervisor.policy.blame import Verdict
+from selfright.supervisor.policy.evidence import Gain
+from selfright.supervisor.policy.policy import (
+    Dispatch,
+    GiveUp,
+    Policy,
+    Reject,
+    RetireEngine,
+    StartEngine,
+    Withdraw,
+)
 
 STEP_S = 0.02
 START_S = 0.3

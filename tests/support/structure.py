@@ -12,11 +12,11 @@ from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from selfright.contract.structure import ReplyFormat, ToolCall
-from selfright.engine.grammar import GrammarError, GrammarRuntime
-from selfright.gateway.parsing import CallArguments, CallStart, Content, Reasoning, ReplyParser
+from selfright.engine.sampling.grammar import GrammarError, GrammarRuntime
+from selfright.gateway.replies.parsing import CallArguments, CallStart, Content, Reasoning, ReplyParser
 from selfright.guards.structure import Structure, StructureGuard
 from selfright.guards.structure.fields import ToolFields
-from selfright.guards.vocabulary import read_vocabulary
+from selfright.guards.text.vocabulary import read_vocabulary
 from support.checkpoints import checkpoint
 
 

@@ -1,0 +1,1 @@
+"""The launcher's program. Unlike the gateway, it imports torch. Start with `main.py`."""

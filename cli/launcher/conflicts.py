@@ -1,0 +1,158 @@
+"""Settings that do not suit the model, the machine or each other, each with the change that cures it."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ...contract.errors import shown
+from ...contract.settings import AUTO
+from ...engine.planning.blueprint import Architecture, Blueprint
+from ...engine.planning.footprint import Footprint
+from ...guards.loading import load_tokenizer
+from ...guards.text.template import RESERVED_VARIABLES, find_template
+from .cures import can_start, find_cure, tensor_parallel_sizes
+
+
+class Conflict(NamedTuple):
+    message: str
+    is_fatal: bool = True  # otherwise the server starts, but is slow or refuses some requests
+
+
+def find_conflicts(blueprint: Blueprint) -> list[Conflict]:
+    checks = [_ranks, _context, _draft, _precision, _step_budget, _image_context, _template_variables]
+    if blueprint.gpus is not None:
+        checks += [_cards, _memory]
+    return [conflict for check in checks for conflict in check(blueprint)]
+
+
+def divides_heads(blueprint: Blueprint) -> bool:
+    return blueprint.settings.tensor_parallel_size in tensor_parallel_sizes(blueprint)
+
+
+def size_text(num_bytes: float) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20)):
+        if abs(num_bytes) >= size:
+            return f"{num_bytes / size:.2f} {unit}"
+    return f"{num_bytes / 2**10:.2f} KiB"
+
+
+def _ranks(blueprint: Blueprint) -> Iterator[Conflict]:
+    if not divides_heads(blueprint):
+        yield Conflict(
+            f"--tensor-parallel-size {blueprint.settings.tensor_parallel_size} does not divide the model's "
+            f"{blueprint.target.shape.num_heads} attention heads; "
+            f"choose from {', '.join(map(str, tensor_parallel_sizes(blueprint)))}."
+        )
+
+
+def _context(blueprint: Blueprint) -> Iterator[Conflict]:
+    asked, trained = blueprint.limits.max_model_len, blueprint.target.context_length
+    if asked > trained:
+        yield Conflict(
+            f"--max-model-len {asked} is beyond the model's {trained} positions; pass at most {trained}."
+        )
+
+
+def _draft(blueprint: Blueprint) -> Iterator[Conflict]:
+    def ordinary_tokens(model: Architecture) -> dict[str, int]:
+        # Siblings differ in their markers, such as the image token, and that only costs a wrong guess.
+        tokenizer = load_tokenizer(model.folder, blueprint.settings)
+        markers = tokenizer.get_added_vocab()
+        return {token: token_id for token, token_id in tokenizer.get_vocab().items() if token not in markers}
+
+    if blueprint.draft and ordinary_tokens(blueprint.draft) != ordinary_tokens(blueprint.target):
+        yield Conflict(
+            f"The draft {blueprint.settings.draft_model} has another vocabulary than the model; "
+            "choose a draft with the same tokenizer, or pass --speculative-model '[ngram]'."
+        )
+
+
+def _precision(blueprint: Blueprint) -> Iterator[Conflict]:
+    match blueprint.device, blueprint.dtype:
+        case "cpu", torch.float16:
+            message = "float16 is slow on most CPUs, and some models overflow in it; pass --dtype auto."
+            yield Conflict(message, is_fatal=False)
+        case "cuda", torch.float32:
+            message = "float32 rules out the paged attention kernels and CUDA graphs; pass --dtype auto."
+            yield Conflict(message, is_fatal=False)
+        case "cuda", torch.bfloat16 if blueprint.gpus and not blueprint.gpus.has_bfloat16:
+            yield Conflict("bfloat16 needs an Ampere GPU or a newer one; pass --dtype float16.")
+
+
+def _step_budget(blueprint: Blueprint) -> Iterator[Conflict]:
+    budget, length = blueprint.limits.max_num_batched_tokens, blueprint.limits.max_model_len
+    if blueprint.settings.enable_chunked_prefill or budget >= length:
+        return
+    refused = "longer prompts will be refused"
+    if blueprint.takes_images and (cost := blueprint.target.costliest_image.num_tokens) > budget:
+        refused = f"large images, which cost up to {cost} tokens, will be refused"
+    yield Conflict(
+        f"Without chunked prefill a prompt must fit one step of {budget} tokens, so {refused}; "
+        f"pass --enable-chunked-prefill or --max-num-batched-tokens {length}.",
+        is_fatal=False,
+    )
+
+
+def _image_context(blueprint: Blueprint) -> Iterator[Conflict]:
+    length = blueprint.limits.max_model_len
+    if blueprint.takes_images and (cost := blueprint.target.costliest_image.num_tokens) >= length:
+        cure = 'send them with "detail": "low"'
+        if cost < blueprint.target.context_length:
+            cure += f", or raise --max-model-len above {cost}"
+        yield Conflict(
+            f"The context holds {length} tokens, so large images, which cost up to {cost}, will be refused; "
+            f"{cure}.",
+            is_fatal=False,
+        )
+
+
+def _template_variables(blueprint: Blueprint) -> Iterator[Conflict]:
+    settings, target = blueprint.settings, blueprint.target
+    if not settings.default_chat_template_kwargs:
+        return
+    tokenizer = load_tokenizer(target.folder, settings)
+    source = find_template(
+        target.folder, tokenizer, settings.chat_template, has_processor=bool(target.vision)
+    )
+    for name in settings.default_chat_template_kwargs:
+        subject = f"--default-chat-template-kwargs sets {shown(name)}"
+        if name in RESERVED_VARIABLES:
+            yield Conflict(f"{subject}, which each request gives for itself; remove it.")
+        elif not re.search(rf"\b{re.escape(name)}\b", source or ""):
+            yield Conflict(
+                f"{subject}, which the chat template never reads; check its spelling.", is_fatal=False
+            )
+
+
+def _cards(blueprint: Blueprint) -> Iterator[Conflict]:
+    assert blueprint.gpus is not None
+    needed, present = blueprint.num_local_ranks, len(blueprint.gpus.memory_bytes)
+    if blueprint.device == "cuda" and needed > present:
+        yield Conflict(
+            f"--tensor-parallel-size and --data-parallel-size need {needed} GPUs, and this machine shows "
+            f"{present}; lower them until their product is at most {present}, or check CUDA_VISIBLE_DEVICES."
+        )
+
+
+def _memory(blueprint: Blueprint) -> Iterator[Conflict]:
+    if not divides_heads(blueprint):
+        return
+    footprint, length = Footprint.of(blueprint), blueprint.limits.max_model_len
+    memory = f"{size_text(footprint.memory_bytes)} {'machine' if blueprint.device == 'cpu' else 'card'}"
+    if (lacking := -min(footprint.headroom_bytes)) > 0:
+        problem = f"With its cache, the model needs {size_text(lacking)} more than the {memory} has"
+    elif not can_start(footprint):
+        is_given = blueprint.settings.kv_cache_memory_bytes is not None
+        problem = f"{'--kv-cache-memory-bytes' if is_given else f'The {memory}'} leaves no room for a cache"
+    elif (num_tokens := footprint.capacity.num_tokens) < length and blueprint.settings.max_model_len != AUTO:
+        problem = (
+            f"The cache holds {num_tokens} tokens of the {length} that a request may have, "
+            "so longer ones will be refused"
+        )
+    else:
+        return
+    flags = find_cure(blueprint)
+    cure = f"it fits with `{flags}`" if flags else "use more memory or a smaller model"
+    yield Conflict(f"{problem}; {cure}.", is_fatal=not can_start(footprint))

@@ -1,0 +1,38 @@
+"""The launcher's entry point. It loads once all that engines and guard workers then inherit."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable
+
+from ...contract.launching import Prepare
+from ...contract.model import ModelCard
+from ...supervisor.processes import forkserver
+
+# A fork copies no threads, so none may be started here. These are read when their libraries are imported.
+_FORK_SAFE_ENVIRONMENT = {
+    "HF_DEACTIVATE_ASYNC_LOAD": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+}
+
+
+def prepare(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard, forkserver.Roles]:
+    os.environ.update(_FORK_SAFE_ENVIRONMENT)
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    progress("importing torch and transformers")
+    # Not at the top: the gateway's death must end this process during the seconds that the import takes.
+    from .loading import load
+
+    try:
+        return load(order, progress)
+    finally:
+        if order.links:
+            shutil.rmtree(order.links, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    forkserver.main(prepare)

@@ -1,0 +1,1 @@
+"""From flags, variables and config files to `Settings`. Start with `sources.py`."""

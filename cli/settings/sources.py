@@ -1,0 +1,188 @@
+"""Settings from their sources. A flag beats a SELFRIGHT_* variable, which beats the --config file."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import yaml
+
+from ...contract.errors import StartupError, shown
+from ...contract.settings import Settings
+from .flags import FIELDS, flag_of, suggestion
+from .values import convert, read_vllm_value, unfold_speculative_config, with_member
+from .vllm_flags import VLLM_OBJECTS, VLLM_SWITCHES, VLLM_VALUES, notice_for, our_settings_for
+
+_PREFIX = "SELFRIGHT_"
+_NAMES = (*FIELDS, "speculative_config", *VLLM_SWITCHES, *VLLM_VALUES)
+_OBJECTS = (*(name for name, field in FIELDS.items() if field.is_object), "speculative_config", *VLLM_OBJECTS)
+# Kubernetes makes such variables for every Service whose name begins with ours.
+_SERVICE_LINK = re.compile(r"\w*(_SERVICE_(HOST|PORT\w*)|_PORT_\d+_(TCP|UDP)\w*)=.*|\w*_PORT=(tcp|udp)://.*")
+_YAML_HINTS = {
+    "\t": "indent with spaces, not tabs",
+    "\N{NO-BREAK SPACE}": "replace its no-break spaces with plain ones",
+    "```": "remove the ``` lines",
+}
+
+
+class Given(NamedTuple):
+    value: Any
+    origin: str  # for messages
+
+
+def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """The settings, and notices for whoever gave them."""
+    notices: list[str] = []
+    config = flags.get("config") or environment.get(f"{_PREFIX}CONFIG")
+    layers = [
+        _from_file(Path(config), notices) if config else {},
+        _from_environment(environment, notices),
+        _from_flags(flags),
+    ]
+    values = {}
+    for layer in map(_fold_members, layers):
+        if folded := layer.pop("speculative_config", None):
+            unfolded = unfold_speculative_config(folded.value, folded.origin)
+            layer.update({name: Given(value, folded.origin) for name, value in unfolded.items()} | layer)
+        for name, (value, origin) in layer.items():
+            if name in FIELDS:
+                values[name] = convert(FIELDS[name], value, origin)
+                continue
+            value = read_vllm_value(name, value, origin)
+            if ours := our_settings_for(name, value):
+                values |= {each: ours[each] for each in ours.keys() - layer.keys()}
+            else:
+                notices.append(notice_for(name, value))
+    _refuse_swallowed_model(flags, has_model="model" in values)
+    return msgspec.convert(values, Settings), notices
+
+
+def _is_known(name: str) -> bool:
+    """A name may have a path after it, as in `limit_mm_per_prompt.image`."""
+    return name.partition(".")[0] in _NAMES
+
+
+def _fold_members(layer: dict[str, Given]) -> dict[str, Given]:
+    """Puts each dotted name into its object, on top of what the same source gave for the whole."""
+    folded = {name: given for name, given in layer.items() if "." not in name}
+    for dotted, (value, origin) in layer.items():
+        name, is_dotted, path = dotted.partition(".")
+        if not is_dotted:
+            continue
+        if name not in _OBJECTS:
+            raise StartupError(f"{flag_of(name)} is no JSON object, so drop the dot and what follows it.")
+        whole = folded.get(name, Given({}, origin))
+        try:
+            folded[name] = Given(with_member(whole.value, path, value), whole.origin)
+        except ValueError as error:
+            raise StartupError(f"{origin} cannot be set: {error}.") from None
+    return folded
+
+
+def _from_flags(flags: Mapping[str, Any]) -> dict[str, Given]:
+    layer = {name: Given(value, flag_of(name)) for name, value in flags.items() if _is_known(name)}
+    if (model := flags.get("model_argument")) is not None:
+        if model.lower() in ("true", "false"):
+            raise StartupError(
+                f"A switch takes no value: drop {model!r}, and write --no-FLAG to turn one off."
+            )
+        if flags.get("model", model) != model:
+            raise StartupError("The model is given twice, as MODEL and as --model; give it once.")
+        layer["model"] = Given(model, "MODEL")
+    return layer
+
+
+def _from_environment(environment: Mapping[str, str], notices: list[str]) -> dict[str, Given]:
+    layer = {}
+    if key := environment.get("VLLM_API_KEY"):  # ignoring it would leave a moved server open
+        layer["api_key"] = Given([key], "VLLM_API_KEY")
+    for variable, value in environment.items():
+        name = variable.removeprefix(_PREFIX).lower()
+        if (
+            not variable.startswith(_PREFIX)
+            or name == "config"
+            or _SERVICE_LINK.fullmatch(f"{variable}={value}")
+        ):
+            continue
+        if not _is_known(name):
+            known = [_PREFIX + each.upper() for each in FIELDS]
+            notices.append(f"{variable} is no setting; {suggestion(variable, known)}")
+        elif value:
+            layer[name] = Given(value, variable)
+    return layer
+
+
+def _from_file(path: Path, notices: list[str]) -> dict[str, Given]:
+    layer = {}
+    for key, value in _read_yaml(path).items():
+        head, dot, members = key.lstrip("-").partition(".")
+        name = head.replace("-", "_") + dot + members
+        if not _is_known(name):
+            known = [each.replace("_", "-") for each in FIELDS]
+            word = re.split(r"[\s:=.]", key)[0]  # the rest may be a value, and so a key
+            raise StartupError(f"{path} sets {shown(word)}, which is no setting; {suggestion(word, known)}")
+        if dot or value not in ("", "null", "~"):
+            layer[name] = Given(value, f"{key} in {path}")
+        elif name == "api_key":  # YAML reads a key that begins with #, ! or & as nothing
+            raise StartupError(f"{key} in {path} is empty; put the key in quotes, or remove the line.")
+    if not layer:
+        notices.append(f"{path} sets nothing")
+    return layer
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Every scalar stays text, as on a command line: YAML would make 0123 a number and `no` false."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value).lstrip("-").replace("-", "_")) in seen:
+                raise yaml.MarkedYAMLError(problem="this name was set before", problem_mark=key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = path.expanduser().read_bytes()
+        document = yaml.load(content, _TextLoader) or {}
+    except OSError as error:
+        raise StartupError(f"--config {path} cannot be read ({error.strerror}); check the path.") from None
+    except yaml.YAMLError as error:
+        raise StartupError(f"{path} is not valid YAML{_describe_flaw(error, content)}.") from None
+    if not isinstance(document, dict):
+        raise StartupError(f"{path} must hold lines such as `max-model-len: 8192`.")
+    return document
+
+
+def _describe_flaw(error: yaml.YAMLError, content: bytes) -> str:
+    """Not YAML's own message, which quotes the line, and so perhaps a key."""
+    if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
+        return ": save it as UTF-8 text"
+    problem = re.sub(r" '[^']{3,}'", "", error.problem or "")
+    hints = [hint for telltale, hint in _YAML_HINTS.items() if telltale.encode() in content]
+    return "; ".join([f" at line {error.problem_mark.line + 1}: {problem}", *hints])
+
+
+def _refuse_swallowed_model(flags: Mapping[str, Any], *, has_model: bool) -> None:
+    """In `--api-key KEY owner/model`, the model would become a second key, and one that anyone can guess."""
+    if "model" in flags or "model_argument" in flags:
+        return
+    if _looks_like_model(flags.get("hf_token", "")):
+        raise StartupError(
+            "--hf-token takes what follows as its value; give MODEL before it, or use --model."
+        )
+    for name, values in flags.items():
+        if not isinstance(values, list) or len(values) < 2:
+            continue
+        is_likely = _looks_like_model(values[-1])
+        if (is_likely or not has_model) if name == "api_key" else (is_likely and not has_model):
+            raise StartupError(
+                f"{flag_of(name)} takes several values, so give MODEL before it, or use --model."
+            )
+
+
+def _looks_like_model(text: str) -> bool:
+    return ("/" in text and "://" not in text) or os.path.isdir(text)

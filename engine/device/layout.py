@@ -1,0 +1,71 @@
+"""A forward pass described in integers, so that the leading rank can send it to the others."""
+
+import msgspec
+
+from ...contract.images import ImageSpan
+
+
+class Read(msgspec.Struct, frozen=True, array_like=True):
+    """Consecutive rows of the batch, which stand at positions `start` to `stop` of these pages."""
+
+    pages: list[int]
+    start: int
+    stop: int
+
+
+class CrossRead(msgspec.Struct, frozen=True, array_like=True):
+    """Rows of the batch that all attend to slots `start` to `stop` of these cross-attention pages."""
+
+    first_row: int
+    num_rows: int
+    pages: list[int]
+    start: int
+    stop: int
+    precedes_images: bool
+
+
+class Layout(msgspec.Struct, frozen=True):
+    reads: list[Read]
+    positions: list[list[int]]  # one row, or one for each axis
+    fresh_pages: list[int] = []
+    cross_reads: list[CrossRead] = []
+    cross_loads: list[Read] = []  # where the image states that come with this pass belong
+    depth: int | None = None  # stop after so many layers
+
+
+def cross_order(spans: tuple[ImageSpan, ...], slots_per_image: int) -> list[tuple[ImageSpan, slice]]:
+    """The order of a job's image rows in its cross-attention pages: last image first, padding at the end.
+
+    Whatever a token attends to is then one range of slots, and for generated tokens it begins at 0.
+    """
+    real = [(span, slice(0, span.geometry[0])) for span in reversed(spans)]
+    padding = [(span, slice(span.geometry[0], slots_per_image)) for span in spans]
+    return [(span, rows) for span, rows in real + padding if rows.start < rows.stop]
+
+
+def cross_reads(
+    spans: tuple[ImageSpan, ...], slots_per_image: int, pages: list[int], first_row: int, chunk: range
+) -> list[CrossRead]:
+    """A token attends to the latest run of adjacent images. One before them all attends to everything."""
+    stretches = []  # (first position, first slot, last slot + 1), from the end of the prompt backwards
+    slot = run_start = 0
+    for index in reversed(range(len(spans))):
+        slot += spans[index].geometry[0]
+        # Inside a run, an image's token sees the images up to its own.
+        own = slot - spans[index].geometry[0]
+        stretches.append([spans[index].start, own, slot])
+        for stretch in stretches[run_start:]:
+            stretch[2] = slot
+        if index == 0 or spans[index - 1].stop != spans[index].start:
+            run_start = len(stretches)
+    stretches.append([0, 0, len(spans) * slots_per_image])
+
+    reads = []
+    stop = chunk.stop
+    for number, (position, first_slot, slot_stop) in enumerate(stretches):
+        start = max(position, chunk.start)
+        if start < stop:
+            row = first_row + start - chunk.start
+            reads.append(CrossRead(row, stop - start, pages, first_slot, slot_stop, number == len(spans)))
+            stop = start
+    return reads

@@ -1,0 +1,71 @@
+"""Chooses the attention back end and captures the graphs. Ranks call these together.
+
+Only the first engine chooses. A later one takes the baseline's paths or fails to start, since a passing lack
+of memory would otherwise leave it slow for life.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+from ...contract.errors import StartupError
+from ...contract.messages import Baseline
+from ...contract.model import Capacity
+from ..models.weights import Weights
+from ..planning.blueprint import Blueprint
+from .attention import fast_backends
+from .attention.base import PagedCache
+from .attention.trial import try_backend
+from .attention.varlen import VarlenCache
+from .fallback import Trials
+from .graphs import DecodeGraphs
+
+
+def choose_backend(
+    blueprint: Blueprint, weights: Weights, trials: Trials, baseline: Baseline | None
+) -> type[PagedCache]:
+    def check(backend: type[PagedCache]) -> None:
+        for decoder in weights.decoders:
+            try_backend(
+                backend, decoder.cache_shape(1, 4, blueprint.page_size), decoder.dtype, decoder.device
+            )
+
+    backends = fast_backends(blueprint.device, blueprint.dtype)
+    if baseline:
+        trials = replace(trials, may_fall_back=False)
+        backends = [backend for backend in backends if backend.name == baseline.attention_backend]
+        if not backends and baseline.attention_backend != PagedCache.name:
+            raise StartupError(
+                f"The first engine uses {baseline.attention_backend} attention, which is not available here. "
+                "Install the same libraries on every machine."
+            )
+    for backend in backends:
+        if trials.passes(f"{backend.name} attention", partial(check, backend)):
+            return backend
+    return PagedCache
+
+
+def capture_graphs(
+    blueprint: Blueprint, weights: Weights, capacity: Capacity, trials: Trials, baseline: Baseline | None
+) -> DecodeGraphs | None:
+    """The model's graphs, if it can have any. Then the draft is given its own too."""
+    if blueprint.settings.enforce_eager or not isinstance(weights.decoder.cache, VarlenCache):
+        return None
+    if baseline:
+        if not baseline.has_cuda_graphs:
+            return None
+        trials = replace(trials, may_fall_back=False)
+    max_keys = min(blueprint.limits.max_model_len, capacity.num_tokens)
+    max_image_keys = min(
+        blueprint.settings.max_images * capacity.cross_slots_per_image,
+        capacity.num_cross_pages * capacity.page_size,
+    )
+    graphs = DecodeGraphs(weights.decoder, blueprint.max_sampled_rows, max_keys, max_image_keys)
+    if not graphs.capture(trials):
+        return None
+    # The leader alone has the draft, but every rank must learn whether its graphs work.
+    is_complete = True
+    if weights.draft:
+        draft_graphs = DecodeGraphs(weights.draft.decoder, blueprint.max_sampled_rows, max_keys, 0)
+        is_complete = draft_graphs.capture(Trials(trials.device, may_fall_back=trials.may_fall_back))
+        weights.draft.run = draft_graphs.run
+    return graphs if trials.least(int(is_complete)) else None

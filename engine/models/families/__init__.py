@@ -1,0 +1,75 @@
+"""The architectures that can be served. A new one is a file beside this one and a line in the table."""
+
+from pathlib import Path
+from typing import Any
+
+import PIL.Image
+
+from ....contract.errors import StartupError
+from .base import Family, VisionFamily
+from .idefics3 import Idefics3
+from .llava import Llava
+from .llava_next import LlavaNext
+from .mllama import Mllama
+from .qwen_vl import Qwen3VL, Qwen25VL
+
+FAMILIES: dict[str, type[Family]] = {
+    "llama": Family,
+    "mistral": Family,
+    "qwen2": Family,
+    "qwen3": Family,
+    "idefics3": Idefics3,
+    "smolvlm": Idefics3,
+    "llava": Llava,
+    "llava_next": LlavaNext,
+    "mllama": Mllama,
+    "qwen2_5_vl": Qwen25VL,
+    "qwen3_vl": Qwen3VL,
+}
+
+_TEXT_TYPES = [model_type for model_type, family in FAMILIES.items() if family is Family]
+_BUILT_IN_DECODERS = ["mllama_text_model", "qwen2_5_vl_text", "qwen3_vl_text"]
+_LENGTH_DEPENDENT_ROPES = ("dynamic", "longrope")
+
+
+def family_for(folder: Path, config: Any, processor_kwargs: dict[str, Any]) -> Family:
+    name = f"{(config.architectures or [type(config).__name__])[0]} (model type {config.model_type})"
+    if config.model_type not in FAMILIES:
+        raise StartupError(f"{name} is not supported. Choose a model of type {', '.join(FAMILIES)}.")
+    decoder_type = config.get_text_config().model_type
+    if decoder_type not in _TEXT_TYPES + _BUILT_IN_DECODERS:
+        raise StartupError(
+            f"{name} has a language model of type {decoder_type}, which is not supported. "
+            f"Choose one built on {', '.join(_TEXT_TYPES)}."
+        )
+    _check_decoder(name, config.get_text_config())
+    family = FAMILIES[config.model_type](folder, config, processor_kwargs)
+    if processor_kwargs and isinstance(family, VisionFamily):
+        _try_settings(family, processor_kwargs)
+    return family
+
+
+def _check_decoder(name: str, text_config: Any) -> None:
+    """Refuse the variations that our layers lack. The parity check's short prompt would miss some."""
+    rope = text_config.rope_parameters
+    if rope["rope_type"] in _LENGTH_DEPENDENT_ROPES:
+        reason = f"{rope['rope_type']} rotary scaling, which makes cached keys depend on the text's length"
+    elif rope.get("partial_rotary_factor", 1) != 1:
+        reason = "a partial_rotary_factor, which rotates only part of each head"
+    elif text_config.hidden_act not in ("silu", "swish"):
+        reason = f"the activation {text_config.hidden_act} instead of silu"
+    else:
+        return
+    raise StartupError(f"{name} is not supported with {reason}; choose a model from docs/models.md.")
+
+
+def _try_settings(family: VisionFamily, processor_kwargs: dict[str, Any]) -> None:
+    """A bad value should stop the start, not fail every image later."""
+    try:
+        family.costliest_image_size()
+        family.lay_out(PIL.Image.new("RGB", (64, 16)), cheapest=False)
+    except Exception as error:  # the image processor has no one type for a bad value
+        raise StartupError(
+            f"--mm-processor-kwargs {processor_kwargs} does not work with this model. "
+            f"Correct it or leave it out: {error}"
+        ) from error

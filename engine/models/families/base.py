@@ -1,0 +1,82 @@
+"""What a model family has to say about itself. Every family's language model is a Llama-type decoder."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import PIL.Image
+from numpy.typing import NDArray
+from PIL.Image import Image
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from ....contract.arrays import Array
+from ....contract.images import ImageLayout, ImageSpan, ImageUnit
+from .preprocessor import Preprocessor
+
+
+class Family:
+    """A text model. A family is built from configuration files alone; `model` arguments bring the weights."""
+
+    auto_class: ClassVar[Any] = AutoModelForCausalLM
+
+    def __init__(self, folder: Path, config: Any, processor_kwargs: dict[str, Any]) -> None:
+        self.config = config
+
+    def positions(self, spans: tuple[ImageSpan, ...], prompt_length: int) -> NDArray[np.int64] | None:
+        """The prompt's rotary positions [3, length] if they have axes; None if they simply count.
+
+        Generated tokens count on from the prompt's highest position.
+        """
+        return None
+
+
+class VisionFamily(Family, ABC):
+    """A model that sees. Its first half is the guards' `ImagePlanner`; its second runs in the engine."""
+
+    auto_class = AutoModelForImageTextToText
+
+    image_token: str
+    # A whole multiple of the hidden size. The first block replaces the placeholders' embeddings,
+    # and block n + 1 is added to their rows after decoder layer n.
+    feature_width: int
+    # Not zero if the decoder reads images by cross-attention instead: then a unit has this many feature rows,
+    # its span is one token long, and the span's `geometry[0]` counts the leading rows that are not padding.
+    cross_slots_per_image = 0
+    # What `--mm-processor-kwargs` may change besides colours and resampling. The weights fix the rest.
+    tunable_settings: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, folder: Path, config: Any, processor_kwargs: dict[str, Any]) -> None:
+        super().__init__(folder, config, processor_kwargs)
+        self.preprocessor = Preprocessor(folder, config, processor_kwargs, self.tunable_settings)
+        self.feature_width = config.text_config.hidden_size
+
+    @abstractmethod
+    def lay_out(self, image: Image, *, cheapest: bool) -> ImageLayout: ...
+
+    @abstractmethod
+    def lay_out_features(self, features: Array, grid: tuple[int, ...] | None) -> ImageLayout: ...
+
+    @abstractmethod
+    def costliest_image_size(self) -> tuple[int, int]:
+        """The width and height of an image that takes the most tokens."""
+
+    @abstractmethod
+    def encode(self, model: Any, unit: ImageUnit) -> Tensor:
+        """Run the vision tower on one unit's pixels. Gives [rows, feature_width] on the tower's device."""
+
+    @abstractmethod
+    def encoder_shape(self, unit: ImageUnit) -> tuple[int, int]:
+        """How many sequences the tower runs for this unit, and their length in patches."""
+
+    def costliest_layout(self) -> ImageLayout:
+        return self.lay_out(PIL.Image.new("RGB", self.costliest_image_size()), cheapest=False)
+
+    def tower(self, model: Any) -> nn.Module:
+        """The module whose children and own parameters, but for the language model, are all `encode` uses."""
+        tower: nn.Module = model.model
+        return tower
+
+    def _as_one_span(self, unit: ImageUnit, length: int) -> ImageLayout:
+        return ImageLayout(self.image_token * length, [unit], [length])

@@ -1,0 +1,65 @@
+"""The vision tower, which runs apart from the decoder, one unit at a time."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.activations import GELUTanh
+
+from ...contract.arrays import Array
+from ...contract.images import ImageUnit
+from ..device.tensors import to_array
+from ..kernels.linear import Placer
+from .families.base import VisionFamily
+
+
+class _Placed(nn.Module):
+    def __init__(self, linear: nn.Linear, placer: Placer) -> None:
+        super().__init__()
+        self._product = placer.product(linear.weight, linear.bias)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self._product(rows.reshape(-1, rows.shape[-1])).view(*rows.shape[:-1], -1)
+
+
+class _PlacedGelu(nn.Module):
+    def __init__(self, placer: Placer) -> None:
+        super().__init__()
+        self._pointwise = placer.pointwise
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self._pointwise.gelu_tanh(rows)
+
+
+class VisionTower:
+    def __init__(self, family: VisionFamily, checkpoint: Any, placer: Placer) -> None:
+        """Takes the tower's modules over from `checkpoint`, and leaves its language model as it is."""
+        self._family = family
+        self._checkpoint = checkpoint
+        self._placer = placer
+        self._num_weights = 0
+        self._place(family.tower(checkpoint), skip=checkpoint.get_decoder())
+
+    def encode(self, unit: ImageUnit) -> Array:
+        return to_array(self._family.encode(self._checkpoint, unit))
+
+    def flops(self, unit: ImageUnit) -> float:
+        count, length = self._family.encoder_shape(unit)
+        # A transformer of width w has about 12 w^2 weights a layer, and towers are about 1,000 wide.
+        attention = 4 * length * self._num_weights / (12 * 1000)
+        return count * length * (2 * self._num_weights + attention)
+
+    def _place(self, module: nn.Module, skip: nn.Module) -> None:
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            self._num_weights += parameter.numel()
+            setattr(module, name, nn.Parameter(self._placer.tensor(parameter), requires_grad=False))
+        for name, buffer in module.named_buffers(recurse=False):
+            # Rotary frequencies must stay in float32.
+            module._buffers[name] = buffer.to(self._placer.device, copy=True)
+        for name, child in module.named_children():
+            if type(child) is nn.Linear:
+                self._num_weights += child.weight.numel()
+                setattr(module, name, _Placed(child, self._placer))
+            elif type(child) is GELUTanh:
+                setattr(module, name, _PlacedGelu(self._placer))
+            elif child is not skip:
+                self._place(child, skip)

@@ -1,0 +1,1 @@
+"""All that is known before the weights load: files, dimensions and memory."""

@@ -1,0 +1,213 @@
+"""All that can be known about a server before any weight is read."""
+
+import copy
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import torch
+from transformers import AutoConfig
+
+from ...contract.errors import StartupError
+from ...contract.model import Limits
+from ...contract.settings import AUTO, Settings
+from ..device.probe import Device, Gpus, choose_device, find_gpus, first_line, presume_device
+from ..kernels.linear import Placer, has_float16_products
+from ..models.families import family_for
+from ..models.families.base import Family, VisionFamily
+from .files import find_descriptions
+from .shape import Shape
+
+_DTYPES = {
+    "float": torch.float32,
+    "float32": torch.float32,
+    "half": torch.float16,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+}
+
+
+class ImageCost(NamedTuple):
+    size: tuple[int, int]
+    num_tokens: int
+    encoder_shape: tuple[int, int]  # of its largest unit
+
+
+class Counts(NamedTuple):
+    """Of the weights outside the decoder's layers."""
+
+    embeddings: int
+    head: int
+    is_tied: bool
+    tower_matrices: int
+    tower_rest: int
+
+
+@dataclass(frozen=True)
+class Architecture:
+    folder: Path
+    family: Family
+
+    @classmethod
+    def read(
+        cls, model: str, revision: str | None, settings: Settings, *, is_draft: bool = False
+    ) -> "Architecture":
+        folder = find_descriptions(model, revision, settings.download_dir, settings.hf_token)
+        try:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+        except Exception as error:  # transformers and its validators raise many types
+            raise StartupError(
+                f"{model}'s config.json cannot be used ({first_line(error)}); "
+                "choose a model from docs/models.md."
+            ) from error
+        if getattr(config, "quantization_config", None):
+            raise StartupError(
+                f"{model} is quantised, which Selfright cannot run; use the unquantised model."
+            )
+        return cls(folder, family_for(folder, config, {} if is_draft else settings.mm_processor_kwargs))
+
+    @property
+    def text_config(self) -> Any:
+        return self.family.config.get_text_config()
+
+    @property
+    def vision(self) -> VisionFamily | None:
+        return self.family if isinstance(self.family, VisionFamily) else None
+
+    @cached_property
+    def shape(self) -> Shape:
+        return Shape.of(self.text_config)
+
+    @cached_property
+    def skeleton(self) -> Any:
+        """transformers' model with shapes but no weights."""
+        with torch.device("meta"):
+            return self.family.auto_class.from_config(copy.deepcopy(self.family.config))
+
+    @cached_property
+    def counts(self) -> Counts:
+        skeleton = self.skeleton
+        table, head = skeleton.get_input_embeddings().weight, skeleton.get_output_embeddings().weight
+        tower = set(self.vision.tower(skeleton).modules()) if self.vision else set()
+        tower -= set(skeleton.get_decoder().modules())
+        matrices = sum(module.weight.numel() for module in tower if type(module) is torch.nn.Linear)
+        whole = sum(weight.numel() for module in tower for weight in module.parameters(recurse=False))
+        return Counts(table.numel(), head.numel(), head is table, matrices, whole - matrices)
+
+    @cached_property
+    def costliest_image(self) -> ImageCost:
+        assert self.vision is not None
+        layout = self.vision.costliest_layout()
+        encoder_shape = max(map(self.vision.encoder_shape, layout.units), key=math.prod)
+        return ImageCost(self.vision.costliest_image_size(), sum(layout.lengths), encoder_shape)
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.family.config.dtype or self.text_config.dtype or torch.float32
+        return dtype
+
+    @property
+    def context_length(self) -> int:
+        length: int = self.text_config.max_position_embeddings
+        rope = self.text_config.rope_parameters
+        if rope["rope_type"] == "yarn":
+            return max(length, int(rope.get("original_max_position_embeddings", length) * rope["factor"]))
+        return length
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    settings: Settings
+    target: Architecture
+    draft: Architecture | None
+    device: Device
+    gpus: Gpus | None  # None if the engines run elsewhere, so that this machine says nothing about them
+
+    @classmethod
+    def read(cls, settings: Settings, gpus: Gpus | None = None, *, is_local: bool = True) -> "Blueprint":
+        """`gpus` describes cards that are not here."""
+        target = Architecture.read(settings.model, settings.revision, settings)
+        draft = None
+        if settings.draft_model:
+            draft = Architecture.read(settings.draft_model, None, settings, is_draft=True)
+        if not is_local:
+            return cls(settings, target, draft, presume_device(settings.device), None)
+        if settings.device == "cpu":
+            return cls(settings, target, draft, "cpu", Gpus([]))
+        gpus = gpus or find_gpus()
+        return cls(settings, target, draft, choose_device(settings.device, gpus), gpus)
+
+    def changed(self, **changes: Any) -> "Blueprint":
+        """The same models on the same machine, with other flags."""
+        settings, target = msgspec.structs.replace(self.settings, **changes), self.target
+        if "mm_processor_kwargs" in changes:
+            family = family_for(target.folder, target.family.config, settings.mm_processor_kwargs)
+            target = Architecture(target.folder, family)
+        return replace(self, settings=settings, target=target)
+
+    @cached_property
+    def limits(self) -> Limits:
+        settings = self.settings
+        max_model_len = settings.max_model_len
+        if max_model_len is None or max_model_len == AUTO:
+            max_model_len = self.target.context_length
+        max_num_seqs, budget = (64, 512) if self.device == "cpu" else (256, 8192)
+        if not settings.enable_chunked_prefill:
+            budget = max(budget, max_model_len)
+        return Limits(
+            self.device,
+            max_model_len,
+            settings.max_num_seqs or max_num_seqs,
+            settings.max_num_batched_tokens or budget,
+        )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.settings.dtype != "auto":
+            return _DTYPES[self.settings.dtype]
+        if self.device == "cpu":
+            return torch.float32
+        lacks_bfloat16 = self.gpus is not None and not self.gpus.has_bfloat16
+        return (
+            torch.float16 if lacks_bfloat16 or self.target.stored_dtype == torch.float16 else torch.bfloat16
+        )
+
+    @property
+    def takes_images(self) -> bool:
+        return self.target.vision is not None and self.settings.max_images > 0
+
+    @property
+    def num_local_ranks(self) -> int:
+        """How many engine processes share this machine. Ray spreads replicas over its cluster."""
+        settings = self.settings
+        num_replicas = 1 if settings.distributed_executor_backend == "ray" else settings.data_parallel_size
+        return settings.tensor_parallel_size * num_replicas
+
+    @property
+    def max_sampled_rows(self) -> int:
+        """The most rows of logits in one step."""
+        num_drafts = self.settings.num_speculative_tokens if self.settings.speculative_model else 0
+        return min(self.limits.max_num_seqs * (1 + num_drafts), self.limits.max_num_batched_tokens)
+
+    @property
+    def page_size(self) -> int:
+        # The flash kernels take pages only in multiples of 256 tokens.
+        return 32 if self.device == "cpu" else 256
+
+    @property
+    def pictures_per_step(self) -> int:
+        return 1 if self.device == "cpu" else 8
+
+    @property
+    def cross_slots_per_image(self) -> int:
+        return self.target.vision.cross_slots_per_image if self.target.vision else 0
+
+    @property
+    def packs_halves(self) -> bool:
+        return self.device == "cpu" and self.settings.dtype == "auto" and has_float16_products()
+
+    def placer(self, device: torch.device) -> Placer:
+        return Placer(device, self.dtype, self.packs_halves)

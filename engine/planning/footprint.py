@@ -1,0 +1,156 @@
+"""What each rank will allocate, worked out from configuration files alone.
+
+Weights and pages are counted. Working memory is an estimate, which a CUDA engine replaces by a measurement.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...contract.model import Capacity
+from ...contract.resources import usable_memory_bytes
+from ..models.decoder import FIRST_JOB_PAGE
+from .blueprint import Architecture, Blueprint
+from .shape import Share
+from .sizing import bytes_per_slot, capacity_within, cpu_cache_bytes, empty_capacity
+
+_MIB = 2**20
+_CONTEXT_BYTES = 768 * _MIB  # the CUDA context, with cuBLAS and the kernels that it has loaded
+_NCCL_BYTES = 512 * _MIB
+_GRAPH_BYTES = 512 * _MIB
+_LOGIT_COPIES = 10  # log-probabilities, weights, and top_p's sort with its 64-bit indices
+_TOWER_COPIES = 24  # of the hidden states: the MLP's, and those of the layers whose features are kept
+
+
+class RankBytes(NamedTuple):
+    layers: int
+    embeddings: int  # with the head
+    tower: int
+    draft: int
+    cache: int
+    image_cache: int
+    working: int
+
+    @property
+    def weights(self) -> int:
+        return self.layers + self.embeddings + self.tower + self.draft
+
+
+@dataclass(frozen=True)
+class Footprint:
+    capacity: Capacity
+    ranks: list[RankBytes]  # the leader, and the fullest of the others if there are any
+    memory_bytes: int  # of each card, or of the machine
+    headroom_bytes: list[int]  # on the cards of `ranks`, or on the machine
+
+    @classmethod
+    def of(cls, blueprint: Blueprint) -> "Footprint":
+        return _on_cpu(blueprint) if blueprint.device == "cpu" else _on_cuda(blueprint)
+
+
+def runtime_bytes(blueprint: Blueprint) -> int:
+    """What a CUDA process holds besides its tensors."""
+    return _CONTEXT_BYTES + (_NCCL_BYTES if blueprint.settings.tensor_parallel_size > 1 else 0)
+
+
+def graph_bytes(blueprint: Blueprint) -> int:
+    return 0 if blueprint.settings.enforce_eager else _GRAPH_BYTES
+
+
+def _on_cuda(blueprint: Blueprint) -> Footprint:
+    assert blueprint.gpus is not None
+    card_bytes = min(blueprint.gpus.memory_bytes[: blueprint.num_local_ranks])
+    leader = _ranks(blueprint, empty_capacity(blueprint))[0]
+    left_bytes = int(card_bytes * blueprint.settings.gpu_memory_utilization) - sum(leader)
+    capacity = capacity_within(blueprint, blueprint.settings.kv_cache_memory_bytes or left_bytes)
+    ranks = _ranks(blueprint, capacity)
+    return Footprint(capacity, ranks, card_bytes, [card_bytes - sum(rank) for rank in ranks])
+
+
+def _on_cpu(blueprint: Blueprint) -> Footprint:
+    num_ranks = blueprint.settings.tensor_parallel_size
+
+    def one_replica(ranks: list[int]) -> int:
+        return ranks[0] + (num_ranks - 1) * ranks[-1]
+
+    # Replicas are forks, and share one copy of the weights.
+    weight_bytes = one_replica([rank.weights for rank in _ranks(blueprint, empty_capacity(blueprint))])
+    cache_bytes = blueprint.settings.kv_cache_memory_bytes or cpu_cache_bytes(blueprint, weight_bytes)
+    capacity = capacity_within(blueprint, cache_bytes)
+    ranks = _ranks(blueprint, capacity)
+    own_bytes = one_replica([sum(rank) - rank.weights for rank in ranks])
+    memory_bytes = usable_memory_bytes()
+    headroom_bytes = memory_bytes - weight_bytes - own_bytes * (blueprint.num_local_ranks // num_ranks)
+    return Footprint(capacity, ranks, memory_bytes, [headroom_bytes])
+
+
+def _ranks(blueprint: Blueprint, capacity: Capacity) -> list[RankBytes]:
+    last = blueprint.settings.tensor_parallel_size - 1
+    return [_rank(blueprint, capacity, rank) for rank in sorted({0, last})]
+
+
+def _rank(blueprint: Blueprint, capacity: Capacity, rank: int) -> RankBytes:
+    target, draft = blueprint.target, blueprint.draft
+    share = Share(target.shape, rank, blueprint.settings.tensor_parallel_size)
+    token_bytes, image_row_bytes = bytes_per_slot(blueprint, rank)
+    num_layers = target.shape.num_layers + target.shape.num_cross_layers
+    follower = RankBytes(
+        layers=_layer_bytes(blueprint, target, share) * num_layers,
+        embeddings=0,
+        tower=0,
+        draft=0,
+        cache=(FIRST_JOB_PAGE + capacity.num_pages) * capacity.page_size * token_bytes,
+        image_cache=(1 + capacity.num_cross_pages) * capacity.page_size * image_row_bytes,
+        working=_working_bytes(blueprint, share),
+    )
+    if rank > 0:
+        return follower
+    return follower._replace(
+        embeddings=_embedding_bytes(blueprint, target),
+        tower=_tower_bytes(blueprint, target) if blueprint.takes_images else 0,
+        draft=_draft_bytes(blueprint, draft) if draft else 0,
+    )
+
+
+def _matrix_itemsize(blueprint: Blueprint, model: Architecture) -> int:
+    return 2 if model.stored_dtype.itemsize == 2 and blueprint.packs_halves else blueprint.dtype.itemsize
+
+
+def _layer_bytes(blueprint: Blueprint, model: Architecture, share: Share) -> int:
+    norms = 2 * model.shape.hidden_size * blueprint.dtype.itemsize
+    return share.num_layer_weights * _matrix_itemsize(blueprint, model) + norms
+
+
+def _embedding_bytes(blueprint: Blueprint, model: Architecture) -> int:
+    counts = model.counts
+    head = counts.head * _matrix_itemsize(blueprint, model)
+    if blueprint.device == "cpu":
+        return counts.embeddings * model.stored_dtype.itemsize + head
+    return counts.embeddings * blueprint.dtype.itemsize + (0 if counts.is_tied else head)
+
+
+def _tower_bytes(blueprint: Blueprint, model: Architecture) -> int:
+    matrices = model.counts.tower_matrices * _matrix_itemsize(blueprint, model)
+    return matrices + model.counts.tower_rest * blueprint.dtype.itemsize
+
+
+def _draft_bytes(blueprint: Blueprint, draft: Architecture) -> int:
+    """A draft reads no images, so neither its tower nor its cross-attention layers are loaded."""
+    layers = _layer_bytes(blueprint, draft, Share(draft.shape)) * draft.shape.num_layers
+    return layers + _embedding_bytes(blueprint, draft)
+
+
+def _working_bytes(blueprint: Blueprint, share: Share) -> int:
+    """The tower, the decoder and the sampler take turns, so the largest of them counts."""
+    target, itemsize = blueprint.target, blueprint.dtype.itemsize
+    row_width = 6 * target.shape.hidden_size + 3 * (share.columns.stop - share.columns.start)
+    peaks = [blueprint.limits.max_num_batched_tokens * row_width * itemsize]
+    if share.rank == 0:
+        num_logits = target.counts.head // target.shape.hidden_size
+        peaks.append(blueprint.max_sampled_rows * num_logits * 4 * _LOGIT_COPIES)
+    if share.rank == 0 and blueprint.takes_images:
+        count, length = target.costliest_image.encoder_shape
+        width = target.family.config.vision_config.hidden_size
+        peaks.append(count * length * width * _TOWER_COPIES * itemsize)
+    if blueprint.device == "cpu":
+        return max(peaks)
+    return max(peaks) + runtime_bytes(blueprint) + graph_bytes(blueprint)

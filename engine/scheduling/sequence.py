@@ -1,0 +1,172 @@
+"""A job in progress. All of it derives from the job, so losing it loses nothing."""
+
+import hashlib
+from array import array
+from collections import Counter, deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...contract.arrays import Array
+from ...contract.faults import LONG_RUN_STEPS
+from ...contract.images import ImageSpan, ImageUnit
+from ...contract.jobs import FinishReason, Job, Output, Score
+
+if TYPE_CHECKING:
+    from ..sampling.grammar_pacing import PacedMatcher
+
+_NANS_IN_SHORT_RUNS = 8
+
+
+@dataclass(eq=False)
+class Picture:
+    """An image unit, shared by the sequences that show it."""
+
+    key: str
+    unit: ImageUnit
+    features: Array | None
+
+
+class Sequence:
+    def __init__(
+        self,
+        job_id: int,
+        job: Job,
+        pictures: Mapping[str, Picture] | None = None,
+        prompt_positions: NDArray[np.int64] | None = None,
+        cross_attends: bool = False,
+        fingerprint: str = "",
+        request_id: str = "",
+    ) -> None:
+        self.id = job_id
+        self.job = job
+        self.request_id = request_id
+        self.request = request_id, fingerprint  # callers may give two requests one id
+        self.pictures = pictures or {}
+        self.prompt_positions = prompt_positions
+        self.cross_attends = cross_attends and bool(job.image_spans)
+        self.token_ids = job.prompt_ids + job.output_ids
+        self.output_counts = Counter(job.output_ids)
+        self.draft_ids: list[int] = []
+        self.matcher: PacedMatcher | None = None
+        self.next_to_score = job.next_to_score
+        self.finish_reason: FinishReason | None = None
+
+        self.pages: list[int] = []
+        self.cross_pages: list[int] = []
+        self.num_computed_tokens = 0
+        self.num_cached_tokens = 0
+        self.num_published_pages = 0
+        self.has_cross_states = False
+        self.last_step = 0
+        self.ran_out_of_memory = False  # in its last step, whoever caused it
+        self.num_ooms_alone = 0  # in a row, in the smallest of steps
+        self.nan_at: int | None = None  # where its logits were not finite, until it has run on from there
+        self.nan_strikes = 0  # since then, in steps whose other requests were sound
+        self.nan_positions: deque[int] = deque(maxlen=_NANS_IN_SHORT_RUNS)  # of its last strikes
+
+        self._digests: list[bytes] = []
+        self._unreported = Output(job_id, 0)
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def num_output_tokens(self) -> int:
+        return len(self.token_ids) - len(self.job.prompt_ids)
+
+    @property
+    def num_uncomputed_tokens(self) -> int:
+        return len(self.token_ids) - self.num_computed_tokens
+
+    @property
+    def is_decoding(self) -> bool:
+        """Its prompt and any replay are behind it."""
+        return self.num_uncomputed_tokens == 1 and self.num_output_tokens > len(self.job.output_ids)
+
+    @property
+    def causes_nan(self) -> bool:
+        """Twice at one place, or again and again after a few tokens."""
+        runs = [later - earlier for earlier, later in pairwise(self.nan_positions)]
+        is_habit = len(self.nan_positions) == _NANS_IN_SHORT_RUNS and max(runs) < LONG_RUN_STEPS
+        return self.nan_strikes > 1 or is_habit
+
+    @property
+    def waits_for_grammar(self) -> bool:
+        return self.matcher is not None and self.matcher.is_behind
+
+    def spans_within(self, start: int, stop: int) -> list[ImageSpan]:
+        if start >= len(self.job.prompt_ids):
+            return []
+        return [span for span in self.job.image_spans if span.start < stop and start < span.stop]
+
+    def append(self, token_id: int, score: Score | None) -> None:
+        """Take a sampled token. Raises GrammarError if the grammar cannot go on."""
+        self.token_ids.append(token_id)
+        self.output_counts[token_id] += 1
+        self._unreported.token_ids.append(token_id)
+        if score is not None:
+            self._unreported.scores.append(score)
+        if token_id in self.job.stop_token_ids:
+            self.finish_reason = "stop"
+            return
+        if self.matcher:
+            self.matcher.accept(token_id)
+        self.finish_if_complete()
+
+    def finish_if_complete(self) -> None:
+        if self.waits_for_grammar:
+            return
+        if self.matcher and self.matcher.is_finished:
+            self.finish_reason = "stop"
+        elif self.num_output_tokens and len(self) >= self.job.max_length:
+            self.finish_reason = "length"
+
+    def add_prompt_scores(self, scores: list[Score]) -> None:
+        assert self.next_to_score is not None
+        self._unreported.prompt_scores += scores
+        self.next_to_score += len(scores)
+        if self.next_to_score == len(self.job.prompt_ids):
+            self.next_to_score = None
+
+    def note_computed(self, start: int, stop: int) -> None:
+        self._unreported.start = start
+        # Of the drafts, only those that became tokens count.
+        self.num_computed_tokens = min(stop, len(self) - 1)
+
+    def take_output(self) -> Output:
+        output, self._unreported = self._unreported, Output(self.id, 0, start=self.num_computed_tokens)
+        output.num_computed_tokens = self.num_computed_tokens
+        output.num_cached_tokens = self.num_cached_tokens
+        output.finish_reason = self.finish_reason
+        return output
+
+    def positions(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Rotary positions [axes, length]. Most families have one axis."""
+        if self.prompt_positions is None:
+            return np.arange(start, stop)[None]
+        num_axes, length = self.prompt_positions.shape
+        later = np.arange(max(start, length), stop) - length + self.prompt_positions.max() + 1
+        return np.hstack([self.prompt_positions[:, start:stop], np.tile(later, (num_axes, 1))])
+
+    def digests(self, num_pages: int, page_size: int) -> list[bytes]:
+        """For each of the first pages, a hash of everything that its keys and values depend on."""
+        for page in range(len(self._digests), num_pages):
+            start, stop = page * page_size, (page + 1) * page_size
+            # Under cross-attention even the tokens before an image depend on it.
+            spans = (
+                self.job.image_spans if self.cross_attends and page == 0 else self.spans_within(start, stop)
+            )
+            digest = hashlib.sha256(self._digests[-1] if page else _hash(self.job.cache_salt))
+            digest.update(array("q", self.token_ids[start:stop]))
+            digest.update(_hash("".join(f"{span.key}@{span.start};" for span in spans)))
+            self._digests.append(digest.digest())
+        return self._digests[:num_pages]
+
+
+def _hash(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()

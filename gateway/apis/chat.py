@@ -1,0 +1,74 @@
+"""Chat completions."""
+
+import secrets
+from collections.abc import Iterable
+
+from ..replies.choice import ChoiceReader, Delta, Token
+from ..replies.parsing import CallArguments, CallStart, Content, Piece, Reasoning
+from .base import Json, Wire
+
+
+class ChatWire(Wire):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    has_null_usage = True
+
+    def opening_chunks(self) -> list[Json]:
+        opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [self._chunk({"index": choice.index, **opening}) for choice in self._reply.choices]
+
+    def _streamed(self, delta: Delta) -> Json:
+        return {
+            "delta": _change(delta.pieces[0]) if delta.pieces else {},
+            "logprobs": self._logprobs(delta.tokens) if delta.tokens else None,
+        }
+
+    def _unstreamed(self, reader: ChoiceReader) -> Json:
+        calls = [_call(call.name, call.arguments) for call in reader.tool_calls]
+        message: Json = {
+            "role": "assistant",
+            "content": reader.content or (None if calls else ""),
+            "refusal": None,
+        }
+        if thought := reader.thought:
+            message |= _change(Reasoning(thought))
+        if calls:
+            message["tool_calls"] = calls
+        return {"message": message, "logprobs": self._logprobs(reader)}
+
+    def _logprobs(self, tokens: Iterable[Token]) -> Json | None:
+        if self._options.num_logprobs is None:
+            return None
+        entries = (
+            self._entry(token_id, score.logprob)
+            | {"top_logprobs": [self._entry(*rival) for rival in score.top]}
+            for token_id, score, _ in tokens
+            if score
+        )
+        return {"content": entries, "refusal": None}
+
+    def _entry(self, token_id: int, logprob: float | None) -> Json:
+        return {
+            "token": self._name(token_id),
+            "logprob": logprob,
+            "bytes": list(self._vocabulary.spell(token_id)),
+        }
+
+
+def _change(piece: Piece) -> Json:
+    match piece:
+        case Content(text):
+            return {"content": text}
+        case Reasoning(text):
+            # Clients are divided between the two names.
+            return {"reasoning": text, "reasoning_content": text}
+        case CallStart(index, name):
+            return {"tool_calls": [{"index": index, **_call(name, "")}]}
+        case CallArguments(index, text):
+            return {"tool_calls": [{"index": index, "function": {"arguments": text}}]}
+
+
+def _call(name: str, arguments: str) -> Json:
+    function = {"name": name, "arguments": arguments}
+    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}

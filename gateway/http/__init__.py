@@ -1,0 +1,1 @@
+"""Connections, middleware and the writing of responses, whatever the API."""

@@ -1,0 +1,91 @@
+"""JSON responses, and a problem as OpenAI's clients expect it."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import msgspec
+from aiohttp import web
+
+from ...contract.errors import HTTP_STATUS, Problem, Refusal
+from ..requests.admission import Ticket
+from .documents import encode_in_pieces
+from .pacing import Pacer
+
+_STALL_TIMEOUT_S = 120.0
+_SLOWEST_BYTES_PER_S = 50_000
+_BUFFER_BYTES = 2**17
+_SLICE_S = 0.002
+_HEADERS_OF_STATUS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "5"},
+}
+
+
+def json_response(document: object, status: int = 200) -> web.Response:
+    body = document if isinstance(document, bytes) else msgspec.json.encode(document)
+    headers = _HEADERS_OF_STATUS.get(status)
+    return web.Response(body=body, status=status, headers=headers, content_type="application/json")
+
+
+def error_document(problem: Problem) -> dict[str, object]:
+    status = HTTP_STATUS[problem.code]
+    kind = (
+        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    )
+    return {"error": {"message": problem.message, "type": kind, "param": problem.param, "code": problem.code}}
+
+
+def error_response(problem: Problem) -> web.Response:
+    return json_response(error_document(problem), HTTP_STATUS[problem.code])
+
+
+async def deliver(request: web.Request, ticket: Ticket, body: bytes) -> web.Response:
+    """Left to aiohttp, a large body would be written with no bound, and unseen by a drain."""
+    response = json_response(body)
+    async with bounded_write(request, ticket, len(body)):
+        await response.prepare(request)
+        await response.write_eof()
+    response.body = None  # an idle connection keeps its last response
+    return response
+
+
+async def deliver_in_pieces(
+    request: web.Request, ticket: Ticket, document: object, pacer: Pacer
+) -> web.StreamResponse:
+    """A large document is encoded only as fast as the caller reads it, and so has no Content-Length."""
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    buffer, pause_at = bytearray(), time.monotonic() + _SLICE_S
+    for piece in encode_in_pieces(document):
+        buffer += piece
+        if len(buffer) >= _BUFFER_BYTES:
+            async with bounded_write(request, ticket, len(buffer)):
+                await response.prepare(request)
+                await response.write(buffer)
+            buffer = bytearray()
+        if time.monotonic() > pause_at:
+            await pacer.pause()
+            pause_at = time.monotonic() + _SLICE_S
+    if not response.prepared:
+        return await deliver(request, ticket, bytes(buffer))
+    async with bounded_write(request, ticket, len(buffer)):
+        await response.write_eof(bytes(buffer))
+    return response
+
+
+@asynccontextmanager
+async def bounded_write(request: web.Request, ticket: Ticket, num_bytes: int) -> AsyncIterator[None]:
+    """Raises ConnectionError if the caller has stopped reading, or if there is no room to wait for it."""
+    transport = request.transport
+    try:
+        # The transport copies what the socket does not take at once.
+        ticket.weigh("unsent", 2 * num_bytes + (transport.get_write_buffer_size() if transport else 0))
+        async with ticket.waiting_for_caller(_STALL_TIMEOUT_S + num_bytes / _SLOWEST_BYTES_PER_S):
+            yield
+    except (TimeoutError, Refusal) as error:
+        if isinstance(error, Refusal) and not request.writer.output_size:
+            raise  # it can still have a status of its own
+        if transport:
+            transport.abort()
+        raise ConnectionResetError from None

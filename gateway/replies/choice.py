@@ -1,0 +1,183 @@
+"""One choice of a reply: it reads its job's tokens from the journal, and so never notices a restart."""
+
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...contract.checks import Echo, ReplyOptions
+from ...contract.jobs import Score
+from ...contract.model import Vocabulary
+from ...contract.structure import ToolCall
+from ...supervisor.journal import Track
+from .parsing import CallArguments, CallStart, Content, Piece, Reasoning, ReplyParser
+from .text import Detokenizer, StopScanner
+
+_TOKENS_PER_DELTA = 16
+_LOGPROBS_PER_DELTA = 400  # they still make a short line
+
+
+class Token(NamedTuple):
+    id: int
+    score: Score | None
+    offset: int  # in characters
+
+
+@dataclass
+class Delta:
+    index: int
+    pieces: list[Piece] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+    is_echo: bool = False
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+
+    @property
+    def num_characters(self) -> int:
+        return sum(len(piece.name if isinstance(piece, CallStart) else piece.text) for piece in self.pieces)
+
+
+@dataclass
+class Choice:
+    """How far a choice has been read. It outlives its reader, for the log."""
+
+    index: int
+    num_tokens: int = 0  # up to a stop string; the engine may have run past it
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+
+
+class ChoiceReader:
+    """Keeps what it has read as UTF-8 and arrays, since an object for each token would be far larger."""
+
+    def __init__(
+        self,
+        choice: Choice,
+        track: Track,
+        options: ReplyOptions,
+        vocabulary: Vocabulary,
+        hidden_ids: frozenset[int],
+        written: Echo | None,
+    ) -> None:
+        self.choice = choice
+        self.track = track
+        self._options = options
+        self._end_ids = vocabulary.end_ids
+        self._written = written
+        self._detokenizer = Detokenizer(vocabulary, hidden_ids)
+        self._scanner = StopScanner(options.stop, keeps_stop=options.include_stop_str_in_output)
+        self._parser = ReplyParser(options.reply_format)
+        num_logprobs = 1 + (track.job.num_top_logprobs or 0)
+        self._tokens_per_delta = max(1, min(_TOKENS_PER_DELTA, _LOGPROBS_PER_DELTA // num_logprobs))
+        self._num_to_echo = len(track.job.prompt_ids) if options.echo else 0
+        self._offsets = array("I")  # of each token that has been read, the echoed ones first
+        self._echoed = bytearray()
+        self._content = bytearray()
+        self._thought = bytearray()
+        self._calls: list[tuple[str, bytearray]] = []
+
+    @property
+    def echoed(self) -> str:
+        return self._echoed.decode()
+
+    @property
+    def content(self) -> str:
+        return self._content.decode()
+
+    @property
+    def thought(self) -> str:
+        return self._thought.decode()
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [ToolCall(name, arguments.decode()) for name, arguments in self._calls]
+
+    def __iter__(self) -> Iterator[Token]:
+        """The tokens that have been read."""
+        return map(self._token, range(len(self._offsets)))
+
+    def read(self) -> Delta | None:
+        """The next part of the choice, or None if there is none yet."""
+        choice, job = self.choice, self.track.job
+        if choice.finish_reason or (
+            len(job.output_ids) == choice.num_tokens and not self.track.finish_reason
+        ):
+            return None
+        if len(self._offsets) < self._num_to_echo:
+            return self._echo()
+        delta, text = Delta(choice.index), ""
+        for token_id in job.output_ids[choice.num_tokens : choice.num_tokens + self._tokens_per_delta]:
+            delta.tokens.append(self._next_token(self._detokenizer.num_characters))
+            choice.num_tokens += 1
+            text += self._scanner.feed(
+                self._spell(token_id), may_stop=choice.num_tokens > job.sampling.min_tokens
+            )
+            if self._scanner.found:
+                break
+        if self._scanner.found or (self.track.finish_reason and choice.num_tokens == len(job.output_ids)):
+            self._finish(delta, text)
+        else:
+            self._add(delta, self._parser.feed(text))
+        return delta
+
+    def _next_token(self, offset: int) -> Token:
+        self._offsets.append(offset)
+        return self._token(len(self._offsets) - 1)
+
+    def _token(self, index: int) -> Token:
+        track, offset = self.track, self._offsets[index]
+        if index < self._num_to_echo:
+            score = track.prompt_scores[index - 1] if index and track.prompt_scores else None
+            return Token(track.job.prompt_ids[index], score, offset)
+        index -= self._num_to_echo
+        return Token(track.job.output_ids[index], track.scores[index] if track.scores else None, offset)
+
+    def _spell(self, token_id: int) -> str:
+        shows_stop = self._options.include_stop_str_in_output and self._options.expectation is None
+        if token_id in self.track.job.stop_token_ids and not shows_stop:
+            return ""
+        is_first = self._options.drops_first_space and not self._detokenizer.num_characters
+        text = self._detokenizer.feed(token_id)
+        return text.removeprefix(" ") if is_first else text
+
+    def _finish(self, delta: Delta, text: str) -> None:
+        if not self._scanner.found:
+            text += self._scanner.finish() + self._detokenizer.finish()
+        self._add(delta, self._parser.feed(text) + self._parser.finish())
+        reason = "stop" if self._scanner.found else self.track.finish_reason
+        delta.finish_reason = "tool_calls" if reason == "stop" and self._calls else reason
+        delta.stop_reason = self._scanner.found or self._stop_token_id()
+        self.choice.finish_reason, self.choice.stop_reason = delta.finish_reason, delta.stop_reason
+
+    def _stop_token_id(self) -> int | None:
+        """As in vLLM, the caller's own stop token is a reason and the model's end token is none."""
+        job = self.track.job
+        last = job.output_ids[-1] if job.output_ids else None
+        return last if last in job.stop_token_ids and last not in self._end_ids else None
+
+    def _add(self, delta: Delta, pieces: list[Piece]) -> None:
+        delta.pieces = pieces
+        for piece in pieces:
+            match piece:
+                case Content(text):
+                    self._content += text.encode()
+                case Reasoning(text):
+                    self._thought += text.encode()
+                case CallStart(_, name):
+                    self._calls.append((name, bytearray()))
+                case CallArguments(index, text):
+                    self._calls[index][1].extend(text.encode())
+
+    def _echo(self) -> Delta:
+        """A prompt that came as text is given back exactly as it was written."""
+        prompt_ids, written, start = self.track.job.prompt_ids, self._written, len(self._offsets)
+        delta, text = Delta(self.choice.index, is_echo=True), ""
+        for position in range(start, min(start + self._tokens_per_delta, len(prompt_ids))):
+            offset = written.offsets[position] if written else self._detokenizer.num_characters
+            delta.tokens.append(self._next_token(offset))
+            text += "" if written else self._detokenizer.feed(prompt_ids[position])
+        if written and start == 0:
+            text, self._detokenizer.num_characters = written.text, len(written.text)
+        self._echoed += text.encode()
+        delta.pieces = [Content(text)] if text else []
+        return delta

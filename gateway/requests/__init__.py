@@ -1,0 +1,1 @@
+"""From an HTTP request to checked jobs. Start with `intake.py`."""

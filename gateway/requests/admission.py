@@ -1,0 +1,161 @@
+"""The bound on requests in the server, by count and by bytes.
+
+A request has a ticket from its first byte in to its last byte out, and all that it holds is weighed on it.
+It has a slot only from the end of its upload until the engine is done, so slow callers take none.
+
+Two rules keep a few requests from shutting out the rest. The last of the memory is kept for small requests,
+and the very last for replies under way. And when memory is short, requests that keep the server waiting for
+their caller are evicted.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Literal
+
+from ...contract.bounds import MAX_GATEWAY_BYTES
+from ...contract.errors import Code, Refusal
+
+Part = Literal["handler", "body", "downloads", "answer", "images", "jobs", "reserve", "output", "unsent"]
+
+_HANDLER_BYTES = 2**15  # its task, headers and connection
+_SMALL_SHARE = 1 / 256
+_SHARE_FOR_LARGE = 7 / 8
+_SHARE_FOR_SMALL = 15 / 16
+_EVICTABLE_AFTER_S = 2.0
+
+
+class Admission:
+    def __init__(self, num_slots: int, max_bytes: int = MAX_GATEWAY_BYTES) -> None:
+        self.num_slots = num_slots
+        self.max_bytes = max_bytes
+        self.max_request_bytes = int(max_bytes * _SHARE_FOR_LARGE)
+        self.holders: set[Ticket] = set()  # of slots
+        self.num_bytes = 0
+        self.waiting_since: dict[Ticket, float] = {}  # for their callers, longest first
+        self.is_empty = asyncio.Event()  # no handler is at work, not even on a reply that has its tokens
+        self.is_empty.set()
+        self._num_handlers = 0
+
+    @contextmanager
+    def enter(self) -> Iterator["Ticket"]:
+        ticket = Ticket(self)
+        ticket.weigh("handler", _HANDLER_BYTES)
+        self._num_handlers += 1
+        self.is_empty.clear()
+        try:
+            yield ticket
+        finally:
+            ticket.close()
+            self._num_handlers -= 1
+            if not self._num_handlers:
+                self.is_empty.set()
+
+    def require_slot(self) -> None:
+        if len(self.holders) >= self.num_slots:
+            raise Refusal(
+                Code.OVERLOADED,
+                f"The server has {self.num_slots} requests running or waiting, which is its limit. "
+                "Try again shortly, or start it with a larger --max-queued-requests.",
+            )
+
+    def require_room(self, ticket: "Ticket", part: Part, num_more_bytes: int) -> None:
+        num_bytes = ticket.num_bytes + num_more_bytes
+        if num_bytes > self.max_request_bytes:
+            raise Refusal(
+                Code.REQUEST_TOO_LARGE,
+                f"The request would hold {num_bytes // 2**20} MiB of the server's memory, and the limit is "
+                f"{self.max_request_bytes // 2**20} MiB. "
+                "Send less, or ask for fewer choices, tokens or logprobs.",
+            )
+        small = self.max_bytes * _SMALL_SHARE
+        if part in ("output", "unsent") and ticket.parts[part] + num_more_bytes <= small:
+            limit = self.max_bytes
+        else:
+            limit = int(self.max_bytes * _SHARE_FOR_SMALL) if num_bytes <= small else self.max_request_bytes
+        shortfall = self.num_bytes + num_more_bytes - limit
+        if shortfall > 0 and not self._evict(shortfall, ticket):
+            raise Refusal(
+                Code.OVERLOADED,
+                f"Requests hold {self.num_bytes // 2**20} MiB of the server's memory, and this one's "
+                f"{num_bytes / 2**20:.1f} MiB would pass the limit of {limit // 2**20} MiB. "
+                "Try again shortly.",
+            )
+
+    def _evict(self, num_bytes: int, spared: "Ticket") -> bool:
+        """Nobody is evicted unless that frees enough."""
+        cutoff, evicted = time.monotonic() - _EVICTABLE_AFTER_S, []
+        for ticket, since in self.waiting_since.items():
+            if num_bytes <= 0 or since > cutoff:
+                break
+            if ticket is not spared:
+                evicted.append(ticket)
+                num_bytes -= ticket.num_bytes
+        if num_bytes > 0:
+            return False
+        for ticket in evicted:
+            ticket.evict()
+        return True
+
+
+class Ticket:
+    def __init__(self, admission: Admission) -> None:
+        self.num_bytes = 0
+        self.parts: Counter[Part] = Counter()
+        self._admission = admission
+        self._wait: asyncio.Timeout | None = None
+        self._is_evicted = False
+        self._is_closed = False
+
+    def take_slot(self) -> None:
+        self._admission.require_slot()
+        self._admission.holders.add(self)
+
+    def release_slot(self) -> None:
+        self._admission.holders.discard(self)
+
+    def weigh(self, part: Part, num_bytes: int) -> None:
+        """Say how much this part of the request holds from now on. Raises Refusal if it may not grow so."""
+        growth = num_bytes - self.parts[part]
+        if growth > 0:
+            self.refuse_if_evicted()
+        if self._is_closed:
+            return
+        if growth > 0:
+            self._admission.require_room(self, part, growth)
+        self.parts[part] = num_bytes
+        self.num_bytes += growth
+        self._admission.num_bytes += growth
+
+    @asynccontextmanager
+    async def waiting_for_caller(self, timeout_s: float) -> AsyncIterator[asyncio.Timeout]:
+        """Raises TimeoutError after `timeout_s`, or sooner if the request is evicted."""
+        async with asyncio.timeout(timeout_s) as self._wait:
+            self._admission.waiting_since[self] = time.monotonic()
+            try:
+                yield self._wait
+            finally:
+                self._wait = None
+                self._admission.waiting_since.pop(self, None)
+
+    def evict(self) -> None:
+        """Its handler ends in the loop's next pass."""
+        self._is_evicted = True
+        self.close()
+        if self._wait and not self._wait.expired():
+            self._wait.reschedule(0)
+
+    def refuse_if_evicted(self) -> None:
+        if self._is_evicted:
+            message = (
+                "The server needed its memory while this request's transfer was slow. Try again shortly."
+            )
+            raise Refusal(Code.OVERLOADED, message)
+
+    def close(self) -> None:
+        self.release_slot()
+        self._admission.waiting_since.pop(self, None)
+        self._admission.num_bytes -= self.num_bytes
+        self.num_bytes, self._is_closed = 0, True

@@ -1,0 +1,78 @@
+"""How much memory a checked request and its output take in the gateway. The estimates are generous."""
+
+import msgspec
+
+from ...contract.bounds import TOKEN_BYTES, score_bytes
+from ...contract.checks import Checked
+from ...contract.jobs import Job, Output
+from ...contract.sharing import JobSet
+from .admission import Ticket
+
+COPIES_TO_SEND = 2  # what goes to another process is also held as a frame until that process reads it
+
+_CHOICE_BYTES = 2**13  # its job, track, detokenizer and parser
+_OFFSET_BYTES = 5  # in an array, with its room to grow
+_BIAS_BYTES = 130  # an integer and a float in a dictionary
+_CHARACTER_BYTES = 8  # up to four bytes, in the parser and in the choice
+_TEXT_BYTES_PER_TOKEN = 4 * _CHARACTER_BYTES  # as a rule
+_RESERVED_TOKENS = 4096
+# Decoding a frame makes it up to 13 times larger where it holds token ids, whose number the guards bound.
+_DECODED_IDS_RATIO = 13
+_MAX_DECODED_IDS_BYTES = 2**28
+
+
+def weight_of_frame(num_bytes: int) -> int:
+    """While it is buffered, cut out and decoded."""
+    return 3 * num_bytes + min(_DECODED_IDS_RATIO * num_bytes, _MAX_DECODED_IDS_BYTES)
+
+
+def weight_of_images(checked: Checked) -> int:
+    return COPIES_TO_SEND * sum(unit.num_bytes for unit in checked.units.values())
+
+
+def weight_of_jobs(checked: Checked) -> int:
+    """What the choices share counts once."""
+    shared, options = JobSet.pack(checked.jobs), checked.options
+    num_ids = sum(len(prompt_ids) for prompt_ids, _ in shared.prompts)
+    num_bytes = _CHOICE_BYTES * len(checked.jobs)
+    for sampling, stop_token_ids, grammar, _ in shared.options:
+        num_ids += len(stop_token_ids) + len(sampling.allowed_token_ids or ())
+        num_ids += sum(1 + len(word) for word in sampling.bad_words)
+        num_bytes += _BIAS_BYTES * len(sampling.logit_bias)
+        num_bytes += COPIES_TO_SEND * len(grammar.source) if grammar else 0
+    if options.echo:
+        num_bytes += _OFFSET_BYTES * sum(len(job.prompt_ids) for job in checked.jobs)
+    for echo in filter(None, options.echoes):
+        num_ids += len(echo.offsets)
+        num_bytes += _CHARACTER_BYTES * len(echo.text)
+    texts = (options.stop, options.expectation, options.reply_format, checked.unknown_fields)
+    return num_bytes + TOKEN_BYTES * num_ids + _CHARACTER_BYTES * len(msgspec.msgpack.encode(texts))
+
+
+class OutputMeter:
+    """Counts a reply as it grows.
+
+    Only its first tokens are reserved. Most chats set no max_tokens, and reserving the rest of a long context
+    for each would refuse an ordinary load.
+    """
+
+    def __init__(self, ticket: Ticket, jobs: list[Job]) -> None:
+        self._ticket = ticket
+        self._score_bytes = score_bytes(jobs[0].num_top_logprobs)
+        num_tokens = sum(min(job.max_tokens, _RESERVED_TOKENS) for job in jobs)
+        num_scores = num_tokens + sum(len(job.prompt_ids) for job in jobs if job.next_to_score)
+        self._reserved = (TOKEN_BYTES + _TEXT_BYTES_PER_TOKEN) * num_tokens + self._score_bytes * num_scores
+        self._used = 0
+        ticket.weigh("reserve", self._reserved)
+
+    def add_output(self, output: Output) -> None:
+        num_scores = len(output.scores) + len(output.prompt_scores)
+        self._add(TOKEN_BYTES * len(output.token_ids) + self._score_bytes * num_scores)
+
+    def add_text(self, num_characters: int) -> None:
+        self._add(_CHARACTER_BYTES * num_characters)
+
+    def _add(self, num_bytes: int) -> None:
+        self._used += num_bytes
+        if self._used > self._reserved:
+            self._ticket.weigh("output", self._used - self._reserved)

@@ -1,0 +1,1 @@
+"""The bodies that each API accepts, and how they are parsed."""

@@ -1,0 +1,1 @@
+"""From attached images to units of work for the vision tower. Start with `attachments.py`."""

@@ -1,0 +1,76 @@
+"""A request's images: decoded, tiled and counted before the engine hears of them."""
+
+import hashlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+
+from ...contract.checks import Attempting
+from ...contract.errors import Code, Refusal
+from ...contract.images import ImageLayout, ImagePlanner, ImageSpan, ImageUnit
+from ..apis.openai import Part
+from .decoding import decode_base64, open_picture
+from .embeds import read_embeds
+
+Announce = Callable[[Attempting], None]
+
+_IMAGE_TIMEOUT_S = 60
+_COSTLY_PIXELS = 2**24
+
+
+class Attachment(NamedTuple):
+    param: str
+    part: Part
+
+    @property
+    def remote_url(self) -> str | None:
+        url = self.part.image_url.url.strip() if self.part.image_url else ""
+        return url if url[:8].lower().startswith(("http://", "https://")) else None
+
+
+class MissingImages(Exception):
+    def __init__(self, params_by_url: dict[str, str]) -> None:
+        self.params_by_url = params_by_url
+
+
+def lay_out(
+    attachment: Attachment, planner: ImagePlanner, fetched: dict[str, bytes], announce: Announce
+) -> ImageLayout:
+    param, part = attachment
+    attempt = Attempting("decoding the image", Code.INVALID_IMAGE, param, _IMAGE_TIMEOUT_S)
+
+    def announce_if_large(num_pixels: int) -> None:
+        if num_pixels > _COSTLY_PIXELS:
+            announce(msgspec.structs.replace(attempt, is_costly=True))
+
+    announce(attempt)
+    try:
+        if part.image_url is None:
+            assert part.image_embeds is not None
+            return planner.lay_out_features(*read_embeds(part.image_embeds, param))
+        url = attachment.remote_url
+        data = fetched[url] if url else decode_base64(part.image_url.url, param)
+        picture = open_picture(data, param, announce_if_large)
+        return planner.lay_out(picture, cheapest=part.image_url.detail == "low")
+    except ValueError as error:
+        raise Refusal(Code.INVALID_IMAGE, f"{param} does not suit this model: {error}", param) from error
+
+
+def place(
+    layouts: list[ImageLayout], token_ids: list[int], image_token_id: int
+) -> tuple[tuple[ImageSpan, ...], dict[str, ImageUnit]]:
+    """Find each unit's placeholders. No caller's text can spell one, so they are all the template's."""
+    positions = [position for position, token_id in enumerate(token_ids) if token_id == image_token_id]
+    assert len(positions) == sum(sum(layout.lengths) for layout in layouts)
+    spans: list[ImageSpan] = []
+    units: dict[str, ImageUnit] = {}
+    taken = 0
+    for layout in layouts:
+        for unit, length in zip(layout.units, layout.lengths, strict=True):
+            key = hashlib.sha256(msgspec.msgpack.encode(unit)).hexdigest()
+            assert positions[taken + length - 1] == positions[taken] + length - 1
+            spans.append(ImageSpan(key, positions[taken], length, unit.geometry))
+            units[key] = unit
+            taken += length
+    return tuple(spans), units

@@ -1,0 +1,146 @@
+"""The gateway's end of one placement: its relay process, and the judgement that its node is lost."""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from typing import TypeVar
+
+import structlog
+
+from ....contract.faults import Fault, FaultKind
+from ....contract.frames import AsyncChannel
+from ....contract.settings import Settings
+from ...processes.child import Child
+from ...processes.launcher import LauncherError
+from ...processes.secrets import child_environment
+from ..base import Death, Event
+from .messages import Failed, FromRelay, Logged, Node, Reply, Reserve, Reserved, ToActor
+
+# By name, because it imports ray, which this process must not.
+_RELAY_MODULE = "selfright.supervisor.hosts.ray.relay"
+_TICK_S = 0.25
+_SHORTEST_SILENCE_S = 3.0
+_START_SILENCE_S = 120.0  # for joining the cluster, and for Ray to start the actor's process
+_EXIT_TIMEOUT_S = 10.0
+
+_Expected = TypeVar("_Expected", bound=Reply)
+
+log = structlog.get_logger()
+
+
+class Link:
+    node: Node | None = None  # once one is reserved
+    loss: str | None = None  # why it is of no further use
+
+    def __init__(self, relay: Child, hang_timeout_s: float) -> None:
+        self._relay = relay
+        self._inbox: asyncio.Queue[Reply | Event] = asyncio.Queue(64)
+        self._longest_silence_s = max(_SHORTEST_SILENCE_S, hang_timeout_s)
+        self._patience_s = _START_SILENCE_S
+        self._silence_s = 0.0
+        self._is_awaited = True  # false while the relay waits for the gateway, and so has nothing to say
+        self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._watch())]
+
+    @classmethod
+    async def open(cls, settings: Settings) -> "Link":
+        ours, theirs = socket.socketpair()
+        their_lifeline, our_lifeline = os.pipe()
+        output, their_output = os.pipe()
+        channel = await AsyncChannel.open(ours, list[FromRelay])
+        fds = [theirs.detach(), their_lifeline]
+        popen = _start_relay(fds, their_output, child_environment(settings))
+        for fd in (*fds, their_output):
+            os.close(fd)
+
+        async def poll() -> int | None:
+            return popen.poll()
+
+        return cls(Child("relay", popen.pid, channel, our_lifeline, output, poll), settings.hang_timeout)
+
+    def send(self, message: Reserve | ToActor) -> None:
+        self._is_awaited = True
+        self._relay.channel.send(message)
+
+    async def next_event(self) -> Event:
+        """The running engine's. The loss of the node is that engine's death."""
+        event = await self._next()
+        assert isinstance(event, Event), event
+        return event
+
+    async def expect(self, kind: type[_Expected]) -> _Expected:
+        """Passes over a dying engine's last events. Raises LauncherError if the placement is lost first."""
+        while not isinstance(message := await self._next(), kind):
+            if self.loss is not None:
+                raise LauncherError(self.loss)
+        return message
+
+    def abandon(self, why: str) -> None:
+        """Ray then ends the actor and frees its resources, and the actor's end is its engine's."""
+        if self.loss is not None:
+            return
+        self.loss = (f"Ray node {self.node.name}: {why}" if self.node else why).removesuffix(".")
+        for task in self._tasks:
+            task.cancel()
+        self._relay.echoes_output = False
+        self._relay.kill()
+        self._relay.channel.close()
+        if self._inbox.empty():
+            self._inbox.put_nowait(self._death())
+
+    async def close(self) -> None:
+        self.abandon("the server is stopping")
+        await self._relay.wait(_EXIT_TIMEOUT_S)
+
+    async def _next(self) -> Reply | Event:
+        return self._death() if self.loss is not None and self._inbox.empty() else await self._inbox.get()
+
+    def _death(self) -> Death:
+        assert self.loss is not None
+        return Death(Fault(FaultKind.NODE_LOST, self.loss), list(self._relay.output))
+
+    async def _listen(self) -> None:
+        try:
+            while True:
+                batch = await self._relay.channel.receive()
+                self._silence_s = 0.0
+                if self.node:  # so this came from the actor, which from now on never keeps quiet
+                    self._patience_s = self._longest_silence_s
+                for message in batch:
+                    await self._hear(message)
+        except EOFError:
+            self.abandon("the relay to Ray ended; check that this machine is still in the cluster")
+
+    async def _hear(self, message: FromRelay) -> None:
+        match message:
+            case Failed(why):
+                self.abandon(why)
+            case Logged(is_routine, event, fields):
+                (log.info if is_routine else log.warning)(event, **fields, node=self.node and self.node.name)
+            case _ if self.loss is None:
+                if isinstance(message, Reserved):
+                    self.node = message.node
+                self._is_awaited = self.node is not None
+                await self._inbox.put(message)
+
+    async def _watch(self) -> None:
+        # It counts ticks, since time in which this process was held up says nothing about the node.
+        while self._silence_s <= self._patience_s:
+            await asyncio.sleep(_TICK_S)
+            self._silence_s += _TICK_S * self._is_awaited
+        silent = "it was silent" if self.node else "Ray did not answer"
+        self.abandon(f"{silent} for {self._patience_s:g} s; check it with `ray status`")
+
+
+def _start_relay(fds: list[int], output_fd: int, environment: dict[str, str]) -> "subprocess.Popen[bytes]":
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", _RELAY_MODULE, *map(str, fds)],
+        pass_fds=fds,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=output_fd,
+        stderr=output_fd,
+        start_new_session=True,
+        cwd="/",  # Ray puts its driver's working directory on every worker's sys.path
+    )

@@ -1,0 +1,90 @@
+"""What the gateway says to a replica on Ray, and hears from it.
+
+    gateway ─socket─▶ relay (a Ray driver) ─Ray calls─▶ actor ─▶ launcher ─fork─▶ engine
+
+The relay answers `Reserve` itself. After that it only carries bytes between the gateway and the actor.
+"""
+
+from typing import Any
+
+import msgspec
+
+from ....contract.files import ServedFile
+from ....contract.messages import Arm, Baseline, Cancel, Submit
+from ....contract.settings import Settings
+from ..base import Event
+
+Resources = dict[str, float]  # by Ray's names: CPU and GPU
+
+
+class Node(msgspec.Struct, frozen=True):
+    id: str
+    address: str
+    resources: Resources  # all that it has, whether free or not
+
+    @property
+    def name(self) -> str:
+        return f"{self.address} ({self.id[:8]})"
+
+
+class Connected(msgspec.Struct, frozen=True, tag=True):
+    nodes: list[Node]
+
+
+class Reserve(msgspec.Struct, frozen=True, tag=True):
+    bundle: Resources
+    exclusions: list[list[str]]  # node ids to stay off, tried in turn before any node will do
+    timeout_s: float
+
+
+class Reserved(msgspec.Struct, frozen=True, tag=True):
+    node: Node
+
+
+class Prime(msgspec.Struct, frozen=True, tag=True):
+    """Start the node's launcher, which loads the model."""
+
+    settings: Settings
+    threads_per_rank: int
+    version: str
+    draft_revision: str | None
+
+
+class Primed(msgspec.Struct, frozen=True, tag=True):
+    files: tuple[ServedFile, ...]
+
+
+class Launch(msgspec.Struct, frozen=True, tag=True):
+    baseline: Baseline | None
+
+
+class Launched(msgspec.Struct, frozen=True, tag=True):
+    pids: list[int]
+
+
+class Stop(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Stopped(msgspec.Struct, frozen=True, tag=True):
+    """No event of that engine follows."""
+
+    is_gone: bool
+
+
+class Failed(msgspec.Struct, frozen=True, tag=True):
+    """The placement is of no further use."""
+
+    message: str
+
+
+class Logged(msgspec.Struct, frozen=True, tag=True):
+    is_routine: bool
+    event: str
+    fields: dict[str, Any]
+
+
+ToActor = Prime | Launch | Stop | Submit | Cancel | Arm
+Reply = Connected | Reserved | Primed | Launched | Stopped
+# These travel in lists. An empty list is the actor's sign of life.
+FromRelay = Reply | Failed | Logged | Event

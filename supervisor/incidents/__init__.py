@@ -1,0 +1,1 @@
+"""What faults leave behind: log records, files and quarantines. Also the faults that are injected."""

@@ -1,0 +1,1 @@
+"""The supervisor's decisions, with no I/O. Start with `policy.py`."""
