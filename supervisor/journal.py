@@ -19,10 +19,10 @@ _AFFINITY_TOKENS = 64
 
 
 @dataclass(eq=False)
-class Track:
+class JobState:
     """One job. The job's own `output_ids` and `next_to_score` are kept up to date."""
 
-    flight: "Flight"
+    flight: "RequestState"
     job: Job
     scores: PackedScores = field(default_factory=PackedScores)
     prompt_scores: PackedScores = field(default_factory=PackedScores)
@@ -56,7 +56,7 @@ class Track:
         return Gain.PREFILL if num_further else None
 
 
-class Flight:
+class RequestState:
     """One request. Its reader goes at its own pace; what waits for it is bounded by `max_tokens`."""
 
     def __init__(
@@ -73,7 +73,7 @@ class Flight:
         self.units = checked.units
         self.encoded_keys: set[str] = set()
         self.position = 0  # tokens computed and image units encoded, each counted once
-        self.tracks = [Track(self, job) for job in checked.jobs]
+        self.jobs = [JobState(self, job) for job in checked.jobs]
         self.on_end = on_end
         self.on_output = on_output  # raises Refusal if the gateway has no room for it
         self.replica: int | None = None
@@ -87,13 +87,13 @@ class Flight:
         return self.timeline.scheduled_at is not None
 
     @property
-    def live_tracks(self) -> list[Track]:
-        return [track for track in self.tracks if track.finish_reason is None]
+    def live_jobs(self) -> list[JobState]:
+        return [track for track in self.jobs if track.finish_reason is None]
 
     @property
     def affinity(self) -> int | None:
         """Equal for requests that begin alike enough to share cached pages."""
-        job = self.tracks[0].job
+        job = self.jobs[0].job
         if job.image_spans:
             return hash((job.cache_salt, job.image_spans[0].key))
         is_long = len(job.prompt_ids) > _AFFINITY_TOKENS
@@ -102,8 +102,8 @@ class Flight:
 
 class Journal:
     def __init__(self) -> None:
-        self.flights: dict[int, Flight] = {}
-        self.tracks: dict[int, Track] = {}  # those that an engine has, by job id
+        self.flights: dict[int, RequestState] = {}
+        self.jobs: dict[int, JobState] = {}  # those that an engine has, by job id
         self._numbers = itertools.count()
 
     def open(
@@ -112,32 +112,32 @@ class Journal:
         checked: Checked,
         on_end: Callable[[], None],
         on_output: Callable[[Output], None],
-    ) -> Flight:
-        flight = Flight(next(self._numbers), request_id, checked, on_end, on_output)
+    ) -> RequestState:
+        flight = RequestState(next(self._numbers), request_id, checked, on_end, on_output)
         self.flights[flight.number] = flight
         return flight
 
-    def check_out(self, flight: Flight, replica: int) -> dict[int, Job]:
+    def check_out(self, flight: RequestState, replica: int) -> dict[int, Job]:
         """The unfinished jobs as they stand now, under new ids."""
         flight.replica = flight.timeline.replica = replica
         jobs = {}
-        for track in flight.live_tracks:
+        for track in flight.live_jobs:
             track.job_id, track.has_token_on_engine = next(self._numbers), False
-            self.tracks[track.job_id] = track
+            self.jobs[track.job_id] = track
             jobs[track.job_id] = msgspec.structs.replace(track.job, output_ids=list(track.job.output_ids))
         return jobs
 
-    def recall(self, tracks: list[Track]) -> list[int]:
+    def recall(self, tracks: list[JobState]) -> list[int]:
         """Stop listening to the engine about these. Returns the ids under which it knows them."""
         job_ids = [track.job_id for track in tracks if track.job_id is not None]
         for job_id in job_ids:
-            self.tracks.pop(job_id).job_id = None
+            self.jobs.pop(job_id).job_id = None
         return job_ids
 
-    def flights_of(self, job_ids: list[int] | tuple[int, ...]) -> list[Flight]:
-        return list({self.tracks[job_id].flight: None for job_id in job_ids if job_id in self.tracks})
+    def flights_of(self, job_ids: list[int] | tuple[int, ...]) -> list[RequestState]:
+        return list({self.jobs[job_id].flight: None for job_id in job_ids if job_id in self.jobs})
 
-    def close(self, flight: Flight, problem: Problem | None) -> None:
+    def close(self, flight: RequestState, problem: Problem | None) -> None:
         del self.flights[flight.number]
         flight.problem = problem
         flight.timeline.end_pause(time.monotonic())

@@ -18,7 +18,7 @@ from .hosts.base import Death, Engine, Host
 from .incidents.injections import Injections
 from .incidents.log import Incident, IncidentLog
 from .incidents.quarantine import Quarantine
-from .journal import Flight, Journal, Track
+from .journal import JobState, Journal, RequestState
 from .policy.blame import MAX_REPLAYS_WITHOUT_PROGRESS, Verdict
 from .policy.evidence import Gain
 from .policy.lifecycle import RESTART_BUDGET, State
@@ -40,8 +40,10 @@ class Seat:
     load: Load = field(default_factory=Load)
     num_starts: int = 0
     task: "asyncio.Task[None] | None" = None
-    step: list[Flight] = field(default_factory=list)
-    recalled: dict[int, Flight] = field(default_factory=dict)  # by job id, while the engine may still run it
+    step: list[RequestState] = field(default_factory=list)
+    recalled: dict[int, RequestState] = field(
+        default_factory=dict
+    )  # by job id, while the engine may still run it
 
     @property
     def num_restarts(self) -> int:
@@ -67,7 +69,7 @@ class Supervisor:
         self.injections = Injections()
         self.totals = Totals()
         self.baseline: Baseline | None = None
-        self.on_incident: Callable[[Incident, Fault, list[Flight]], None] = lambda *_: None
+        self.on_incident: Callable[[Incident, Fault, list[RequestState]], None] = lambda *_: None
         self.on_pause: Callable[[float], None] = lambda seconds: None
         self.recovering_s = 0.0  # in all, the time in which faults have held requests up
         self.start_s = 0.0  # how long the last engine took to start
@@ -110,29 +112,29 @@ class Supervisor:
         checked: Checked,
         on_end: Callable[[], None] = lambda: None,
         on_output: Callable[[Output], None] = lambda output: None,
-    ) -> Flight:
+    ) -> RequestState:
         if not self._is_running:
             raise Refusal(Code.ENGINE_UNAVAILABLE, "The server is stopping. Try another, or try again later.")
         if conviction := self.quarantine.find(checked.fingerprint):
             raise Refusal.of(conviction.problem)
         flight = self.journal.open(request_id, checked, on_end, on_output)
         self.policy.arrived(
-            flight.number, flight.fingerprint, time.monotonic(), len(flight.tracks), flight.affinity
+            flight.number, flight.fingerprint, time.monotonic(), len(flight.jobs), flight.affinity
         )
         self._act()
         return flight
 
-    def stop_track(self, track: Track) -> None:
+    def stop_job(self, track: JobState) -> None:
         """The reader has all that it wants of this job."""
         if track.finish_reason is None:
             track.finish_reason = "stop"
             self._recall(track.flight, [track])
-            if not track.flight.live_tracks:
+            if not track.flight.live_jobs:
                 self.end(track.flight)
 
-    def end(self, flight: Flight, problem: Problem | None = None) -> None:
+    def end(self, flight: RequestState, problem: Problem | None = None) -> None:
         if flight.number in self.journal.flights:
-            self.policy.left(flight.number, time.monotonic(), is_finished=not flight.live_tracks)
+            self.policy.left(flight.number, time.monotonic(), is_finished=not flight.live_jobs)
             self._close(flight, problem)
 
     def fail_all(self, message: str) -> None:
@@ -191,7 +193,7 @@ class Supervisor:
                 self._dispatch(self.journal.flights[request], replica)
             case Withdraw(request, _):
                 flight = self.journal.flights[request]
-                self._recall(flight, flight.tracks)
+                self._recall(flight, flight.jobs)
                 flight.replica = None
                 flight.timeline.pause()
             case StartEngine(replica):
@@ -298,7 +300,7 @@ class Supervisor:
     def _record(self, seat: Seat, report: Report, now: float) -> None:
         gains = dict.fromkeys(self._keep_features(seat, report), Gain.PREFILL)
         for output in report.outputs:
-            if not (track := self.journal.tracks.get(output.job_id)):
+            if not (track := self.journal.jobs.get(output.job_id)):
                 continue
             try:
                 track.flight.on_output(output)
@@ -316,10 +318,10 @@ class Supervisor:
                 self.journal.recall([track])
         for flight, gain in gains.items():
             self._note_progress(flight, gain, now)
-            if not flight.live_tracks:
+            if not flight.live_jobs:
                 self.end(flight)
 
-    def _keep_features(self, seat: Seat, report: Report) -> Iterator[Flight]:
+    def _keep_features(self, seat: Seat, report: Report) -> Iterator[RequestState]:
         """Yields the requests that these bring further."""
         for key, features in report.features.items():
             self.features.add(key, features)
@@ -329,7 +331,7 @@ class Supervisor:
                     flight.position += 1
                     yield flight
 
-    def _note_progress(self, flight: Flight, gain: Gain, now: float) -> None:
+    def _note_progress(self, flight: RequestState, gain: Gain, now: float) -> None:
         self.policy.progressed(flight.number, flight.position, gain, now)
         flight.news.set()
         pause_s = flight.timeline.end_pause(now)
@@ -374,33 +376,38 @@ class Supervisor:
         self._occupy(replica, self._bury(replica))
 
     def _open_incident(
-        self, replica: int, fault: Fault, affected: list[Flight], suspects: list[Flight], death: Death | None
+        self,
+        replica: int,
+        fault: Fault,
+        affected: list[RequestState],
+        suspects: list[RequestState],
+        death: Death | None,
     ) -> None:
         request_ids = [flight.request_id for flight in affected]
         last_output = death.last_output if death else []
         incident = self.incidents.open(replica, fault, request_ids, last_output, restarted=death is not None)
         self.on_incident(incident, fault, suspects)
 
-    def _vacate(self, replica: int) -> list[Flight]:
+    def _vacate(self, replica: int) -> list[RequestState]:
         seat = self.seats[replica]
         if seat.ready:
             self._last_ready_at = time.monotonic()
         seat.ready, seat.load, seat.step = None, Load(), []
         flights = [flight for flight in self.journal.flights.values() if flight.replica == replica]
         for flight in flights:
-            self.journal.recall(flight.tracks)
+            self.journal.recall(flight.jobs)
             flight.replica = None
             flight.timeline.pause()
         return flights
 
-    def _dispatch(self, flight: Flight, replica: int) -> None:
+    def _dispatch(self, flight: RequestState, replica: int) -> None:
         self.totals.resumed += flight.was_interrupted
         flight.timeline.num_resumptions += flight.was_interrupted
         flight.was_interrupted = False
         jobs, units = self.journal.check_out(flight, replica), self.features.complete(flight.units)
         self._tell(Submit(jobs, units, flight.fingerprint, flight.request_id), replica)
 
-    def _recall(self, flight: Flight, tracks: list[Track]) -> None:
+    def _recall(self, flight: RequestState, tracks: list[JobState]) -> None:
         if job_ids := self.journal.recall(tracks):
             assert flight.replica is not None
             self.seats[flight.replica].recalled |= dict.fromkeys(job_ids, flight)
@@ -420,14 +427,14 @@ class Supervisor:
         if request in self.journal.flights:
             self._close(flight, problem)
 
-    def _convict(self, flight: Flight, kind: FaultKind, cause: str) -> Problem:
+    def _convict(self, flight: RequestState, kind: FaultKind, cause: str) -> Problem:
         if conviction := self.quarantine.find(flight.fingerprint):
             return conviction.problem  # a copy's
         self.totals.quarantined += 1
         log.error("request quarantined", request_id=flight.request_id, kind=kind.value, cause=cause)
         return self.quarantine.add(flight.fingerprint, flight.request_id, kind, cause).problem
 
-    def _close(self, flight: Flight, problem: Problem | None) -> None:
-        self._recall(flight, flight.tracks)
+    def _close(self, flight: RequestState, problem: Problem | None) -> None:
+        self._recall(flight, flight.jobs)
         self._drop_injection(flight.request_id)
         self.journal.close(flight, problem)

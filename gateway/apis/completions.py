@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from ...contract.jobs import Score
-from ...supervisor.journal import Track
+from ...supervisor.journal import JobState
 from ..replies.choice import ChoiceReader, Delta, Token
 from ..replies.parsing import Content
 from .base import Json, Wire
@@ -24,7 +24,7 @@ class CompletionWire(Wire):
             choice["prompt_logprobs"] = self._prompt_logprobs(reader.track, count)
         return choice
 
-    def _prompt_logprobs(self, track: Track, count: int) -> Iterator[Json | None]:
+    def _prompt_logprobs(self, track: JobState, count: int) -> Iterator[Json | None]:
         yield None
         for token_id, score in zip(track.job.prompt_ids[1:], track.prompt_scores, strict=True):
             yield self._ranked(token_id, score, count)

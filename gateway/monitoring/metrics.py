@@ -86,7 +86,7 @@ class Metrics:
         Counted from the journal, since an engine in a long step has not yet seen what arrived meanwhile.
         """
         flights = self._supervisor.journal.flights.values()
-        num_live = sum(len(flight.live_tracks) for flight in flights)
+        num_live = sum(len(flight.live_jobs) for flight in flights)
         num_unchecked = max(0, len(self._admission.holders) - len(flights))
         return num_unchecked + max(0, num_live - self.num_running)
 

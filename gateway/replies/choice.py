@@ -9,7 +9,7 @@ from ...contract.checks import Echo, ReplyOptions
 from ...contract.jobs import Score
 from ...contract.model import Vocabulary
 from ...contract.structure import ToolCall
-from ...supervisor.journal import Track
+from ...supervisor.journal import JobState
 from .parsing import CallArguments, CallStart, Content, Piece, Reasoning, ReplyParser
 from .text import Detokenizer, StopScanner
 
@@ -53,7 +53,7 @@ class ChoiceReader:
     def __init__(
         self,
         choice: Choice,
-        track: Track,
+        track: JobState,
         options: ReplyOptions,
         vocabulary: Vocabulary,
         hidden_ids: frozenset[int],

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Iterator
 from ...contract.checks import ReplyOptions, Verify
 from ...contract.errors import Refusal
 from ...contract.model import Vocabulary
-from ...supervisor.journal import Flight
+from ...supervisor.journal import RequestState
 from ..requests.queueing import QueueClock
 from ..requests.sizes import OutputMeter
 from ..service import Service
@@ -23,13 +23,18 @@ _WORK_TO_PACE = 128
 
 class Reply:
     def __init__(
-        self, service: Service, flight: Flight, options: ReplyOptions, meter: OutputMeter, arrived_at: float
+        self,
+        service: Service,
+        flight: RequestState,
+        options: ReplyOptions,
+        meter: OutputMeter,
+        arrived_at: float,
     ) -> None:
         self.flight = flight
         self.options = options
         self.arrived_at = arrived_at
-        self.choices = [Choice(index) for index in range(len(flight.tracks))]
-        self._prompts = [track for track in flight.tracks if track.job.choice_index == 0]
+        self.choices = [Choice(index) for index in range(len(flight.jobs))]
+        self._prompts = [track for track in flight.jobs if track.job.choice_index == 0]
         self.readers = self._make_readers(service.card.vocabulary)
         self.num_prompt_tokens = sum(len(track.job.prompt_ids) for track in self._prompts)
         self.num_cached_tokens = 0
@@ -46,13 +51,13 @@ class Reply:
         echoes = options.echoes or (None,) * len(self._prompts)
         return [
             ChoiceReader(choice, track, options, vocabulary, hidden_ids, echoes[choice.index // n])
-            for choice, track in zip(self.choices, self.flight.tracks, strict=True)
+            for choice, track in zip(self.choices, self.flight.jobs, strict=True)
         ]
 
     def close(self) -> None:
         """Frees all but the counts. An idle connection keeps its last request, and with it this object."""
         self._count_cached_tokens()
-        self.readers, self._prompts, self.flight.tracks = [], [], []
+        self.readers, self._prompts, self.flight.jobs = [], [], []
         self.options = ReplyOptions(stream=self.options.stream, user=self.options.user)
 
     async def deltas(self, clock: QueueClock) -> AsyncGenerator[list[Delta], None]:
@@ -108,7 +113,7 @@ class Reply:
             self._measure(delta)
         if not delta.finish_reason:
             return
-        self._service.supervisor.stop_track(reader.track)
+        self._service.supervisor.stop_job(reader.track)
         if self.options.expectation and delta.finish_reason != "length":
             async with self._service.queueing("the check of its reply"):
                 await self._service.guards.ask(

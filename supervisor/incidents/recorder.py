@@ -11,7 +11,7 @@ from ...contract.checks import Checked
 from ...contract.faults import Fault
 from .. import incident_files
 from ..incident_files import IncidentFile
-from ..journal import Flight
+from ..journal import RequestState
 from ..processes.launcher import Launcher
 from .injections import Injections
 from .log import Incident
@@ -30,11 +30,11 @@ class Recorder:
         self._pending: set[asyncio.Task[None]] = set()
         incident_files.prepare_folder(self._folder)
 
-    def record(self, incident: Incident, fault: Fault, suspects: list[Flight]) -> None:
+    def record(self, incident: Incident, fault: Fault, suspects: list[RequestState]) -> None:
         if len(self._pending) >= _MAX_PENDING:
             log.warning("incident file not written", incident=incident.id, cause="the disk is too slow")
             return
-        seeds = {track.job.seed for flight in suspects for track in flight.tracks}
+        seeds = {track.job.seed for flight in suspects for track in flight.jobs}
         content = IncidentFile(
             settings=incident_files.replayed_settings(self._launcher.settings),
             fault=fault,
@@ -57,9 +57,9 @@ class Recorder:
             incident.file = str(path)
 
 
-def _snapshot(flight: Flight) -> Checked:
+def _snapshot(flight: RequestState) -> Checked:
     jobs = [
         msgspec.structs.replace(track.job, output_ids=list(track.job.output_ids))
-        for track in flight.live_tracks
+        for track in flight.live_jobs
     ]
     return Checked(jobs, flight.units, flight.fingerprint)
