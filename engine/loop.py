@@ -35,7 +35,7 @@ class _Unfit(Exception):
         self.fault = fault
 
 
-class Engine:
+class EngineLoop:
     def __init__(
         self, channel: Channel, intake: Intake, scheduler: Scheduler, runner: Runner, canary: Canary
     ) -> None:

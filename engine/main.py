@@ -9,30 +9,22 @@ from tokenizers import Tokenizer
 from ..contract.errors import StartupError
 from ..contract.faults import Fault, FaultKind
 from ..contract.frames import Channel
-from ..contract.messages import Baseline, CannotStart, Fired, Ready, Start, ToEngine
+from ..contract.messages import Baseline, CannotStart, Ready, Start, ToEngine
 from ..contract.model import Capacity, Vocabulary
-from ..contract.settings import NGRAM
-from .checks.canary import Canary, CanaryError
-from .checks.injection import Injector
+from .assembly import assemble
+from .checks.canary import CanaryError
 from .checks.parity import ParityError, check_parity
 from .device.probe import claim, diagnose
 from .device.ranks import RankError, Ranks
 from .kernels.attention.base import PagedCache
 from .kernels.fallback import Trials
 from .kernels.fast_paths import capture_graphs, choose_backend
-from .loop import Engine
-from .models.decoder import FIRST_JOB_PAGE
 from .models.model import LanguageModel, map_checkpoint
 from .models.weights import Weights
 from .planning.blueprint import Blueprint
 from .planning.sizing import MIN_PAGES, capacity_within, cpu_cache_bytes, empty_capacity
 from .profiling import cuda_cache_bytes
-from .runner import Runner
 from .sampling.grammar import GrammarRuntime
-from .scheduling.budget import Budget
-from .scheduling.intake import Intake
-from .scheduling.scheduler import Rules, Scheduler
-from .speculation import DraftProposer, NgramProposer, Proposer
 
 
 class EngineTemplate:
@@ -137,46 +129,13 @@ class EngineTemplate:
         backend: str,
         has_graphs: bool,
     ) -> None:
-        assert weights.model is not None
-        blueprint, settings, limits = self._blueprint, self._blueprint.settings, self._blueprint.limits
-        runner = Runner(
-            weights.model,
-            self._vocabulary.num_sampleable,
-            weights.tower,
-            blueprint.cross_slots_per_image,
-            self._proposer(weights.draft),
+        blueprint = self._blueprint
+        loop, canary_logprobs = assemble(
+            channel, blueprint, weights, capacity, self._vocabulary, self._grammars, start.baseline
         )
-        if settings.enable_fault_injection:
-            runner.hook = Injector(lambda injection: channel.send(Fired(injection)))
-        canary = Canary(
-            runner, capacity.page_size, start.baseline.canary_logprobs if start.baseline else None
-        )
-        canary.check()
-        assert canary.expected is not None
-
-        rules = Rules(
-            max_num_seqs=limits.max_num_seqs,
-            pictures_per_step=blueprint.pictures_per_step,
-            splits_prompts=settings.enable_chunked_prefill,
-            caches_prefixes=settings.enable_prefix_caching,
-            num_draft_tokens=runner.proposer.num_tokens,
-        )
-        budget = Budget(limits.max_num_batched_tokens, limits.max_num_seqs)
-        scheduler = Scheduler(capacity, FIRST_JOB_PAGE, budget, rules)
-        intake = Intake(blueprint.target.family, self._grammars, blueprint.cross_slots_per_image > 0)
         cache_bytes = sum(decoder.cache_bytes for decoder in weights.decoders)
         dtype = str(blueprint.dtype).removeprefix("torch.")
         description = f"{self._device}, {dtype}, {backend}" + (", CUDA graphs" if has_graphs else "")
-        baseline = Baseline(capacity, canary.expected, backend, has_graphs)
+        baseline = Baseline(capacity, canary_logprobs, backend, has_graphs)
         channel.send(Ready(baseline, weights.num_bytes, cache_bytes, description))
-        Engine(channel, intake, scheduler, runner, canary).run()
-
-    def _proposer(self, draft: LanguageModel | None) -> Proposer:
-        settings = self._blueprint.settings
-        if draft:
-            return DraftProposer(settings.num_speculative_tokens, draft, self._vocabulary.num_sampleable)
-        if settings.speculative_model == NGRAM:
-            longest = settings.ngram_prompt_lookup_max
-            lengths = range(min(settings.ngram_prompt_lookup_min, longest), longest + 1)
-            return NgramProposer(settings.num_speculative_tokens, lengths, self._blueprint.page_size)
-        return Proposer()
+        loop.run()

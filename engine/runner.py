@@ -32,7 +32,7 @@ class Runner:
     cross_slots_per_image: int = 0
     proposer: Proposer = field(default_factory=Proposer)
     # The one place where injected faults reach ordinary code.
-    hook: Callable[[list[Chunk], Tensor], None] = lambda chunks, hidden: None
+    hook: Callable[[list[Chunk], Tensor], None] | None = None
 
     def run(self, step: Step, fresh_pages: list[int], tally: Tally) -> dict[Sequence, Trouble]:
         """Append each sequence's new tokens to it. Return those that could get none."""
@@ -45,7 +45,8 @@ class Runner:
         hidden = self.model.run(layout, inputs, image_states)
         self.proposer.follow(step.chunks, fresh_pages)
         fresh_pages.clear()
-        self.hook(step.chunks, hidden)
+        if self.hook:
+            self.hook(step.chunks, hidden)
 
         troubles: dict[Sequence, Trouble] = {}
         last_rows = np.cumsum([stop - start for _, start, stop in step.chunks]) - 1

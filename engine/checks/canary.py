@@ -10,7 +10,7 @@ from ...contract.model import Capacity
 from ..models.decoder import CANARY_PAGE
 from ..runner import Runner
 from ..scheduling.budget import Budget
-from ..scheduling.scheduler import Rules, Scheduler
+from ..scheduling.scheduler import Scheduler, SchedulerConfig
 from ..scheduling.sequence import Sequence
 
 CANARY_JOB_ID = -1
@@ -56,7 +56,7 @@ class Canary:
         )
         sequence = Sequence(CANARY_JOB_ID, job)
         scheduler = Scheduler(
-            Capacity(self._page_size, 1), CANARY_PAGE, Budget(_PROMPT_LENGTH - 1, 1), Rules(1)
+            Capacity(self._page_size, 1), CANARY_PAGE, Budget(_PROMPT_LENGTH - 1, 1), SchedulerConfig(1)
         )
         scheduler.add(sequence)
         while not sequence.finish_reason:

@@ -41,7 +41,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Rules:
+class SchedulerConfig:
     max_num_seqs: int
     pictures_per_step: int = 1
     splits_prompts: bool = True
@@ -50,13 +50,13 @@ class Rules:
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, first_page: int, budget: Budget, rules: Rules) -> None:
+    def __init__(self, capacity: Capacity, first_page: int, budget: Budget, config: SchedulerConfig) -> None:
         self.budget = budget
         self.tally = Tally()
         # Newly allocated, and so to be zeroed: a stale NaN would pass any attention mask.
         self.fresh_pages: list[int] = []
         self._capacity = capacity
-        self._rules = rules
+        self._config = config
         self._pages = PagePool(range(first_page, first_page + capacity.num_pages))
         self._cross_pages = PagePool(range(1, 1 + capacity.num_cross_pages))
         self._waiting: deque[Sequence] = deque()
@@ -118,7 +118,7 @@ class Scheduler:
         if sequence.nan_at is not None and chunk.start >= sequence.nan_at:
             sequence.nan_at, sequence.nan_strikes = None, 0
         num_full = sequence.num_computed_tokens // self._capacity.page_size
-        if self._rules.caches_prefixes and num_full > sequence.num_published_pages:
+        if self._config.caches_prefixes and num_full > sequence.num_published_pages:
             digests = sequence.digests(num_full, self._capacity.page_size)
             for index in range(sequence.num_published_pages, num_full):
                 self._pages.publish(sequence.pages[index], digests[index])
@@ -148,7 +148,7 @@ class Scheduler:
 
     def _pages_missing(self, sequence: Sequence) -> int:
         # Room to verify this step's drafts and to compute the next step's.
-        length = min(len(sequence) + 2 * self._rules.num_draft_tokens, sequence.job.max_length)
+        length = min(len(sequence) + 2 * self._config.num_draft_tokens, sequence.job.max_length)
         return self._capacity.pages_for(length) - len(sequence.pages)
 
     def _allocate(self, sequence: Sequence) -> None:
@@ -160,7 +160,7 @@ class Scheduler:
         """A request with many choices or prompts runs more than its share only while no other is waiting."""
         if not self._waiting:
             return
-        share = max(2, int(self._rules.max_num_seqs * _REQUEST_SHARE))
+        share = max(2, int(self._config.max_num_seqs * _REQUEST_SHARE))
         counts: Counter[tuple[str, str]] = Counter()
         surplus = set()
         for sequence in (*self._running, *self._waiting):
@@ -170,7 +170,7 @@ class Scheduler:
         entitled = [sequence for sequence in self._waiting if sequence not in surplus]
         if not surplus or not entitled:
             return
-        num_missing = max(0, len(self._running) + len(entitled) - self._rules.max_num_seqs)
+        num_missing = max(0, len(self._running) + len(entitled) - self._config.max_num_seqs)
         for sequence in [each for each in reversed(self._running) if each in surplus][:num_missing]:
             self._requeue(sequence)
             self.tally.preemptions += 1
@@ -190,7 +190,7 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, step: Step) -> bool:
         """Reserve pages for all of its known tokens, so that a half-computed prompt is not thrown away."""
-        if len(self._running) >= self._rules.max_num_seqs:
+        if len(self._running) >= self._config.max_num_seqs:
             return False
         num_images = len(sequence.job.image_spans) if sequence.cross_attends else 0
         num_cross_pages = self._capacity.cross_pages_for(num_images)
@@ -208,7 +208,7 @@ class Scheduler:
         sequence.num_computed_tokens = len(known) * self._capacity.page_size
         self._allocate(sequence)
         sequence.cross_pages = self._cross_pages.allocate(num_cross_pages)
-        if self._rules.caches_prefixes and sequence.num_output_tokens == 0:
+        if self._config.caches_prefixes and sequence.num_output_tokens == 0:
             sequence.num_cached_tokens = sequence.num_computed_tokens
             self.tally.prefix_queries += len(sequence)
             self.tally.prefix_hits += sequence.num_cached_tokens
@@ -218,14 +218,14 @@ class Scheduler:
     def _admit_short_prompts(self, step: Step) -> None:
         """They get up to half of a step that a long prompt or replay would fill, but nobody else's slot."""
         limit = (step.num_tokens + self.budget.num_tokens) // 2
-        for sequence in list(islice(self._waiting, self._rules.max_num_seqs - len(self._running))):
+        for sequence in list(islice(self._waiting, self._config.max_num_seqs - len(self._running))):
             is_short = step.num_tokens + len(sequence) <= limit and not sequence.job.image_spans
             if is_short and self._has_room(step) and self._admit(sequence, step):
                 self._waiting.remove(sequence)
                 self._spend(step, sequence)
 
     def _reusable_digests(self, sequence: Sequence) -> list[bytes]:
-        if not self._rules.caches_prefixes or sequence.nan_at is not None:
+        if not self._config.caches_prefixes or sequence.nan_at is not None:
             return []
         # The token before the first one to score or sample must be computed: its logits are needed.
         length = (sequence.next_to_score or len(sequence)) - 1
@@ -243,7 +243,7 @@ class Scheduler:
     def _spend(self, step: Step, sequence: Sequence) -> None:
         room = self.budget.num_tokens - step.num_tokens
         gap = sequence.num_uncomputed_tokens
-        waits_for_room = not self._rules.splits_prompts and room < gap <= self.budget.num_tokens
+        waits_for_room = not self._config.splits_prompts and room < gap <= self.budget.num_tokens
         # Other prompts will make room, but live streams may never.
         if (waits_for_room and step.has_prompts) or sequence.waits_for_grammar or not self._has_room(step):
             return
@@ -264,7 +264,7 @@ class Scheduler:
             picture = sequence.pictures[span.key]
             if picture.features is not None or picture in step.pictures:
                 continue
-            if len(step.pictures) >= (1 if self.budget.is_shrunk else self._rules.pictures_per_step):
+            if len(step.pictures) >= (1 if self.budget.is_shrunk else self._config.pictures_per_step):
                 return start if sequence.cross_attends else span.start
             step.pictures.append(picture)
         return stop

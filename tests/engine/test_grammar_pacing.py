@@ -11,7 +11,7 @@ from selfright.engine.sampling.grammar import GrammarError, Matcher
 from selfright.engine.sampling.grammar_pacing import Pacer
 from selfright.engine.scheduling.budget import Budget
 from selfright.engine.scheduling.intake import Intake
-from selfright.engine.scheduling.scheduler import Rules, Scheduler
+from selfright.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from support.structure import rig
 
 STEP_S = 0.01
@@ -32,7 +32,7 @@ class Engine:
         monkeypatch.setattr(Matcher, "accept", timed)
         family = SimpleNamespace(positions=lambda spans, length: None)
         self.intake = Intake(family, self.model.runtime, False, Pacer(lambda: self.now, lambda: self.now))
-        self.scheduler = Scheduler(Capacity(16, 4000), 1, Budget(8192, 128), Rules(128))
+        self.scheduler = Scheduler(Capacity(16, 4000), 1, Budget(8192, 128), SchedulerConfig(128))
 
     def submit(self, lark, n=1, max_tokens=100, output_ids=()):
         grammar = lark and self.model.plan(guided_grammar=f"start: {lark}").grammar

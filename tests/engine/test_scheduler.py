@@ -9,7 +9,7 @@ from selfright.contract.jobs import Job
 from selfright.contract.messages import Load
 from selfright.contract.model import Capacity
 from selfright.engine.scheduling.budget import Budget
-from selfright.engine.scheduling.scheduler import Rules, Scheduler
+from selfright.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from selfright.engine.scheduling.sequence import Sequence
 
 PAGE = 4
@@ -29,8 +29,8 @@ def compute(cache, chunk):
 def run(seed):
     chance = random.Random(seed)
     budget = Budget(chance.choice([3, 16, 64]), 6)
-    rules = Rules(6, splits_prompts=chance.random() < 0.8, caches_prefixes=chance.random() < 0.8)
-    scheduler, cache, live = Scheduler(Capacity(PAGE, chance.choice([10, 16, 64])), 2, budget, rules), {}, []
+    config = SchedulerConfig(6, splits_prompts=chance.random() < 0.8, caches_prefixes=chance.random() < 0.8)
+    scheduler, cache, live = Scheduler(Capacity(PAGE, chance.choice([10, 16, 64])), 2, budget, config), {}, []
     to_come = [
         [0] * chance.choice([0, 12]) + chance.choices(range(3), k=chance.randint(1, 12)) for _ in range(20)
     ]
@@ -74,9 +74,9 @@ def test_a_budget_that_shrank_grows_back(num_failures):
     assert (budget.num_tokens, budget.num_sequences) == (512, 64)
 
 
-def scheduler_with(lengths, rules):
+def scheduler_with(lengths, config):
     """Each of `lengths` is a prompt's and that of the reply so far."""
-    scheduler = Scheduler(Capacity(PAGE, 1000), 2, Budget(16, 8), rules)
+    scheduler = Scheduler(Capacity(PAGE, 1000), 2, Budget(16, 8), config)
     for number, (prompt, reply) in enumerate(lengths):
         scheduler.add(
             Sequence(number, Job(prompt_ids=[0] * prompt, output_ids=[1] * reply, seed=0, max_tokens=99))
@@ -85,12 +85,12 @@ def scheduler_with(lengths, rules):
 
 
 def test_after_a_fault_the_shortest_replay_goes_first_and_new_prompts_last():
-    step = scheduler_with([(2, 0), (500, 5), (3, 3)], Rules(8)).schedule()
+    step = scheduler_with([(2, 0), (500, 5), (3, 3)], SchedulerConfig(8)).schedule()
     assert [sequence.id for sequence in step.sequences] == [2, 1]
 
 
 def test_a_short_prompt_shares_a_step_with_a_long_replay():
-    scheduler = scheduler_with([(2, 0), (100, 0), (500, 5), (500, 5)], Rules(8))
+    scheduler = scheduler_with([(2, 0), (100, 0), (500, 5), (500, 5)], SchedulerConfig(8))
     scheduler.advance(*scheduler.schedule().chunks)
     assert [(sequence.id, stop - start) for sequence, start, stop in scheduler.schedule().chunks] == [
         (0, 2),
@@ -99,18 +99,18 @@ def test_a_short_prompt_shares_a_step_with_a_long_replay():
 
 
 def test_a_short_prompt_does_not_take_the_slot_of_a_paused_stream():
-    scheduler = scheduler_with([(2, 0), (500, 5), (500, 5)], Rules(2))
+    scheduler = scheduler_with([(2, 0), (500, 5), (500, 5)], SchedulerConfig(2))
     scheduler.advance(*scheduler.schedule().chunks)
     assert [sequence.id for sequence in scheduler.schedule().sequences] == [1]
 
 
 def test_without_chunked_prefill_live_streams_cannot_keep_a_prompt_out():
-    step = scheduler_with([(1, 0), (1, 0), (16, 0)], Rules(8, splits_prompts=False)).schedule()
+    step = scheduler_with([(1, 0), (1, 0), (16, 0)], SchedulerConfig(8, splits_prompts=False)).schedule()
     assert [sequence.id for sequence in step.sequences] == [0, 1, 2]
 
 
 def test_a_request_with_many_choices_gives_up_slots_to_others_and_takes_them_back():
-    scheduler = Scheduler(Capacity(PAGE, 1000), 2, Budget(64, 8), Rules(8))
+    scheduler = Scheduler(Capacity(PAGE, 1000), 2, Budget(64, 8), SchedulerConfig(8))
 
     def submit(request_id, num_choices, max_tokens):
         for _ in range(num_choices):

@@ -1,0 +1,73 @@
+"""Builds the parts of an engine around a loaded model, and joins them into its loop."""
+
+from ..contract.frames import Channel
+from ..contract.messages import Baseline, Fired
+from ..contract.model import Capacity, Vocabulary
+from ..contract.settings import NGRAM
+from .checks.canary import Canary
+from .checks.injection import Injector
+from .loop import EngineLoop
+from .models.decoder import FIRST_JOB_PAGE
+from .models.model import LanguageModel
+from .models.weights import Weights
+from .planning.blueprint import Blueprint
+from .runner import Runner
+from .sampling.grammar import GrammarRuntime
+from .scheduling.budget import Budget
+from .scheduling.intake import Intake
+from .scheduling.scheduler import Scheduler, SchedulerConfig
+from .speculation import DraftProposer, NgramProposer, Proposer
+
+
+def assemble(
+    channel: Channel,
+    blueprint: Blueprint,
+    weights: Weights,
+    capacity: Capacity,
+    vocabulary: Vocabulary,
+    grammars: GrammarRuntime,
+    baseline: Baseline | None,
+) -> tuple[EngineLoop, list[float]]:
+    """The loop, ready to run, and the canary's known answer. Raises CanaryError if the canary fails."""
+    assert weights.model is not None
+    settings, limits = blueprint.settings, blueprint.limits
+    proposer = _proposer(blueprint, weights.draft, vocabulary)
+    injector = (
+        Injector(lambda injection: channel.send(Fired(injection)))
+        if settings.enable_fault_injection
+        else None
+    )
+    runner = Runner(
+        weights.model,
+        vocabulary.num_sampleable,
+        weights.tower,
+        blueprint.cross_slots_per_image,
+        proposer,
+        injector,
+    )
+    canary = Canary(runner, capacity.page_size, baseline.canary_logprobs if baseline else None)
+    canary.check()
+    assert canary.expected is not None
+
+    config = SchedulerConfig(
+        max_num_seqs=limits.max_num_seqs,
+        pictures_per_step=blueprint.pictures_per_step,
+        splits_prompts=settings.enable_chunked_prefill,
+        caches_prefixes=settings.enable_prefix_caching,
+        num_draft_tokens=proposer.num_tokens,
+    )
+    budget = Budget(limits.max_num_batched_tokens, limits.max_num_seqs)
+    scheduler = Scheduler(capacity, FIRST_JOB_PAGE, budget, config)
+    intake = Intake(blueprint.target.family, grammars, blueprint.cross_slots_per_image > 0)
+    return EngineLoop(channel, intake, scheduler, runner, canary), canary.expected
+
+
+def _proposer(blueprint: Blueprint, draft: LanguageModel | None, vocabulary: Vocabulary) -> Proposer:
+    settings = blueprint.settings
+    if draft:
+        return DraftProposer(settings.num_speculative_tokens, draft, vocabulary.num_sampleable)
+    if settings.speculative_model == NGRAM:
+        longest = settings.ngram_prompt_lookup_max
+        lengths = range(min(settings.ngram_prompt_lookup_min, longest), longest + 1)
+        return NgramProposer(settings.num_speculative_tokens, lengths, blueprint.page_size)
+    return Proposer()
