@@ -8,7 +8,7 @@ from typing import Any
 import aiohttp
 
 from .history import Attempt, History, Manner, Purpose, Said
-from .subject import Subject
+from .server import Subject
 
 _EVENTS_BEFORE_HANGING_UP = 3
 _SLOW_READ_S = 0.02

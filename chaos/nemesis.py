@@ -14,7 +14,7 @@ import psutil
 from ..contract.faults import FaultKind
 from .client import Client
 from .history import DOUBLE_NAN, Blow, History
-from .subject import Mishap, Subject
+from .server import Mishap, Subject
 from .users import Users
 from .workload import Workload
 

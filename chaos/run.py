@@ -13,7 +13,7 @@ from .client import Client
 from .differences import differences
 from .history import History, Sample
 from .nemesis import Nemesis
-from .subject import Mishap, Subject
+from .server import Mishap, Subject
 from .users import Users
 from .workload import TEXT, Model, Workload
 

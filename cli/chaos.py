@@ -19,7 +19,7 @@ from ..chaos import timeline
 from ..chaos.checkers import Verdict, judge
 from ..chaos.history import History
 from ..chaos.run import Plan, Run
-from ..chaos.subject import Subject
+from ..chaos.server import Subject
 from ..contract.errors import StartupError
 from ..contract.settings import Settings
 from .settings.flags import FIELDS, flag_of
