@@ -129,13 +129,13 @@ CHECKERS: tuple[Callable[[History], Iterator[str]], ...] = (
 )
 
 
-class Verdict(NamedTuple):
+class Results(NamedTuple):
     outcome: Literal["pass", "fail", "unknown"]
     findings: dict[str, list[str]]  # by promise
     summary: str
 
 
-def judge(history: History) -> Verdict:
+def analyze(history: History) -> Results:
     """A run in which no fault met a request has proved nothing."""
     findings = {checker.__name__.replace("_", " "): list(checker(history)) for checker in CHECKERS}
     metrics = history.after.metrics if history.after else {}
@@ -149,7 +149,7 @@ def judge(history: History) -> Verdict:
     for process, (early, late) in memory_trend(history).items():
         summary += f", {process} {early / 1e6:.0f} to {late / 1e6:.0f} MB"
     is_proof = num_resumed > 0 and history.remains is not None
-    return Verdict("fail" if any(findings.values()) else "pass" if is_proof else "unknown", findings, summary)
+    return Results("fail" if any(findings.values()) else "pass" if is_proof else "unknown", findings, summary)
 
 
 def memory_trend(history: History) -> dict[str, tuple[int, int]]:

@@ -8,27 +8,27 @@ from typing import Any
 import aiohttp
 
 from .history import Attempt, History, Manner, Purpose, Said
-from .server import Subject
+from .server import ServerUnderTest
 
 _EVENTS_BEFORE_HANGING_UP = 3
 _SLOW_READ_S = 0.02
 
 
 class Client:
-    def __init__(self, subject: Subject, history: History, timeout_s: float) -> None:
-        self._subject = subject
+    def __init__(self, server: ServerUnderTest, history: History, timeout_s: float) -> None:
+        self._server = server
         self._history = history
         self._timeout = aiohttp.ClientTimeout(total=timeout_s)
 
     async def send(self, case: int, purpose: Purpose, manner: Manner, lane: int, **fields: object) -> Attempt:
-        attempt = Attempt(case=case, purpose=purpose, manner=manner, lane=lane, began_at=self._subject.now())
+        attempt = Attempt(case=case, purpose=purpose, manner=manner, lane=lane, began_at=self._server.now())
         self._history.attempts.append(attempt)
         route, body = self._history.cases[case].route, self._history.cases[case].body | fields
         if manner != "whole":
             body |= {"stream": True, "stream_options": {"include_usage": True}}
         try:
-            async with self._subject.http.post(
-                self._subject.url + route, json=body, timeout=self._timeout
+            async with self._server.http.post(
+                self._server.url + route, json=body, timeout=self._timeout
             ) as reply:
                 if reply.content_type == "text/event-stream":
                     await self._listen(attempt, reply)
@@ -43,7 +43,7 @@ class Client:
             attempt.endings = attempt.endings or ["hung up"]
             raise
         finally:
-            attempt.ended_at = self._subject.now()
+            attempt.ended_at = self._server.now()
         return attempt
 
     async def _listen(self, attempt: Attempt, reply: aiohttp.ClientResponse) -> None:
@@ -68,7 +68,7 @@ class Client:
 
     def _hear(self, attempt: Attempt, event: dict[str, Any]) -> None:
         if is_progress(event):
-            attempt.heard_at.append(self._subject.now())
+            attempt.heard_at.append(self._server.now())
         if "error" in event:
             attempt.endings.append(event["error"]["code"])
             return

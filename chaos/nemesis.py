@@ -14,7 +14,7 @@ import psutil
 from ..contract.faults import FaultKind
 from .client import Client
 from .history import DOUBLE_NAN, Blow, History
-from .server import Mishap, Subject
+from .server import RunAborted, ServerUnderTest
 from .users import Users
 from .workload import Workload
 
@@ -35,8 +35,8 @@ _KIND_OF_SIGNAL = {signal.SIGKILL: FaultKind.KILLED, signal.SIGSTOP: FaultKind.H
 class Nemesis:
     """Each blow waits until the server has noticed it, so that the faults can be counted exactly."""
 
-    def __init__(self, subject: Subject, history: History, client: Client, timeout_s: float) -> None:
-        self._subject = subject
+    def __init__(self, server: ServerUnderTest, history: History, client: Client, timeout_s: float) -> None:
+        self._server = server
         self._history = history
         self._client = client
         self._timeout_s = timeout_s
@@ -48,7 +48,7 @@ class Nemesis:
             self._random.shuffle(deck)
             for name, blow in deck:
                 await asyncio.sleep(self._random.uniform(0, _LONGEST_CALM_S))
-                if self._subject.now() >= stop_at and num_dealt >= num_rounds:
+                if self._server.now() >= stop_at and num_dealt >= num_rounds:
                     return
                 await self._strike(name, blow)
 
@@ -90,18 +90,18 @@ class Nemesis:
         ]
 
     async def _strike(self, name: str, blow: Callable[[], Awaitable[Causes]]) -> None:
-        self._subject.note_family()
-        before, began_at = await self._subject.status(), self._subject.now()
+        self._server.note_processes()
+        before, began_at = await self._server.status(), self._server.now()
         causes = await blow()
-        after = await self._subject.status()
+        after = await self._server.status()
         num_restarts = _num_restarts(after) - _num_restarts(before) if before and after else 0
         num_met = after["incidents"][-1]["num_requests"] if after.get("incidents") else 0
-        self._history.blows.append(Blow(name, began_at, self._subject.now(), causes, num_restarts, num_met))
+        self._history.blows.append(Blow(name, began_at, self._server.now(), causes, num_restarts, num_met))
 
     async def _arm(self, kind: FaultKind, **fields: object) -> Causes:
-        code, body = await self._subject.ask("POST", "/admin/faults", {"kind": kind, **fields})
+        code, body = await self._server.ask("POST", "/admin/faults", {"kind": kind, **fields})
         if code >= 400 and self._history.draining_at is None:
-            raise Mishap(f"/admin/faults said {code}: {body}")
+            raise RunAborted(f"/admin/faults said {code}: {body}")
         return {}
 
     async def _inject(self, kind: FaultKind) -> Causes:
@@ -134,7 +134,7 @@ class Nemesis:
             await asyncio.gather(
                 *(self._client.send(each, "evaluation", "stream", POISON_LANE) for each in numbers)
             )
-            await self._subject.ask("DELETE", "/admin/faults")
+            await self._server.ask("DELETE", "/admin/faults")
         # With several replicas, the requests may go to another than the one that is armed.
         return {FaultKind.ABORT: (0, 1), FaultKind.NAN: (0, 2)}
 
@@ -149,18 +149,18 @@ class Nemesis:
         else:
             await self._send_impatiently(number)
         await self._client.send(number, "retry", "whole", POISON_LANE)
-        await self._subject.ask("DELETE", "/admin/faults")
+        await self._server.ask("DELETE", "/admin/faults")
         return {kind: _PER_POISON}
 
     async def _send_impatiently(self, case: int) -> None:
         """Give up after about one or two faults and send it again, until it gets an answer."""
         chance = random.Random(f"impatience {self._history.seed} {case}")
         for _ in range(_PER_POISON[1]):
-            before, began_at = await self._when(bool, "/status"), self._subject.now()
+            before, began_at = await self._when(bool, "/status"), self._server.now()
             sending = asyncio.create_task(self._client.send(case, "poison", "impatient", POISON_LANE))
             try:
                 await self._noticed(before, "poison", unless=sending.done)
-                await asyncio.wait([sending], timeout=chance.random() * (self._subject.now() - began_at))
+                await asyncio.wait([sending], timeout=chance.random() * (self._server.now() - began_at))
             finally:
                 sending.cancel()
             await asyncio.wait([sending])
@@ -211,13 +211,13 @@ class Nemesis:
 
     async def _reload(self) -> Causes:
         before = await self._when(_is_whole, "the engines to be ready")
-        self._subject.gateway.send_signal(signal.SIGHUP)
+        self._server.gateway.send_signal(signal.SIGHUP)
         await self._when(lambda status: _is_whole(status) and not _pids(status) & _pids(before), "the reload")
         return {}
 
     def _signal(self, pid: int, number: signal.Signals) -> bool:
         with contextlib.suppress(psutil.NoSuchProcess):
-            if process := self._subject.own(pid):
+            if process := self._server.own(pid):
                 process.send_signal(number)
                 return True
         return False
@@ -232,10 +232,10 @@ class Nemesis:
 
     async def _when(self, holds: Callable[[dict[str, Any]], bool], what: str) -> dict[str, Any]:
         async def look() -> dict[str, Any] | None:
-            status = await self._subject.status()
+            status = await self._server.status()
             return status if status and holds(status) else None
 
-        return await self._subject.until(look, what, self._timeout_s)
+        return await self._server.until(look, what, self._timeout_s)
 
 
 def _is_whole(status: dict[str, Any]) -> bool:

@@ -13,9 +13,9 @@ from .client import Client
 from .differences import differences
 from .history import History, Sample
 from .nemesis import Nemesis
-from .server import Mishap, Subject
+from .server import RunAborted, ServerUnderTest
 from .users import Users
-from .workload import TEXT, Model, Workload
+from .workload import TEXT, ServedModel, Workload
 
 _SAMPLE_S = 0.25
 _REFERENCE_SHARE = 0.1  # of the duration
@@ -26,71 +26,73 @@ _SETTLED_SAMPLES = 3
 _TIE_IN_FLOAT32, _TIE_IN_HALF_PRECISION = 0.002, 0.25
 
 
-class Plan(NamedTuple):
+class RunOptions(NamedTuple):
     duration_s: float
     num_users: int
-    patience_s: float  # the longest that anything is waited for
+    timeout_s: float  # the longest that anything is waited for
     num_rounds: int = 0  # the faults go on past the duration until each has been dealt so often
 
 
 class Run:
-    def __init__(self, subject: Subject, history: History, plan: Plan, show: Callable[[str], None]) -> None:
-        self._subject = subject
+    def __init__(
+        self, server: ServerUnderTest, history: History, options: RunOptions, show: Callable[[str], None]
+    ) -> None:
+        self._server = server
         self._history = history
-        self._plan = plan
+        self._options = options
         self._show = show
-        self._client = Client(subject, history, plan.patience_s)
-        self._nemesis = Nemesis(subject, history, self._client, plan.patience_s)
+        self._client = Client(server, history, options.timeout_s)
+        self._nemesis = Nemesis(server, history, self._client, options.timeout_s)
         self._phase = "starting the server"
 
     async def perform(self) -> None:
-        subject, history = self._subject, self._history
+        server, history = self._server, self._history
         sampler = asyncio.create_task(self._sample())
         try:
-            await subject.until(subject.find_url, "the port to open", self._plan.patience_s)
+            await server.until(server.find_url, "the port to open", self._options.timeout_s)
             await self._nemesis.spoil_start()
             status = await self._settle()
-            history.ready_at = subject.now()
+            history.ready_at = server.now()
             workload = Workload(history.seed, await self._describe_model(status))
-            await self._learn(workload)
+            await self._record_references(workload)
             await self._settle()
-            history.before = await subject.census()
-            await self._storm(workload)
+            history.before = await server.census()
+            await self._inject_faults(workload)
             await self._probe_ties(await self._settle())
             await self._settle()
-            history.after, history.census_at = await subject.census(), subject.now()
+            history.after, history.census_at = await server.census(), server.now()
             await self._drain()
-        except Mishap as mishap:
-            history.mishaps.append(str(mishap))
+        except RunAborted as error:
+            history.mishaps.append(str(error))
         finally:
             sampler.cancel()
 
-    async def _describe_model(self, status: dict[str, Any]) -> Model:
-        code, body = await self._subject.ask(
+    async def _describe_model(self, status: dict[str, Any]) -> ServedModel:
+        code, body = await self._server.ask(
             "POST", "/tokenize", {"prompt": TEXT, "add_special_tokens": False}
         )
         if code != 200:
-            raise Mishap(f"/tokenize said {code}: {body}")
+            raise RunAborted(f"/tokenize said {code}: {body}")
         answer = json.loads(body)
-        return Model(status["accepts_images"], answer["max_model_len"], answer["tokens"])
+        return ServedModel(status["accepts_images"], answer["max_model_len"], answer["tokens"])
 
-    async def _learn(self, workload: Workload) -> None:
+    async def _record_references(self, workload: Workload) -> None:
         self._phase = "learning the undisturbed answers"
-        cases, stop_at = self._history.cases, self._subject.now() + _REFERENCE_SHARE * self._plan.duration_s
+        cases, stop_at = self._history.cases, self._server.now() + _REFERENCE_SHARE * self._options.duration_s
         for case in workload.cases():
             if len(cases) >= _MAX_CASES or (
-                len(cases) >= workload.num_kinds and self._subject.now() > stop_at
+                len(cases) >= workload.num_kinds and self._server.now() > stop_at
             ):
                 return
             await self._client.send(self._history.add_case(case), "reference", "whole", 0)
 
-    async def _storm(self, workload: Workload) -> None:
+    async def _inject_faults(self, workload: Workload) -> None:
         self._phase = "breaking it under load"
-        users = Users(self._history, self._client, self._plan.num_users)
+        users = Users(self._history, self._client, self._options.num_users)
         load = asyncio.create_task(users.run())
         try:
-            stop_at = self._subject.now() + self._plan.duration_s
-            await self._nemesis.run(workload, users, stop_at, self._plan.num_rounds)
+            stop_at = self._server.now() + self._options.duration_s
+            await self._nemesis.run(workload, users, stop_at, self._options.num_rounds)
             self._phase = "letting it heal"
             users.stop()
             await load
@@ -109,62 +111,62 @@ class Run:
     async def _drain(self) -> None:
         """SIGTERM while streams run, and one more fault."""
         self._phase = "draining"
-        subject, history = self._subject, self._history
+        server, history = self._server, self._history
         references = [attempt for attempt in history.attempts if attempt.purpose == "reference"]
         longest = max(references, key=lambda attempt: attempt.usage[1] if attempt.usage else 0)
         first = len(history.attempts)
-        lanes = range(self._plan.num_users)
+        lanes = range(self._options.num_users)
         streams = asyncio.gather(*(self._client.send(longest.case, "load", "stream", lane) for lane in lanes))
 
         async def have_begun() -> bool:
             begun = [attempt for attempt in history.attempts[first:] if attempt.heard_at or attempt.endings]
             return len(begun) == len(lanes)
 
-        await subject.until(have_begun, "the last streams to begin", self._plan.patience_s)
-        history.draining_at = subject.now()
-        subject.gateway.send_signal(signal.SIGTERM)
+        await server.until(have_begun, "the last streams to begin", self._options.timeout_s)
+        history.draining_at = server.now()
+        server.gateway.send_signal(signal.SIGTERM)
         await self._nemesis.spoil_drain()
         await streams
-        history.remains = await subject.remains(self._plan.patience_s)
+        history.remains = await server.remains(self._options.timeout_s)
 
     async def _settle(self) -> dict[str, Any]:
         """Wait until the server is whole and idle, and its processes have stopped coming and going."""
         seen: list[object] = []
 
         async def look() -> dict[str, Any] | None:
-            status = await self._subject.status()
+            status = await self._server.status()
             if status.get("state") != "ready" or any(
                 engine["state"] != "ready" for engine in status["engines"]
             ):
                 return None
             await asyncio.sleep(_SAMPLE_S)
-            if _wants_a_core(status["launcher_pid"]):
+            if _is_runnable(status["launcher_pid"]):
                 seen.clear()  # it is still loading
             seen.append((status["engines"], status["guard_pids"], status["launcher_pid"], status["load"]))
             return status if seen[-_SETTLED_SAMPLES:] == seen[-1:] * _SETTLED_SAMPLES else None
 
-        return await self._subject.until(look, "the server to be ready", self._plan.patience_s)
+        return await self._server.until(look, "the server to be ready", self._options.timeout_s)
 
     async def _sample(self) -> None:
-        subject, history = self._subject, self._history
+        server, history = self._server, self._history
         while True:
             await asyncio.sleep(_SAMPLE_S)
-            if not subject.url:
+            if not server.url:
                 continue
-            status = await subject.status()
+            status = await server.status()
             engines = status.get("engines", [])
             (live, _), (health, _) = (
-                await subject.ask("GET", "/health/live"),
-                await subject.ask("GET", "/health"),
+                await server.ask("GET", "/health/live"),
+                await server.ask("GET", "/health"),
             )
             history.samples.append(
                 Sample(
-                    at=subject.now(),
+                    at=server.now(),
                     live=live,
                     health=health,
                     num_ready=sum(engine["state"] == "ready" for engine in engines),
                     num_restarts=sum(engine["restarts"] for engine in engines),
-                    gateway_bytes=_resident_bytes(subject.gateway.pid),
+                    gateway_bytes=_resident_bytes(server.gateway.pid),
                     launcher_bytes=_resident_bytes(status.get("launcher_pid")),
                     is_idle=_is_idle(status),
                 )
@@ -180,10 +182,10 @@ def _is_idle(status: dict[str, Any]) -> bool:
     if any(engine["state"] != "ready" for engine in status["engines"]):
         return False
     pids = [pid for engine in status["engines"] for pid in engine["pids"]]
-    return not any(map(_wants_a_core, [*pids, *status["guard_pids"], status["launcher_pid"]]))
+    return not any(map(_is_runnable, [*pids, *status["guard_pids"], status["launcher_pid"]]))
 
 
-def _wants_a_core(pid: int | None) -> bool:
+def _is_runnable(pid: int | None) -> bool:
     with contextlib.suppress(psutil.Error):
         return bool(pid) and psutil.Process(pid).status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
     return False

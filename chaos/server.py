@@ -24,11 +24,11 @@ _ANSWER_TIMEOUT = aiohttp.ClientTimeout(total=30)
 _DESCRIPTORS_PER_CHILD = 3  # its channel, its output and its lifeline
 
 
-class Mishap(Exception):
+class RunAborted(Exception):
     """The run cannot go on."""
 
 
-class Subject:
+class ServerUnderTest:
     def __init__(
         self, command: Sequence[str], environment: Mapping[str, str], log: Path, scratch: Path
     ) -> None:
@@ -47,7 +47,7 @@ class Subject:
                 env=environment,
                 start_new_session=True,
             )
-        self._family: set[psutil.Process] = set()
+        self._processes: set[psutil.Process] = set()
         self._shared_memory: set[str] = set()
 
     def now(self) -> float:
@@ -57,9 +57,11 @@ class Subject:
         deadline = self.now() + timeout_s
         while not (found := await look()):
             if self.gateway.poll() is not None:
-                raise Mishap(f"the server exited with status {self.gateway.returncode}: {self._last_words()}")
+                raise RunAborted(
+                    f"the server exited with status {self.gateway.returncode}: {self._exit_reason()}"
+                )
             if self.now() > deadline:
-                raise Mishap(f"waited {timeout_s:g} s for {what}")
+                raise RunAborted(f"waited {timeout_s:g} s for {what}")
             await asyncio.sleep(_POLL_S)
         return found
 
@@ -85,12 +87,12 @@ class Subject:
         """The process, if it is the server's own. A pid from another machine means nothing here."""
         return next((process for process in self._descendants() if process.pid == pid), None)
 
-    def note_family(self) -> None:
+    def note_processes(self) -> None:
         """Remember the processes and their shared memory, to see later that all of it has gone."""
-        self._family = {process for process in self._family if process.is_running()} | set(
+        self._processes = {process for process in self._processes if process.is_running()} | set(
             self._descendants()
         )
-        for process in self._family:
+        for process in self._processes:
             with contextlib.suppress(OSError):
                 mapped = Path(f"/proc/{process.pid}/maps").read_text().split()
                 self._shared_memory.update(word for word in mapped if word.startswith("/dev/shm/"))
@@ -118,7 +120,7 @@ class Subject:
             await asyncio.to_thread(self.gateway.wait, timeout_s)
         files = [*map(str, self._scratch.glob("selfright-*")), *filter(os.path.exists, self._shared_memory)]
         return Remains(
-            self.gateway.returncode, [each.pid for each in self._family if each.is_running()], files
+            self.gateway.returncode, [each.pid for each in self._processes if each.is_running()], files
         )
 
     async def close(self) -> None:
@@ -146,7 +148,7 @@ class Subject:
         lines = self._log.read_text(errors="replace").split("\n")[:-1]
         return [json.loads(line) for line in lines if line.startswith("{")]
 
-    def _last_words(self) -> str:
+    def _exit_reason(self) -> str:
         reasons = [record["reason"] for record in self._records() if record["event"] == "cannot serve"]
         return str(reasons[-1]) if reasons else f"see {self._log}"
 

@@ -5,13 +5,13 @@ from itertools import pairwise
 
 import jinja2
 
-from .checkers import Verdict
+from .checkers import Results
 from .history import Attempt, History
 
 _PAUSE_S = 0.15
 
 
-def render(history: History, verdict: Verdict) -> str:
+def render(history: History, results: Results) -> str:
     template = files(__package__).joinpath("timeline.html").read_text("utf-8")
     start_s = history.ready_at or 0.0
     ends = [attempt.ended_at for attempt in history.attempts] + [sample.at for sample in history.samples]
@@ -20,7 +20,7 @@ def render(history: History, verdict: Verdict) -> str:
         .from_string(template)
         .render(
             history=history,
-            verdict=verdict,
+            results=results,
             start_s=start_s,
             end_s=max(ends, default=start_s),
             num_lanes=max((attempt.lane for attempt in history.attempts), default=0) + 1,

@@ -44,7 +44,7 @@ _MISTAKES: dict[str, dict[str, object]] = {
 }
 
 
-class Model(NamedTuple):
+class ServedModel(NamedTuple):
     """What the workload must know of the model that is served."""
 
     has_images: bool
@@ -53,7 +53,7 @@ class Model(NamedTuple):
 
 
 class Workload:
-    def __init__(self, seed: int, model: Model) -> None:
+    def __init__(self, seed: int, model: ServedModel) -> None:
         self._random = random.Random(f"workload {seed}")
         self._model = model
         self._shared_seed = self._random.randrange(POISON_SEEDS)

@@ -16,10 +16,10 @@ import msgspec
 import uvloop
 
 from ..chaos import timeline
-from ..chaos.checkers import Verdict, judge
+from ..chaos.checkers import Results, analyze
 from ..chaos.history import History
-from ..chaos.run import Plan, Run
-from ..chaos.server import Subject
+from ..chaos.run import Run, RunOptions
+from ..chaos.server import ServerUnderTest
 from ..contract.errors import StartupError
 from ..contract.settings import Settings
 from .settings.flags import FIELDS, flag_of
@@ -40,7 +40,7 @@ _FIXED = {
 
 def run(namespace: argparse.Namespace) -> int:
     if namespace.history:
-        return _report(judge(History.load(Path(namespace.history))))
+        return _report(analyze(History.load(Path(namespace.history))))
     settings = _settings(namespace)
     seed = secrets.randbelow(10**6) if settings.seed is None else settings.seed
     folder = Path(namespace.out or f"chaos-{seed}")
@@ -50,21 +50,21 @@ def run(namespace: argparse.Namespace) -> int:
         raise StartupError(f"{folder} cannot be made ({error.strerror}); pass another --out.") from None
     print(f"Seed {seed}: {namespace.duration:g} s of faults against {settings.model}", flush=True)
     history = History(model=settings.model, seed=seed)
-    plan = Plan(namespace.duration, namespace.users, namespace.patience, namespace.rounds)
+    options = RunOptions(namespace.duration, namespace.users, namespace.patience, namespace.rounds)
     values = msgspec.structs.asdict(settings)
     changed = {name: value for name, value in values.items() if value != FIELDS[name].default}
     with tempfile.TemporaryDirectory() as scratch:
         config = Path(scratch, "settings.json")
         config.write_text(json.dumps(changed, ensure_ascii=False), encoding="utf-8")
         try:
-            uvloop.run(_perform(config, history, plan, folder / "server.log"))
+            uvloop.run(_perform(config, history, options, folder / "server.log"))
         except asyncio.CancelledError:
             raise KeyboardInterrupt from None
     history.save(folder / "history.json")
-    verdict = judge(History.load(folder / "history.json"))
-    (folder / "timeline.html").write_text(timeline.render(history, verdict), encoding="utf-8")
+    results = analyze(History.load(folder / "history.json"))
+    (folder / "timeline.html").write_text(timeline.render(history, results), encoding="utf-8")
     print(f"\nThe timeline, the history and the server's log are in {folder}")
-    return _report(verdict)
+    return _report(results)
 
 
 def _settings(namespace: argparse.Namespace) -> Settings:
@@ -82,7 +82,7 @@ def _settings(namespace: argparse.Namespace) -> Settings:
     return msgspec.structs.replace(settings, **_FIXED, **defaults)
 
 
-async def _perform(config: Path, history: History, plan: Plan, log: Path) -> None:
+async def _perform(config: Path, history: History, options: RunOptions, log: Path) -> None:
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(("SELFRIGHT_", "VLLM_"))
     }
@@ -92,11 +92,11 @@ async def _perform(config: Path, history: History, plan: Plan, log: Path) -> Non
     assert task is not None
     for ending in (signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(ending, task.cancel)
-    subject = Subject(command, environment, log, scratch=config.parent)
+    server = ServerUnderTest(command, environment, log, scratch=config.parent)
     try:
-        await Run(subject, history, plan, _progress()).perform()
+        await Run(server, history, options, _progress()).perform()
     finally:
-        await subject.close()
+        await server.close()
 
 
 def _progress() -> Callable[[str], None]:
@@ -114,12 +114,12 @@ def _progress() -> Callable[[str], None]:
     return show
 
 
-def _report(verdict: Verdict) -> int:
-    for promise, findings in verdict.findings.items():
+def _report(results: Results) -> int:
+    for promise, findings in results.findings.items():
         print(f"  {'BROKEN' if findings else 'kept  '}  {promise}")
         for finding in findings[:_SHOWN_FINDINGS]:
             print(f"            {finding}")
-    print(f"{verdict.outcome.upper()}: {verdict.summary}")
-    if verdict.outcome == "unknown":
+    print(f"{results.outcome.upper()}: {results.summary}")
+    if results.outcome == "unknown":
         print("No fault met a running request, so nothing is proved; give a longer --duration.")
-    return _EXIT_CODES[verdict.outcome]
+    return _EXIT_CODES[results.outcome]

@@ -10,7 +10,7 @@ from ...contract.checks import Attempting
 from ...contract.errors import Code, Refusal
 from ...contract.images import ImageLayout, ImagePlanner, ImageSpan, ImageUnit
 from ..apis.openai import Part
-from .decoding import decode_base64, open_picture
+from .decoding import decode_base64, open_image
 from .embeds import read_embeds
 
 Announce = Callable[[Attempting], None]
@@ -51,7 +51,7 @@ def lay_out(
             return planner.lay_out_features(*read_embeds(part.image_embeds, param))
         url = attachment.remote_url
         data = fetched[url] if url else decode_base64(part.image_url.url, param)
-        picture = open_picture(data, param, announce_if_large)
+        picture = open_image(data, param, announce_if_large)
         return planner.lay_out(picture, cheapest=part.image_url.detail == "low")
     except ValueError as error:
         raise Refusal(Code.INVALID_IMAGE, f"{param} does not suit this model: {error}", param) from error

@@ -81,7 +81,7 @@ def decode_base64(text: str, param: str) -> bytes:
     )
 
 
-def open_picture(
+def open_image(
     data: bytes, param: str, before_decoding: Callable[[int], None] = lambda num_pixels: None
 ) -> Image.Image:
     """The first frame as RGB. The format comes from the bytes, since labels are often wrong."""

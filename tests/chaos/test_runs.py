@@ -7,7 +7,7 @@ import msgspec
 import psutil
 import pytest
 
-from selfright.chaos.checkers import judge
+from selfright.chaos.checkers import analyze
 from selfright.chaos.history import Attempt
 from support.chaos import chaos, num_faults
 from support.checkpoints import checkpoint
@@ -159,7 +159,7 @@ SPOILERS = {
 def test_each_checker_fails_on_a_bad_history(passed, promise, spoil):
     history = copy.deepcopy(passed)
     spoil(history)
-    verdict = judge(history)
+    verdict = analyze(history)
     assert verdict.outcome == "fail"
     assert verdict.findings[promise]
     assert verdict.findings.keys() == SPOILERS.keys()
@@ -174,13 +174,13 @@ def test_a_difference_is_excused_only_if_a_nudge_reproduces_it(passed):
     probe = Attempt(case=attempt.case, purpose="probe", manner="whole", lane=0, began_at=1e9, probe_of=place)
     probe.endings, probe.choices = ["done"], unmoved
     history.attempts.append(probe)
-    assert judge(history).outcome == "fail"
+    assert analyze(history).outcome == "fail"
     probe.choices = copy.deepcopy(attempt.choices)
-    assert judge(history).outcome == "pass"
-    assert judge(history).summary != judge(passed).summary, "the tie was not counted"
+    assert analyze(history).outcome == "pass"
+    assert analyze(history).summary != analyze(passed).summary, "the tie was not counted"
 
 
 def test_a_run_in_which_no_fault_met_a_request_is_no_pass(passed):
     history = copy.deepcopy(passed)
     history.after.metrics["selfright_requests_resumed_total"] = 0
-    assert judge(history).outcome == "unknown"
+    assert analyze(history).outcome == "unknown"

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from selfright.contract.bounds import MAX_BODY_BYTES, MAX_IMAGE_BYTES
 from selfright.contract.errors import Code, Refusal
-from selfright.guards.images.decoding import decode_base64, open_picture
+from selfright.guards.images.decoding import decode_base64, open_image
 
 PARAM = "messages[0].content[1].image_url"
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"]
@@ -78,7 +78,7 @@ def test_text_that_is_not_base64(text, words):
 @pytest.mark.parametrize("format_name", FORMATS)
 def test_ordinary_pictures_keep_their_pixels(format_name, mode):
     data = saved(noise().convert(mode), format_name)
-    picture = open_picture(data, PARAM)
+    picture = open_image(data, PARAM)
     assert picture.mode == "RGB"
     assert np.array_equal(picture, Image.open(io.BytesIO(data)).convert("RGB"))
 
@@ -88,7 +88,7 @@ def test_every_mode_keeps_black_and_white(mode):
     drawn = Image.new("RGB", (2, 1))
     drawn.putpixel((1, 0), WHITE)
     data = saved(drawn.convert(mode), "TIFF")
-    assert np.allclose(open_picture(data, PARAM), drawn, atol=3)
+    assert np.allclose(open_image(data, PARAM), drawn, atol=3)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_every_mode_keeps_black_and_white(mode):
     ],
 )
 def test_deep_gray_is_scaled_not_clipped(samples, format_name):
-    picture = open_picture(saved(Image.fromarray(samples), format_name), PARAM)
+    picture = open_image(saved(Image.fromarray(samples), format_name), PARAM)
     assert np.asarray(picture)[0, :, 0].tolist() == [0, 128, 255]
 
 
@@ -119,12 +119,12 @@ def test_deep_gray_is_scaled_not_clipped(samples, format_name):
 )
 def test_transparent_black_shows_the_white_page(mode, format_name, options):
     data = saved(Image.new(mode, (2, 2)), format_name, **options)
-    assert open_picture(data, PARAM).getpixel((0, 0)) == WHITE
+    assert open_image(data, PARAM).getpixel((0, 0)) == WHITE
 
 
 def test_half_transparency_is_blended():
     data = saved(Image.new("RGBA", (1, 1), (255, 0, 0, 128)), "PNG")
-    assert open_picture(data, PARAM).getpixel((0, 0)) == (255, 127, 127)
+    assert open_image(data, PARAM).getpixel((0, 0)) == (255, 127, 127)
 
 
 @pytest.mark.parametrize("format_name", ["JPEG", "PNG", "WEBP", "TIFF"])
@@ -132,7 +132,7 @@ def test_a_sideways_photo_is_turned_once(format_name):
     exif = Image.Exif()
     exif[0x0112] = 6
     stored = Image.open(io.BytesIO(saved(noise(), format_name))).convert("RGB")
-    picture = open_picture(saved(noise(), format_name, exif=exif), PARAM)
+    picture = open_image(saved(noise(), format_name, exif=exif), PARAM)
     assert np.array_equal(picture, np.rot90(stored, -1))
 
 
@@ -141,31 +141,31 @@ def test_every_orientation_agrees_with_pillow(orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
     data = saved(noise(), "PNG", exif=exif)
-    assert np.array_equal(open_picture(data, PARAM), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+    assert np.array_equal(open_image(data, PARAM), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
 
 
 @pytest.mark.parametrize("exif", [b"Exif\0\0nonsense", b"Exif\0\0II*\0\x08"])
 def test_broken_metadata_is_ignored(exif):
-    assert np.array_equal(open_picture(saved(noise(), "PNG", exif=exif), PARAM), noise())
+    assert np.array_equal(open_image(saved(noise(), "PNG", exif=exif), PARAM), noise())
     inks = saved(noise().convert("CMYK"), "JPEG", icc_profile=b"nonsense")
-    assert open_picture(inks, PARAM).size == (48, 32)
+    assert open_image(inks, PARAM).size == (48, 32)
 
 
 def test_an_animation_gives_its_first_frame():
     first, second = Image.new("RGB", (4, 4), "red"), Image.new("RGB", (4, 4), "blue")
     data = saved(first, "GIF", save_all=True, append_images=[second])
-    assert open_picture(data, PARAM).getpixel((0, 0)) == (255, 0, 0)
+    assert open_image(data, PARAM).getpixel((0, 0)) == (255, 0, 0)
 
 
 @pytest.mark.parametrize("size", [(1, 1), (260, 20), (1, 30000), (8064, 6048)])
 def test_tiny_thin_and_48_megapixel_pictures_pass(size):
-    assert open_picture(saved(Image.new("L", size), "JPEG"), PARAM).size == size
+    assert open_image(saved(Image.new("L", size), "JPEG"), PARAM).size == size
 
 
 @pytest.mark.parametrize("format_name", FORMATS)
 def test_half_a_file_is_called_cut_off(format_name):
     data = saved(noise(), format_name)
-    message = complaint(open_picture, data[: len(data) // 2])
+    message = complaint(open_image, data[: len(data) // 2])
     assert "cut off" in message
     assert f"is a {format_name}".lower() in message.lower()
 
@@ -184,7 +184,7 @@ def test_half_a_file_is_called_cut_off(format_name):
     ],
 )
 def test_other_files_are_named(data, words):
-    assert words in complaint(open_picture, data)
+    assert words in complaint(open_image, data)
 
 
 @pytest.mark.parametrize(("side", "words"), [(12000, "12000x12000 pixels"), (100000, "pixels")])
@@ -192,12 +192,12 @@ def test_too_many_pixels_are_refused_from_the_header(side, words):
     data = bytearray(saved(noise(), "PNG"))
     data[16:24] = struct.pack(">II", side, side)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
-    assert f"{words}, and the limit is" in complaint(open_picture, bytes(data))
+    assert f"{words}, and the limit is" in complaint(open_image, bytes(data))
 
 
 def test_too_many_bytes():
     limit = f"the limit is {MAX_IMAGE_BYTES:,}"
-    assert limit in complaint(open_picture, bytes(MAX_IMAGE_BYTES + 1))
+    assert limit in complaint(open_image, bytes(MAX_IMAGE_BYTES + 1))
     text = "AAAA" * (MAX_IMAGE_BYTES // 3 + 1)
     assert limit in complaint(decode_base64, text)
     assert len(text) < MAX_BODY_BYTES, "the largest image must fit in a request"
@@ -210,7 +210,7 @@ def test_damage_gives_a_picture_or_a_refusal(format_name, damage):
     for position, value in damage.items():
         data[position % len(data)] = value
     try:
-        picture = open_picture(bytes(data), PARAM)
+        picture = open_image(bytes(data), PARAM)
     except Refusal:
         return
     assert picture.mode == "RGB"
