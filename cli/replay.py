@@ -16,6 +16,7 @@ from ..supervisor.hosts.base import Death, Engine
 from ..supervisor.hosts.local import LocalHost
 from ..supervisor.incident_files import IncidentFile
 from ..supervisor.processes.launcher import Launcher, LauncherError
+from .server.hosts import LAUNCHER_PROGRAM
 from .server.logs import configure_logs
 
 REPRODUCED, NOT_REPRODUCED = 0, 3
@@ -49,7 +50,7 @@ def run(namespace: argparse.Namespace) -> int:
 
 
 async def _replay(settings: Settings, incident: IncidentFile) -> Death | None:
-    launcher = Launcher(settings, ("engine",))
+    launcher = Launcher(LAUNCHER_PROGRAM, settings, ("engine",))
     try:
         await launcher.start()
         engine = await LocalHost(launcher, settings, first_slot=0).start_engine(None)

@@ -24,7 +24,8 @@ def prepare(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard,
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     progress("importing torch and transformers")
-    # Not at the top: the gateway's death must end this process during the seconds that the import takes.
+    # Imported late for two reasons: the gateway imports this module and must not get torch with it, and
+    # the launcher must already hold its lifeline during the seconds that this import takes.
     from .loading import load
 
     try:

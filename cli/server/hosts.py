@@ -8,6 +8,10 @@ from ...supervisor.hosts.base import Host
 from ...supervisor.hosts.local import LocalHost
 from ...supervisor.hosts.ray.host import RayLauncher
 from ...supervisor.processes.launcher import Launcher
+from ...supervisor.processes.program import Program
+from ..launcher import main as launcher_main
+
+LAUNCHER_PROGRAM = Program.of(launcher_main)
 
 
 async def place(settings: Settings) -> tuple[Launcher, list[Host]]:
@@ -18,9 +22,10 @@ async def place(settings: Settings) -> tuple[Launcher, list[Host]]:
                 "--distributed-executor-backend ray needs Ray; run `pip install 'selfright[ray]'`, "
                 "or drop the flag to use this machine alone."
             )
-        cluster = RayLauncher(settings)
+        cluster = RayLauncher(LAUNCHER_PROGRAM, settings)
         return cluster, [*cluster.hosts]
-    launcher, num_ranks = Launcher(settings, ("guard", "engine")), settings.tensor_parallel_size
+    launcher = Launcher(LAUNCHER_PROGRAM, settings, ("guard", "engine"))
+    num_ranks = settings.tensor_parallel_size
     return launcher, [
         LocalHost(launcher, settings, index * num_ranks) for index in range(settings.data_parallel_size)
     ]

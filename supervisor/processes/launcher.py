@@ -4,7 +4,6 @@ import asyncio
 import os
 import signal
 import socket
-import subprocess
 import sys
 import time
 from collections import deque
@@ -26,10 +25,9 @@ from . import lifeline
 from .child import Child, describe_exit
 from .forkserver import forks
 from .held_files import HeldFiles
+from .program import Program
 from .secrets import child_environment, hub_token, without_secrets
 
-# By name, because it imports torch, which this process must not.
-_ENTRY_MODULE = "selfright.cli.launcher.main"
 _FIRST_LOAD_TIMEOUT_S = 12 * 3600  # it may download hundreds of gigabytes
 _FIRST_LOAD_ATTEMPTS = 3
 _RELOAD_MARGIN, _SHORTEST_RELOAD_TIMEOUT_S = 10, 300  # the margin is over the first load's time
@@ -51,8 +49,10 @@ class Launcher:
     card: ModelCard  # once it has started
 
     def __init__(
-        self, settings: Settings, roles: tuple[Role, ...], draft_revision: str | None = None
+        self, program: Program, settings: Settings, roles: tuple[Role, ...], draft_revision: str | None = None
     ) -> None:
+        """`program` calls `forkserver.main`, and must be able to prepare each of the `roles`."""
+        self.program = program
         self.settings = settings  # with a hub model pinned to its commit, once it has started
         self._roles = roles
         self._draft_revision = draft_revision
@@ -149,7 +149,7 @@ class Launcher:
     async def _load(self) -> "_Process":
         began_at = time.monotonic()
         await self.check_files()
-        process = self._process = await _Process.spawn(self.settings)
+        process = self._process = await _Process.spawn(self.program, self.settings)
         try:
             await (self._load_again(process) if self._files else self._load_first(process))
         except BaseException:
@@ -216,7 +216,7 @@ class _Process:
         self._reader = asyncio.create_task(self._read())
 
     @classmethod
-    async def spawn(cls, settings: Settings) -> "_Process":
+    async def spawn(cls, program: Program, settings: Settings) -> "_Process":
         with _Ends.made() as ends:
             control, their_control = ends.sockets()
             courier, their_courier = ends.sockets()
@@ -224,7 +224,7 @@ class _Process:
             # On a terminal, its download and load bars are shown as they are.
             output, their_output = (None, 2) if sys.stderr.isatty() else ends.pipe(we_read=True)
             fds = [their_control, their_courier, their_lifeline]
-            popen = _start_interpreter(fds, their_output, child_environment(settings))
+            popen = program.start(fds, their_output, child_environment(settings))
 
         async def poll() -> int | None:
             return popen.poll()
@@ -340,18 +340,3 @@ class _Ends:
         self._ours.callback(os.close, ours)
         self._theirs.callback(os.close, theirs)
         return ours, theirs
-
-
-def _start_interpreter(
-    fds: list[int], output_fd: int, environment: dict[str, str]
-) -> "subprocess.Popen[bytes]":
-    # -P keeps the working directory off sys.path. A session of its own keeps Ctrl-C for the gateway.
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", _ENTRY_MODULE, *map(str, fds)],
-        pass_fds=fds,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=output_fd,
-        stderr=output_fd,
-        start_new_session=True,
-    )

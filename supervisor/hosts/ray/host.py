@@ -17,6 +17,7 @@ from ....contract.messages import Arm, Baseline, Cancel, Submit
 from ....contract.model import ModelCard
 from ....contract.settings import Settings
 from ...processes.launcher import Launcher, LauncherError
+from ...processes.program import Program
 from ..base import Event
 from . import placement as ray_placement
 from .link import Link
@@ -32,8 +33,8 @@ log = structlog.get_logger()
 class RayLauncher(Launcher):
     """The gateway's launcher, which forks only guards. Starting it also places and loads every replica."""
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings, ("guard",))
+    def __init__(self, program: Program, settings: Settings) -> None:
+        super().__init__(program, settings, ("guard",))
         self.hosts = [RayHost(self) for _ in range(settings.data_parallel_size)]
         self.placing = asyncio.Lock()  # one at a time, so that each replica sees where the others are
         self.files: set[ServedFile] = set()  # what every node is held to
@@ -98,7 +99,15 @@ class RayHost:
         self._last_node_id = node.id
         log.info("replica placed", engine=cluster.hosts.index(self), node=node.name)
         settings = ray_placement.for_node(cluster.settings)
-        link.send(Prime(settings, cluster.threads_per_rank, version("selfright"), cluster.card.draft_commit))
+        link.send(
+            Prime(
+                cluster.program,
+                settings,
+                cluster.threads_per_rank,
+                version("selfright"),
+                cluster.card.draft_commit,
+            )
+        )
         files = (await link.expect(Primed)).files
         if path := ray_placement.differing_file(cluster.files, files):
             link.abandon(

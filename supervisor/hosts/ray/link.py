@@ -3,8 +3,6 @@
 import asyncio
 import os
 import socket
-import subprocess
-import sys
 from typing import TypeVar
 
 import structlog
@@ -14,12 +12,12 @@ from ....contract.frames import AsyncChannel
 from ....contract.settings import Settings
 from ...processes.child import Child
 from ...processes.launcher import LauncherError
+from ...processes.program import Program
 from ...processes.secrets import child_environment
 from ..base import Death, Event
+from . import relay_main
 from .messages import Failed, FromRelay, Logged, Node, Reply, Reserve, Reserved, ToActor
 
-# By name, because it imports ray, which this process must not.
-_RELAY_MODULE = "selfright.supervisor.hosts.ray.relay"
 _TICK_S = 0.25
 _SHORTEST_SILENCE_S = 3.0
 _START_SILENCE_S = 120.0  # for joining the cluster, and for Ray to start the actor's process
@@ -50,7 +48,8 @@ class Link:
         output, their_output = os.pipe()
         channel = await AsyncChannel.open(ours, list[FromRelay])
         fds = [theirs.detach(), their_lifeline]
-        popen = _start_relay(fds, their_output, child_environment(settings))
+        # Not in our working directory, which Ray would put on every worker's sys.path.
+        popen = Program.of(relay_main).start(fds, their_output, child_environment(settings), cwd="/")
         for fd in (*fds, their_output):
             os.close(fd)
 
@@ -131,16 +130,3 @@ class Link:
             self._silence_s += _TICK_S * self._is_awaited
         silent = "it was silent" if self.node else "Ray did not answer"
         self.abandon(f"{silent} for {self._patience_s:g} s; check it with `ray status`")
-
-
-def _start_relay(fds: list[int], output_fd: int, environment: dict[str, str]) -> "subprocess.Popen[bytes]":
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", _RELAY_MODULE, *map(str, fds)],
-        pass_fds=fds,
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=output_fd,
-        stderr=output_fd,
-        start_new_session=True,
-        cwd="/",  # Ray puts its driver's working directory on every worker's sys.path
-    )

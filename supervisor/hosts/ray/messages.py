@@ -12,6 +12,7 @@ import msgspec
 from ....contract.files import ServedFile
 from ....contract.messages import Arm, Baseline, Cancel, Submit
 from ....contract.settings import Settings
+from ...processes.program import Program
 from ..base import Event
 
 Resources = dict[str, float]  # by Ray's names: CPU and GPU
@@ -44,6 +45,7 @@ class Reserved(msgspec.Struct, frozen=True, tag=True):
 class Prime(msgspec.Struct, frozen=True, tag=True):
     """Start the node's launcher, which loads the model."""
 
+    program: Program
     settings: Settings
     threads_per_rank: int
     version: str

@@ -70,7 +70,7 @@ class ReplicaActor:
             )
         # Ray has set this to the CPUs of the whole replica.
         os.environ["OMP_NUM_THREADS"] = str(order.threads_per_rank)
-        launcher = Launcher(order.settings, ("engine",), order.draft_revision)
+        launcher = Launcher(order.program, order.settings, ("engine",), order.draft_revision)
         card = await launcher.start()
         # Ray shows this process its own GPUs alone, so they count from zero.
         self._host = LocalHost(launcher, order.settings, first_slot=0)

@@ -5,15 +5,12 @@ the command line, which may hold a key, to the cluster, and exits when it loses 
 Ray frees all that a driver placed when the driver ends, so the way to let go of a replica is to kill this.
 """
 
-import contextlib
 import logging
 import os
 import queue
 import socket
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
@@ -23,11 +20,9 @@ import ray
 from ray.exceptions import RayActorError, RayError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-from setproctitle import setproctitle
 
 from ....contract.errors import StartupError
 from ....contract.frames import Channel
-from ...processes import lifeline
 from .messages import Connected, Failed, Node, Reserve, Reserved, Resources
 from .node import ReplicaActor
 from .placement import describe
@@ -163,20 +158,3 @@ def _explain(error: RayError) -> str:
     if "ModuleNotFoundError" in str(error):
         return f"it cannot import Selfright ({last_line}); install selfright[ray] on every node."
     return "its actor died" if isinstance(error, RayActorError) else f"Ray failed: {last_line}"
-
-
-def main() -> None:
-    channel_fd, lifeline_fd = map(int, sys.argv[1:])
-    lifeline.hold(lifeline_fd)
-    setproctitle("selfright relay")
-    try:
-        with contextlib.suppress(EOFError, ConnectionError):
-            Relay(socket.socket(fileno=channel_fd)).run()
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(1)  # Ray's own shutdown would wait for a cluster that may have gone
-
-
-if __name__ == "__main__":
-    main()

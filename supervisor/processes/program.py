@@ -1,0 +1,34 @@
+"""A Python module that runs as a child process."""
+
+import subprocess
+import sys
+from types import ModuleType
+from typing import Self
+
+import msgspec
+
+
+class Program(msgspec.Struct, frozen=True):
+    """It holds only the module's name, so it can be sent to a Ray node and started by that node's Python."""
+
+    module: str
+
+    @classmethod
+    def of(cls, module: ModuleType) -> Self:
+        """Takes an imported module, so that import-linter sees the dependency."""
+        return cls(module.__name__)
+
+    def start(
+        self, fds: list[int], output_fd: int, environment: dict[str, str], cwd: str | None = None
+    ) -> "subprocess.Popen[bytes]":
+        """The child inherits `fds`, and gets their numbers as its arguments."""
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", self.module, *map(str, fds)],  # -P keeps the cwd off sys.path
+            pass_fds=fds,
+            env=environment,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=output_fd,
+            stderr=output_fd,
+            start_new_session=True,  # so that Ctrl-C reaches only the gateway
+        )
