@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Literal
 
 from ..contract.errors import Code, Refusal
-from ..contract.model import ModelCard
+from ..contract.model import Capacity, ModelCard
 from ..contract.settings import Settings
 from ..supervisor.processes.launcher import Launcher
 from ..supervisor.supervisor import Supervisor
@@ -40,6 +40,12 @@ class Service:
         self._is_open = False
         self._is_draining = False
         self._has_left_start = asyncio.Event()
+
+    @property
+    def capacity(self) -> Capacity:
+        """The size of each engine's KV cache. It is known once the service is open."""
+        assert self.supervisor.baseline is not None
+        return self.supervisor.baseline.capacity
 
     @property
     def state(self) -> State:
@@ -99,6 +105,11 @@ class Service:
                 yield
         except TimeoutError:
             raise self._lateness(awaited, clock) from None
+
+    def _count_slots(self) -> int:
+        """How many requests may be running or waiting. None can run before the service is open."""
+        per_replica = self.card.limits.max_num_seqs if self._is_open else 0
+        return self.settings.max_queued_requests + per_replica * self.settings.data_parallel_size
 
     def _is_down_for_good(self) -> bool:
         return self._is_open and self._outage_s > self._restart_allowance_s + self.settings.queue_timeout
