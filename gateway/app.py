@@ -9,12 +9,12 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from ..contract.errors import Code, Refusal, shown
 from ..contract.faults import INJECTABLE_KINDS, Injection
-from .generation import Generation
+from .checking import read_body
+from .handlers import Generation
 from .http.connections import Connections
 from .http.middleware import Doorkeeper
 from .http.responses import json_response
 from .monitoring import page, status
-from .requests.intake import read_body
 from .service import Service
 
 _SERVICE = web.AppKey("service", Service)

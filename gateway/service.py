@@ -11,8 +11,8 @@ from ..contract.model import Capacity, ModelCard
 from ..contract.settings import Settings
 from ..supervisor.processes.launcher import Launcher
 from ..supervisor.supervisor import Supervisor
-from .http.pacing import Pacer
 from .monitoring.metrics import Metrics
+from .pacing import Pacer
 from .requests.admission import Admission
 from .requests.fetch import ImageFetcher
 from .requests.guard_pool import GuardPool

@@ -16,11 +16,11 @@ from ..contract.sharing import JobSet
 from . import fit
 from .apis.body import unknown_fields
 from .apis.openai import ChatRequest, CompletionRequest, GenerationRequest
+from .apis.structure_fields import ToolFields
 from .images.attachments import Announce
 from .logprobs import fit_logprobs
 from .sampling import read_sampling, read_stop_token_ids
 from .structure import StructureGuard
-from .structure.fields import ToolFields
 from .text.codec import Codec
 from .text.prompts import Prompt
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from ..replies.choice import ChoiceReader, Delta, Token
 from ..replies.parsing import CallArguments, CallStart, Content, Piece, Reasoning
-from .base import Json, Wire
+from .openai import Json, Wire
 
 
 class ChatWire(Wire):

@@ -6,7 +6,7 @@ from ...contract.jobs import Score
 from ...supervisor.journal import JobState
 from ..replies.choice import ChoiceReader, Delta, Token
 from ..replies.parsing import Content
-from .base import Json, Wire
+from .openai import Json, Wire
 
 
 class CompletionWire(Wire):

@@ -8,9 +8,9 @@ import msgspec
 from aiohttp import web
 
 from ...contract.errors import HTTP_STATUS, Problem, Refusal
+from ..pacing import Pacer
 from ..requests.admission import Ticket
 from .documents import encode_in_pieces
-from .pacing import Pacer
 
 _STALL_TIMEOUT_S = 120.0
 _SLOWEST_BYTES_PER_S = 50_000

@@ -8,8 +8,8 @@ import msgspec
 from pydantic import ValidationError
 
 from ...contract.errors import Code, Refusal, shown
-from .complaints import Steps, path_of, refusal_for
 from .fields import Fields
+from .validation_errors import Steps, path_of, refusal_for
 
 RequestT = TypeVar("RequestT", bound=Fields)
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from ..structure.fields import GuidedFields, ToolFields
 from .fields import Fields
+from .structure_fields import GuidedFields, ToolFields
 
 MAX_CHOICES = 128
 

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 from llguidance.gbnf_to_lark import any_to_lark
 
 from ...contract.errors import Code, Refusal, shown
+from ..apis.structure_fields import GuidedFields, ResponseFormat, StructuredOutputs
 from . import lark
-from .fields import GuidedFields, ResponseFormat, StructuredOutputs
 from .schemas.enforcement import Demands
 from .schemas.schema import MAX_SCHEMA_BYTES, schema_text
 

@@ -10,10 +10,10 @@ from ...contract.errors import Code, Refusal
 from ...contract.grammar_backends import Backends, CompileCache
 from ...contract.model import Vocabulary
 from ...contract.structure import CallFormat, Expectation, Grammar, ReplyFormat, Thinking, ToolCall
+from ..apis.structure_fields import GuidedFields, ToolFields
 from . import call_styles, history, lark
 from .answer import Answer, Preferences, as_lark, read_answer, read_preferences
 from .call_styles import CallStyle
-from .fields import GuidedFields, ToolFields
 from .reply_grammar import Calls, reply_grammar
 from .schemas import outlines
 from .schemas.enforcement import Demands, Enforced, enforce

@@ -5,8 +5,8 @@ import json
 import re
 from typing import Any
 
+from ..apis.structure_fields import Function
 from .call_styles import CallStyle
-from .fields import Function
 from .tools import NO_ARGUMENTS, Offer
 
 Message = dict[str, Any]

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from ...contract.errors import Code, Refusal, shown
-from .fields import Function, GuidedFields, NamedTool, ToolFields, ToolSubset
+from ..apis.structure_fields import Function, GuidedFields, NamedTool, ToolFields, ToolSubset
 from .schemas.lowering import Node
 from .schemas.schema import invalid_schema
 

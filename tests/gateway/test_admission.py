@@ -12,10 +12,10 @@ from selfright.contract.bounds import score_bytes
 from selfright.contract.checks import Checked
 from selfright.contract.errors import Code, Refusal
 from selfright.contract.jobs import Job, Output, Sampling, Score
-from selfright.gateway.http.pacing import Pacer
+from selfright.gateway import checking as intake
 from selfright.gateway.http.responses import deliver_in_pieces, error_response
+from selfright.gateway.pacing import Pacer
 from selfright.gateway.requests import admission as admission_module
-from selfright.gateway.requests import intake
 from selfright.gateway.requests.admission import Admission
 from selfright.gateway.requests.sizes import OutputMeter, weight_of_jobs
 from selfright.supervisor.scores import PackedScores

@@ -150,6 +150,6 @@ def test_time_is_linear(start, repeated):
 
 
 def test_the_parser_brings_no_heavy_library_into_the_gateway():
-    code = "import sys, selfright.gateway.parsing; print(*sys.modules)"
+    code = "import sys, selfright.gateway.replies.parsing; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "transformers", "llguidance", "jsonschema"}.intersection(modules)

@@ -8,7 +8,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from selfright.contract.errors import Code, Refusal
 from selfright.contract.structure import ToolCall
-from selfright.guards.structure.fields import ToolFields
+from selfright.guards.apis.structure_fields import ToolFields
 from support.structure import Reply, parse, rig, schema_format
 
 CITY = {

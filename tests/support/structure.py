@@ -14,8 +14,8 @@ from tokenizers import Tokenizer
 from selfright.contract.structure import ReplyFormat, ToolCall
 from selfright.engine.sampling.grammar import GrammarError, GrammarRuntime
 from selfright.gateway.replies.parsing import CallArguments, CallStart, Content, Reasoning, ReplyParser
+from selfright.guards.apis.structure_fields import ToolFields
 from selfright.guards.structure import Structure, StructureGuard
-from selfright.guards.structure.fields import ToolFields
 from selfright.guards.text.vocabulary import read_vocabulary
 from support.checkpoints import checkpoint
 

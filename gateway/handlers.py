@@ -11,12 +11,12 @@ from aiohttp import web
 from ..contract.checks import Answered, Checked, Route
 from ..contract.errors import Code, Refusal, shown
 from .apis import ChatWire, CompletionWire, Wire
+from .checking import Intake
 from .http.events import EventStream
 from .http.middleware import HEADERS, REPLY, REQUEST_ID, STREAM
 from .http.responses import deliver, deliver_in_pieces
 from .replies.reply import Reply
 from .requests.admission import Ticket
-from .requests.intake import Intake
 from .requests.queueing import QueueClock
 from .requests.sizes import OutputMeter
 from .service import Service

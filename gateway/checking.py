@@ -9,15 +9,15 @@ import structlog
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from ...contract.bounds import MAX_BODY_BYTES
-from ...contract.checks import Answered, Check, Checked, NeedsImages, Route
-from ...contract.errors import Code, Refusal
-from ..http.pacing import Pacer
-from ..http.request_log import RECORD
-from ..service import Service
-from .admission import Ticket
-from .queueing import QueueClock
-from .sizes import COPIES_TO_SEND, weight_of_frame, weight_of_images, weight_of_jobs
+from ..contract.bounds import MAX_BODY_BYTES
+from ..contract.checks import Answered, Check, Checked, NeedsImages, Route
+from ..contract.errors import Code, Refusal
+from .http.request_log import RECORD
+from .pacing import Pacer
+from .requests.admission import Ticket
+from .requests.queueing import QueueClock
+from .requests.sizes import COPIES_TO_SEND, weight_of_frame, weight_of_images, weight_of_jobs
+from .service import Service
 
 _STALL_TIMEOUT_S = 60.0
 _SLOWEST_BYTES_PER_S = 1000

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from ..apis.fields import Fields
+from .fields import Fields
 
 MAX_TOOLS = 512
 
