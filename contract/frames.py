@@ -99,12 +99,12 @@ class AsyncChannel:
             # asyncio can spin for ever on an empty last part.
             self._writer.writelines([part for part in _parts_of(message) if part])
 
-    async def receive(self, weigh: Callable[[int], None] = lambda num_bytes: None) -> Any:
-        """`weigh` hears of the frame's size before the frame is read, and may raise to refuse it."""
+    async def receive(self, on_size: Callable[[int], None] = lambda num_bytes: None) -> Any:
+        """`on_size` hears of the frame's size before the frame is read, and may raise to refuse it."""
         try:
             if self._length is None:
                 (self._length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
-            weigh(self._length)
+            on_size(self._length)
             frame, self._length = await self._reader.readexactly(self._length), None
             return unpack(self._decoder.decode(frame))
         except (OSError, msgspec.DecodeError) as error:

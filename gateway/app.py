@@ -12,7 +12,7 @@ from ..contract.faults import INJECTABLE_KINDS, Injection
 from .checking import read_body
 from .handlers import Generation
 from .http.connections import Connections
-from .http.middleware import Doorkeeper
+from .http.middleware import Middleware
 from .http.responses import json_response
 from .monitoring import page, status
 from .service import Service
@@ -22,10 +22,10 @@ _VERSION = version("selfright")
 
 
 def build_app(service: Service, connections: Connections) -> web.Application:
-    doorkeeper, generation = Doorkeeper(service), Generation(service)
-    app = web.Application(middlewares=[connections.track, doorkeeper.handle])
+    middleware, generation = Middleware(service), Generation(service)
+    app = web.Application(middlewares=[connections.track, middleware.handle])
     app[_SERVICE] = service
-    app.on_response_prepare.extend([doorkeeper.add_headers, connections.announce_close])
+    app.on_response_prepare.extend([middleware.add_headers, connections.announce_close])
     app.add_routes(
         [
             web.post("/v1/chat/completions", partial(generation.generate, "chat")),
@@ -99,8 +99,8 @@ async def _models(service: Service) -> dict[str, dict[str, object]]:
 
 
 async def _inject(request: web.Request) -> web.Response:
-    with request.app[_SERVICE].admission.enter() as ticket:
-        body = await read_body(request, ticket)
+    with request.app[_SERVICE].admission.enter() as reservation:
+        body = await read_body(request, reservation)
     try:
         injection = msgspec.json.decode(body, type=Injection)
     except (msgspec.DecodeError, ValueError):

@@ -13,10 +13,10 @@ from ..contract.bounds import MAX_BODY_BYTES
 from ..contract.checks import Answered, Check, Checked, NeedsImages, Route
 from ..contract.errors import Code, Refusal
 from .http.request_log import RECORD
-from .pacing import Pacer
-from .requests.admission import Ticket
+from .pacing import LoopPacer
+from .requests.admission import Reservation
 from .requests.queueing import QueueClock
-from .requests.sizes import COPIES_TO_SEND, weight_of_frame, weight_of_images, weight_of_jobs
+from .requests.sizes import COPIES_TO_SEND, size_of_frame, size_of_images, size_of_jobs
 from .service import Service
 
 _STALL_TIMEOUT_S = 60.0
@@ -27,66 +27,68 @@ _MAX_LOGGED_FIELDS = 256
 log = structlog.get_logger()
 
 
-class Intake:
+class RequestChecker:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._seeds = random.Random(service.settings.seed)
         self._logged_fields: set[str] = set()
 
     async def check(
-        self, request: web.Request, route: Route, ticket: Ticket, clock: QueueClock
+        self, request: web.Request, route: Route, reservation: Reservation, clock: QueueClock
     ) -> Checked | Answered:
-        answer = await self._ask_guards(request, route, ticket, clock)
-        ticket.weigh("body", 0)
-        ticket.weigh("downloads", 0)
+        answer = await self._ask_guards(request, route, reservation, clock)
+        reservation.hold("body", 0)
+        reservation.hold("downloads", 0)
         if isinstance(answer, Checked):
-            ticket.weigh("answer", 0)
-            ticket.weigh("images", weight_of_images(answer))
-            ticket.weigh("jobs", weight_of_jobs(answer))
+            reservation.hold("answer", 0)
+            reservation.hold("images", size_of_images(answer))
+            reservation.hold("jobs", size_of_jobs(answer))
             self._log_once(answer.unknown_fields)
         else:
-            ticket.weigh("answer", len(answer.body))
+            reservation.hold("answer", len(answer.body))
         return answer
 
     async def _ask_guards(
-        self, request: web.Request, route: Route, ticket: Ticket, clock: QueueClock
+        self, request: web.Request, route: Route, reservation: Reservation, clock: QueueClock
     ) -> Checked | Answered:
         service = self._service
         service.refuse_if_draining()
         service.admission.require_slot()  # spares the caller an upload in vain
-        body = await read_body(request, ticket, service.pacer)
+        body = await read_body(request, reservation, service.pacer)
         request[RECORD].note_body(body)
-        ticket.take_slot()
+        reservation.take_slot()
         await service.wait_until_open(clock)
         assert service.supervisor.baseline is not None
         # 53 bits, so that JavaScript can send it back.
         task = Check(route, body, service.supervisor.baseline.capacity, self._seeds.getrandbits(53))
-        answer = await self._ask(task, ticket, clock)
+        answer = await self._ask(task, reservation, clock)
         if isinstance(answer, NeedsImages):
-            fetched = await self._fetch(answer.params_by_url, ticket)
-            answer = await self._ask(msgspec.structs.replace(task, fetched=fetched), ticket, clock)
+            fetched = await self._fetch(answer.params_by_url, reservation)
+            answer = await self._ask(msgspec.structs.replace(task, fetched=fetched), reservation, clock)
         assert not isinstance(answer, NeedsImages)
         return answer
 
-    async def _ask(self, task: Check, ticket: Ticket, clock: QueueClock) -> Checked | Answered | NeedsImages:
+    async def _ask(
+        self, task: Check, reservation: Reservation, clock: QueueClock
+    ) -> Checked | Answered | NeedsImages:
         async with self._service.queueing("its checks", clock):
             return await self._service.guards.ask(
-                task, lambda num_bytes: ticket.weigh("answer", weight_of_frame(num_bytes))
+                task, lambda num_bytes: reservation.hold("answer", size_of_frame(num_bytes))
             )
 
-    async def _fetch(self, params_by_url: dict[str, str], ticket: Ticket) -> dict[str, bytes]:
+    async def _fetch(self, params_by_url: dict[str, str], reservation: Reservation) -> dict[str, bytes]:
         fetched: dict[str, bytes] = {}
         turns = asyncio.Semaphore(_FETCHES_AT_ONCE)
         num_bytes = 0
 
-        def weigh(num_more_bytes: int) -> None:
+        def on_size(num_more_bytes: int) -> None:
             nonlocal num_bytes
             num_bytes += num_more_bytes
-            ticket.weigh("downloads", COPIES_TO_SEND * num_bytes)
+            reservation.hold("downloads", COPIES_TO_SEND * num_bytes)
 
         async def fetch(url: str, param: str) -> None:
             async with turns:
-                fetched[url] = await self._service.fetcher.fetch(url, param, weigh)
+                fetched[url] = await self._service.fetcher.fetch(url, param, on_size)
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -107,16 +109,16 @@ class Intake:
                 log.warning("unknown field ignored", field=name)
 
 
-async def read_body(request: web.Request, ticket: Ticket, pacer: Pacer | None = None) -> bytes:
+async def read_body(request: web.Request, reservation: Reservation, pacer: LoopPacer | None = None) -> bytes:
     """Counted as it comes, since a compressed or chunked body does not say how large it is."""
     _refuse_if_too_large(request.content_length or 0)
     loop = asyncio.get_running_loop()
     try:
         with io.BytesIO() as body:  # which gives up its bytes without a copy
-            async with ticket.waiting_for_caller(_STALL_TIMEOUT_S) as timeout:
+            async with reservation.waiting_for_caller(_STALL_TIMEOUT_S) as timeout:
                 while chunk := await request.content.readany():
                     _refuse_if_too_large(body.tell() + len(chunk))
-                    ticket.weigh("body", COPIES_TO_SEND * (body.tell() + len(chunk)))
+                    reservation.hold("body", COPIES_TO_SEND * (body.tell() + len(chunk)))
                     body.write(chunk)
                     if not request.content.at_eof():
                         # Each byte earns a little time, so that a trickle runs out of it like a silence.
@@ -126,7 +128,7 @@ async def read_body(request: web.Request, ticket: Ticket, pacer: Pacer | None = 
                         await (pacer.pause() if pacer else asyncio.sleep(0))
             return body.getvalue()
     except TimeoutError:
-        ticket.refuse_if_evicted()
+        reservation.refuse_if_evicted()
         message = f"The body stalled for {_STALL_TIMEOUT_S:g} s; check its Content-Length and the network."
         raise Refusal(Code.INVALID_VALUE, message) from None
     except (web.RequestPayloadError, HttpProcessingError):

@@ -10,13 +10,13 @@ from aiohttp import web
 
 from ..contract.checks import Answered, Checked, Route
 from ..contract.errors import Code, Refusal, shown
-from .apis import ChatWire, CompletionWire, Wire
-from .checking import Intake
+from .apis import ChatEncoder, CompletionEncoder, Encoder
+from .checking import RequestChecker
 from .http.events import EventStream
 from .http.middleware import HEADERS, REPLY, REQUEST_ID, STREAM
 from .http.responses import deliver, deliver_in_pieces
 from .replies.reply import Reply
-from .requests.admission import Ticket
+from .requests.admission import Reservation
 from .requests.queueing import QueueClock
 from .requests.sizes import OutputMeter
 from .service import Service
@@ -27,46 +27,51 @@ TIMEOUT_HEADER = "X-Selfright-Timeout"
 class Generation:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._intake = Intake(service)
+        self._checker = RequestChecker(service)
 
     async def answer(self, route: Route, request: web.Request) -> web.Response:
         """For a route that needs no engine."""
-        with self._service.admission.enter() as ticket:
-            answered = await self._intake.check(request, route, ticket, self._service.queue_clock())
+        with self._service.admission.enter() as reservation:
+            answered = await self._checker.check(request, route, reservation, self._service.queue_clock())
             assert isinstance(answered, Answered)
-            ticket.release_slot()
-            return await deliver(request, ticket, answered.body)
+            reservation.release_slot()
+            return await deliver(request, reservation, answered.body)
 
     async def generate(self, route: Route, request: web.Request) -> web.StreamResponse:
         service, clock = self._service, self._service.queue_clock()
-        with service.admission.enter() as ticket, ExitStack() as cleanup:
+        with service.admission.enter() as reservation, ExitStack() as cleanup:
             async with self._deadline(request):
-                reply = request[REPLY] = await self._submit(route, request, ticket, clock)
+                reply = request[REPLY] = await self._submit(route, request, reservation, clock)
                 cleanup.callback(reply.close)
                 cleanup.callback(service.supervisor.end, reply.flight)  # a caller who hangs up cancels this
                 wire = self._wire(route, request, reply)
                 if reply.options.stream:
-                    return await _stream(request, ticket, reply, wire, clock)
+                    return await _stream(request, reservation, reply, wire, clock)
                 async for _ in reply.deltas(clock):
                     pass  # the readers keep what they read
-            return await deliver_in_pieces(request, ticket, wire.whole(), service.pacer)
+            return await deliver_in_pieces(request, reservation, wire.whole(), service.pacer)
 
-    async def _submit(self, route: Route, request: web.Request, ticket: Ticket, clock: QueueClock) -> Reply:
+    async def _submit(
+        self, route: Route, request: web.Request, reservation: Reservation, clock: QueueClock
+    ) -> Reply:
         arrived_at = time.monotonic()
-        checked = await self._intake.check(request, route, ticket, clock)
+        checked = await self._checker.check(request, route, reservation, clock)
         assert isinstance(checked, Checked)
         request[HEADERS]["X-Selfright-Seed"] = str(checked.jobs[0].seed)
-        meter = OutputMeter(ticket, checked.jobs)
+        meter = OutputMeter(reservation, checked.jobs)
 
         def on_end() -> None:
-            ticket.release_slot()  # so that a slow reader keeps nobody out
-            ticket.weigh("images", 0)
+            reservation.release_slot()  # so that a slow reader keeps nobody out
+            reservation.hold("images", 0)
 
         flight = self._service.supervisor.submit(request[REQUEST_ID], checked, on_end, meter.add_output)
         return Reply(self._service, flight, checked.options, meter, arrived_at)
 
-    def _wire(self, route: Route, request: web.Request, reply: Reply) -> Wire:
-        kind, model = ChatWire if route == "chat" else CompletionWire, self._service.settings.model_names[0]
+    def _wire(self, route: Route, request: web.Request, reply: Reply) -> Encoder:
+        kind, model = (
+            ChatEncoder if route == "chat" else CompletionEncoder,
+            self._service.settings.model_names[0],
+        )
         return kind(request[REQUEST_ID], model, reply, reply.options, self._service.card.vocabulary)
 
     @asynccontextmanager
@@ -85,9 +90,9 @@ class Generation:
 
 
 async def _stream(
-    request: web.Request, ticket: Ticket, reply: Reply, wire: Wire, clock: QueueClock
+    request: web.Request, reservation: Reservation, reply: Reply, wire: Encoder, clock: QueueClock
 ) -> web.StreamResponse:
-    stream = request[STREAM] = EventStream(request, ticket)
+    stream = request[STREAM] = EventStream(request, reservation)
     async with aclosing(reply.deltas(clock)) as updates:
         async for deltas in updates:
             opening = [] if stream.is_open else wire.opening_chunks()

@@ -3,7 +3,7 @@
 import asyncio
 
 
-class Pacer:
+class LoopPacer:
     """Lets one of them work in each pass of the loop, so that probes and streams wait for one slice at most.
 
     With `sleep(0)` alone, every pass would hold a slice of each.

@@ -12,7 +12,7 @@ from ..contract.settings import Settings
 from ..supervisor.processes.launcher import Launcher
 from ..supervisor.supervisor import Supervisor
 from .monitoring.metrics import Metrics
-from .pacing import Pacer
+from .pacing import LoopPacer
 from .requests.admission import Admission
 from .requests.fetch import ImageFetcher
 from .requests.guard_pool import GuardPool
@@ -35,7 +35,7 @@ class Service:
         self.fetcher = ImageFetcher(settings.allowed_media_domains)
         self.admission = Admission(settings.max_queued_requests)
         self.metrics = Metrics(settings.model_names[0], supervisor, self.admission)
-        self.pacer = Pacer()
+        self.pacer = LoopPacer()
         self.started_at = time.time()
         self._is_open = False
         self._is_draining = False

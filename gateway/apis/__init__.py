@@ -1,7 +1,7 @@
 """OpenAI's wire formats: a reply's deltas as chunks, or as one body."""
 
-from .chat import ChatWire
-from .completions import CompletionWire
-from .openai import Wire
+from .chat import ChatEncoder
+from .completions import CompletionEncoder
+from .openai import Encoder
 
-__all__ = ["ChatWire", "CompletionWire", "Wire"]
+__all__ = ["ChatEncoder", "CompletionEncoder", "Encoder"]

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 from ..replies.choice import ChoiceReader, Delta, Token
 from ..replies.parsing import CallArguments, CallStart, Content, Piece, Reasoning
-from .openai import Json, Wire
+from .openai import Encoder, Json
 
 
-class ChatWire(Wire):
+class ChatEncoder(Encoder):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

@@ -6,10 +6,10 @@ from ...contract.jobs import Score
 from ...supervisor.journal import JobState
 from ..replies.choice import ChoiceReader, Delta, Token
 from ..replies.parsing import Content
-from .openai import Json, Wire
+from .openai import Encoder, Json
 
 
-class CompletionWire(Wire):
+class CompletionEncoder(Encoder):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
     has_null_usage = False

@@ -19,7 +19,7 @@ Json = dict[str, Any]
 _MAX_CHARACTERS = 8192  # in one chunk: a line over 128 KiB breaks some clients
 
 
-class Wire(ABC):
+class Encoder(ABC):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]

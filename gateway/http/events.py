@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from aiohttp import web
 
-from ..requests.admission import Ticket
+from ..requests.admission import Reservation
 from .documents import encode
 from .responses import bounded_write
 
@@ -14,10 +14,10 @@ _LINE_SEPARATORS = {character.encode(): b"\\u%04x" % ord(character) for characte
 
 
 class EventStream:
-    def __init__(self, request: web.Request, ticket: Ticket) -> None:
+    def __init__(self, request: web.Request, reservation: Reservation) -> None:
         self.response = web.StreamResponse(headers=_HEADERS)
         self._request = request
-        self._ticket = ticket
+        self._ticket = reservation
 
     @property
     def is_open(self) -> bool:

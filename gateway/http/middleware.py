@@ -28,7 +28,7 @@ _OPEN_PATHS = {"/health", "/health/live", "/health/ready", "/metrics", "/ping", 
 _SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
-class Doorkeeper:
+class Middleware:
     def __init__(self, service: Service) -> None:
         self._metrics = service.metrics
         self._logs_errors_only = service.settings.disable_log_requests

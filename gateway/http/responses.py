@@ -8,8 +8,8 @@ import msgspec
 from aiohttp import web
 
 from ...contract.errors import HTTP_STATUS, Problem, Refusal
-from ..pacing import Pacer
-from ..requests.admission import Ticket
+from ..pacing import LoopPacer
+from ..requests.admission import Reservation
 from .documents import encode_in_pieces
 
 _STALL_TIMEOUT_S = 120.0
@@ -41,10 +41,10 @@ def error_response(problem: Problem) -> web.Response:
     return json_response(error_document(problem), HTTP_STATUS[problem.code])
 
 
-async def deliver(request: web.Request, ticket: Ticket, body: bytes) -> web.Response:
+async def deliver(request: web.Request, reservation: Reservation, body: bytes) -> web.Response:
     """Left to aiohttp, a large body would be written with no bound, and unseen by a drain."""
     response = json_response(body)
-    async with bounded_write(request, ticket, len(body)):
+    async with bounded_write(request, reservation, len(body)):
         await response.prepare(request)
         await response.write_eof()
     response.body = None  # an idle connection keeps its last response
@@ -52,7 +52,7 @@ async def deliver(request: web.Request, ticket: Ticket, body: bytes) -> web.Resp
 
 
 async def deliver_in_pieces(
-    request: web.Request, ticket: Ticket, document: object, pacer: Pacer
+    request: web.Request, reservation: Reservation, document: object, pacer: LoopPacer
 ) -> web.StreamResponse:
     """A large document is encoded only as fast as the caller reads it, and so has no Content-Length."""
     response = web.StreamResponse(headers={"Content-Type": "application/json"})
@@ -60,7 +60,7 @@ async def deliver_in_pieces(
     for piece in encode_in_pieces(document):
         buffer += piece
         if len(buffer) >= _BUFFER_BYTES:
-            async with bounded_write(request, ticket, len(buffer)):
+            async with bounded_write(request, reservation, len(buffer)):
                 await response.prepare(request)
                 await response.write(buffer)
             buffer = bytearray()
@@ -68,20 +68,22 @@ async def deliver_in_pieces(
             await pacer.pause()
             pause_at = time.monotonic() + _SLICE_S
     if not response.prepared:
-        return await deliver(request, ticket, bytes(buffer))
-    async with bounded_write(request, ticket, len(buffer)):
+        return await deliver(request, reservation, bytes(buffer))
+    async with bounded_write(request, reservation, len(buffer)):
         await response.write_eof(bytes(buffer))
     return response
 
 
 @asynccontextmanager
-async def bounded_write(request: web.Request, ticket: Ticket, num_bytes: int) -> AsyncIterator[None]:
+async def bounded_write(
+    request: web.Request, reservation: Reservation, num_bytes: int
+) -> AsyncIterator[None]:
     """Raises ConnectionError if the caller has stopped reading, or if there is no room to wait for it."""
     transport = request.transport
     try:
         # The transport copies what the socket does not take at once.
-        ticket.weigh("unsent", 2 * num_bytes + (transport.get_write_buffer_size() if transport else 0))
-        async with ticket.waiting_for_caller(_STALL_TIMEOUT_S + num_bytes / _SLOWEST_BYTES_PER_S):
+        reservation.hold("unsent", 2 * num_bytes + (transport.get_write_buffer_size() if transport else 0))
+        async with reservation.waiting_for_caller(_STALL_TIMEOUT_S + num_bytes / _SLOWEST_BYTES_PER_S):
             yield
     except (TimeoutError, Refusal) as error:
         if isinstance(error, Refusal) and not request.writer.output_size:

@@ -1,6 +1,6 @@
 """The bound on requests in the server, by count and by bytes.
 
-A request has a ticket from its first byte in to its last byte out, and all that it holds is weighed on it.
+A request has a reservation from its first byte in to its last byte out, and all that it holds is weighed on it.
 It has a slot only from the end of its upload until the engine is done, so slow callers take none.
 
 Two rules keep a few requests from shutting out the rest. The last of the memory is kept for small requests,
@@ -32,23 +32,23 @@ class Admission:
         self.num_slots = num_slots
         self.max_bytes = max_bytes
         self.max_request_bytes = int(max_bytes * _SHARE_FOR_LARGE)
-        self.holders: set[Ticket] = set()  # of slots
+        self.holders: set[Reservation] = set()  # of slots
         self.num_bytes = 0
-        self.waiting_since: dict[Ticket, float] = {}  # for their callers, longest first
+        self.waiting_since: dict[Reservation, float] = {}  # for their callers, longest first
         self.is_empty = asyncio.Event()  # no handler is at work, not even on a reply that has its tokens
         self.is_empty.set()
         self._num_handlers = 0
 
     @contextmanager
-    def enter(self) -> Iterator["Ticket"]:
-        ticket = Ticket(self)
-        ticket.weigh("handler", _HANDLER_BYTES)
+    def enter(self) -> Iterator["Reservation"]:
+        reservation = Reservation(self)
+        reservation.hold("handler", _HANDLER_BYTES)
         self._num_handlers += 1
         self.is_empty.clear()
         try:
-            yield ticket
+            yield reservation
         finally:
-            ticket.close()
+            reservation.close()
             self._num_handlers -= 1
             if not self._num_handlers:
                 self.is_empty.set()
@@ -61,8 +61,8 @@ class Admission:
                 "Try again shortly, or start it with a larger --max-queued-requests.",
             )
 
-    def require_room(self, ticket: "Ticket", part: Part, num_more_bytes: int) -> None:
-        num_bytes = ticket.num_bytes + num_more_bytes
+    def require_room(self, reservation: "Reservation", part: Part, num_more_bytes: int) -> None:
+        num_bytes = reservation.num_bytes + num_more_bytes
         if num_bytes > self.max_request_bytes:
             raise Refusal(
                 Code.REQUEST_TOO_LARGE,
@@ -71,12 +71,12 @@ class Admission:
                 "Send less, or ask for fewer choices, tokens or logprobs.",
             )
         small = self.max_bytes * _SMALL_SHARE
-        if part in ("output", "unsent") and ticket.parts[part] + num_more_bytes <= small:
+        if part in ("output", "unsent") and reservation.parts[part] + num_more_bytes <= small:
             limit = self.max_bytes
         else:
             limit = int(self.max_bytes * _SHARE_FOR_SMALL) if num_bytes <= small else self.max_request_bytes
         shortfall = self.num_bytes + num_more_bytes - limit
-        if shortfall > 0 and not self._evict(shortfall, ticket):
+        if shortfall > 0 and not self._evict(shortfall, reservation):
             raise Refusal(
                 Code.OVERLOADED,
                 f"Requests hold {self.num_bytes // 2**20} MiB of the server's memory, and this one's "
@@ -84,23 +84,23 @@ class Admission:
                 "Try again shortly.",
             )
 
-    def _evict(self, num_bytes: int, spared: "Ticket") -> bool:
+    def _evict(self, num_bytes: int, spared: "Reservation") -> bool:
         """Nobody is evicted unless that frees enough."""
         cutoff, evicted = time.monotonic() - _EVICTABLE_AFTER_S, []
-        for ticket, since in self.waiting_since.items():
+        for reservation, since in self.waiting_since.items():
             if num_bytes <= 0 or since > cutoff:
                 break
-            if ticket is not spared:
-                evicted.append(ticket)
-                num_bytes -= ticket.num_bytes
+            if reservation is not spared:
+                evicted.append(reservation)
+                num_bytes -= reservation.num_bytes
         if num_bytes > 0:
             return False
-        for ticket in evicted:
-            ticket.evict()
+        for reservation in evicted:
+            reservation.evict()
         return True
 
 
-class Ticket:
+class Reservation:
     def __init__(self, admission: Admission) -> None:
         self.num_bytes = 0
         self.parts: Counter[Part] = Counter()
@@ -116,7 +116,7 @@ class Ticket:
     def release_slot(self) -> None:
         self._admission.holders.discard(self)
 
-    def weigh(self, part: Part, num_bytes: int) -> None:
+    def hold(self, part: Part, num_bytes: int) -> None:
         """Say how much this part of the request holds from now on. Raises Refusal if it may not grow so."""
         growth = num_bytes - self.parts[part]
         if growth > 0:

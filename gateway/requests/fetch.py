@@ -44,11 +44,11 @@ class ImageFetcher:
         # Two pools, so that a connection opened to a private proxy is never reused for a caller's URL.
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
 
-    async def fetch(self, url: str, param: str, weigh: Callable[[int], None]) -> bytes:
-        """`weigh` hears of each part's size as it comes, and may raise to end the download."""
+    async def fetch(self, url: str, param: str, on_size: Callable[[int], None]) -> bytes:
+        """`on_size` hears of each part's size as it comes, and may raise to end the download."""
         try:
             async with asyncio.timeout(TIMEOUT_S):
-                return await self._follow(url, weigh)
+                return await self._follow(url, on_size)
         except (_Unfetchable, aiohttp.ClientError, OSError, ValueError) as error:
             # The query is left out because it often holds a signature.
             message = f"{param}: cannot fetch {shown(url.partition('?')[0])}: {_reason(error)}."
@@ -60,14 +60,14 @@ class ImageFetcher:
         while self._sessions:
             await self._sessions.popitem()[1].close()
 
-    async def _follow(self, location: str, weigh: Callable[[int], None]) -> bytes:
+    async def _follow(self, location: str, on_size: Callable[[int], None]) -> bytes:
         for _ in range(1 + MAX_REDIRECTS):
             url = _parse(location)
             proxy = _proxy_for(url)
             session = await self._admit(url, proxy)
             async with session.get(url, proxy=proxy, allow_redirects=False) as response:
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
-                    return await _read(response, weigh)
+                    return await _read(response, on_size)
                 location = urljoin(str(url), response.headers["Location"])
         raise _Unfetchable(f"it redirects more than {MAX_REDIRECTS} times")
 
@@ -149,7 +149,7 @@ def _public_socket(answer: aiohttp.AddrInfoType) -> socket.socket:
     return socket.socket(family, kind, protocol)
 
 
-async def _read(response: aiohttp.ClientResponse, weigh: Callable[[int], None]) -> bytes:
+async def _read(response: aiohttp.ClientResponse, on_size: Callable[[int], None]) -> bytes:
     if response.status != 200:
         raise _Unfetchable(f"the answer was HTTP {response.status}")
     limit = f"the limit is {MAX_IMAGE_BYTES:,} bytes"
@@ -159,7 +159,7 @@ async def _read(response: aiohttp.ClientResponse, weigh: Callable[[int], None]) 
         async for chunk in response.content.iter_chunked(2**16):  # counted after decompression
             if body.tell() + len(chunk) > MAX_IMAGE_BYTES:
                 raise _Unfetchable(f"it is too large: {limit}")
-            weigh(len(chunk))
+            on_size(len(chunk))
             body.write(chunk)
             await asyncio.sleep(0)  # a compressed body can go on and on without waiting for the network
         return body.getvalue()

@@ -25,8 +25,8 @@ from ...supervisor.policy.lifecycle import RESTART_BUDGET
 from ...supervisor.processes.child import Child
 from ...supervisor.processes.launcher import Launcher, LauncherError
 from ...supervisor.processes.watchdog import sample_activity
-from .guard_watch import Stuck, Watch
-from .lanes import CPU_LIMIT_S, Cost, Lanes, Place
+from .guard_watch import WorkerMonitor, WorkerStuck
+from .lanes import CPU_LIMIT_S, Cost, LaneEntry, Lanes
 
 _FIRST_ATTEMPT = Attempting("checking the request", Code.INVALID_VALUE, None, 60)
 _PATIENCE_S = 0.05  # most checks take a millisecond, and a warm worker is worth a short wait
@@ -100,17 +100,17 @@ class GuardPool:
         for worker in list(self._workers):
             self._dismiss(worker)
 
-    async def ask(self, task: ToGuard, weigh: Callable[[int], None] = lambda num_bytes: None) -> Answer:
-        """Raises Refusal, as `weigh` may for the answer's size. The caller bounds the wait for a worker."""
+    async def ask(self, task: ToGuard, on_size: Callable[[int], None] = lambda num_bytes: None) -> Answer:
+        """Raises Refusal, as `on_size` may for the answer's size. The caller bounds the wait for a worker."""
         num_bytes = _size_of(task)
-        place = Place(Cost.PLAIN if num_bytes <= _PLAIN_BYTES else Cost.MODERATE, num_bytes)
+        place = LaneEntry(Cost.PLAIN if num_bytes <= _PLAIN_BYTES else Cost.MODERATE, num_bytes)
         num_deaths = 0
         self._lanes.join(place)
         try:
             while True:
                 await place.has_turn.wait()
                 try:
-                    answer = await self._ask_once(task, place, weigh)
+                    answer = await self._ask_once(task, place, on_size)
                 except _WorkerLost as lost:
                     if (num_deaths := num_deaths + 1) == _DEATHS_TO_REFUSE:
                         raise _refusal(lost.attempt, "crashed the process that tried it") from None
@@ -123,15 +123,15 @@ class GuardPool:
             self._lanes.leave(place)
 
     async def _ask_once(
-        self, task: ToGuard, place: Place, weigh: Callable[[int], None]
+        self, task: ToGuard, place: LaneEntry, on_size: Callable[[int], None]
     ) -> Answer | Problem | Idle:
         """Idle means that the task must start again, through no fault of its own."""
         worker = await self._borrow()
-        watch, attempt, began_at = Watch(worker), _FIRST_ATTEMPT, time.monotonic()
+        watch, attempt, began_at = WorkerMonitor(worker), _FIRST_ATTEMPT, time.monotonic()
         worker.channel.send(task)
         try:
             while time.monotonic() - began_at < attempt.timeout_s:
-                message: FromGuard | None = await watch.receive(weigh)
+                message: FromGuard | None = await watch.receive(on_size)
                 if isinstance(message, Attempting):
                     attempt, began_at = message, time.monotonic()
                     cost = Cost.HIGH if attempt.is_costly else Cost.MODERATE
@@ -144,9 +144,9 @@ class GuardPool:
                 ):
                     self._dismiss(worker)  # nothing else interrupts a decoder or a compiler
                     return Idle()
-        except (EOFError, Stuck) as error:
+        except (EOFError, WorkerStuck) as error:
             self._lose(worker, attempt.activity)
-            if isinstance(error, Stuck) and error.is_stopped:
+            if isinstance(error, WorkerStuck) and error.is_stopped:
                 return Idle()
             raise _WorkerLost(attempt) from None
         except Refusal:
@@ -209,12 +209,12 @@ class GuardPool:
         worker = await self._launcher.fork("guard", FromGuard)
         worker.exit.add_done_callback(lambda _: self._dismiss(worker))
         # Its start must not count as the cost of its first task.
-        watch = Watch(worker)
+        watch = WorkerMonitor(worker)
         try:
             async with asyncio.timeout(_START_TIMEOUT_S):
                 while await watch.receive(_refuse_if_large) is None:
                     pass
-        except (EOFError, Stuck, TimeoutError) as error:
+        except (EOFError, WorkerStuck, TimeoutError) as error:
             self._dismiss(worker)
             raise LauncherError("the worker ended or hung as it started") from error
         self._workers[worker] = _resident_bytes(worker)

@@ -11,25 +11,25 @@ _LOOK_S = 0.05  # most checks are over before the first look
 _STALL_S = 3.0
 
 
-class Stuck(Exception):
+class WorkerStuck(Exception):
     """The worker was stopped by a signal, or waits for something that does not come."""
 
     def __init__(self, is_stopped: bool) -> None:
         self.is_stopped = is_stopped
 
 
-class Watch:
+class WorkerMonitor:
     def __init__(self, worker: Child) -> None:
         self.cpu_s = 0.0  # since the first look
         self._worker = worker
         self._last: Activity | None = None
         self._stalled_s = 0.0
 
-    async def receive(self, weigh: Callable[[int], None]) -> Any:
-        """The worker's next message, or None after a short wait. Raises Stuck or EOFError."""
+    async def receive(self, on_size: Callable[[int], None]) -> Any:
+        """The worker's next message, or None after a short wait. Raises WorkerStuck or EOFError."""
         try:
             async with asyncio.timeout(_LOOK_S):
-                return await self._worker.channel.receive(weigh)
+                return await self._worker.channel.receive(on_size)
         except TimeoutError:
             self._look()
             return None
@@ -41,4 +41,4 @@ class Watch:
         # By looks and not by the clock, since a worker also waits while the gateway is held up.
         self._stalled_s = 0 if used_s or now.wants_cpu else self._stalled_s + _LOOK_S
         if now.is_stopped or self._stalled_s > _STALL_S:
-            raise Stuck(now.is_stopped)
+            raise WorkerStuck(now.is_stopped)

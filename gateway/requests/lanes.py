@@ -23,7 +23,7 @@ CPU_LIMIT_S = {Cost.PLAIN: 0.2, Cost.MODERATE: 0.5, Cost.HIGH: math.inf}
 
 # Who goes next, of the tasks that wait in order of arrival. In the first two lanes a burst of tasks that
 # will prove costly must not hold up a later one, so the smallest goes first there, or the newest.
-_NEXT: dict[Cost, Callable[[list["Place"]], "Place"]] = {
+_NEXT: dict[Cost, Callable[[list["LaneEntry"]], "LaneEntry"]] = {
     Cost.PLAIN: lambda waiting: min(waiting, key=lambda place: place.num_bytes),
     Cost.MODERATE: lambda waiting: waiting[-1],
     Cost.HIGH: lambda waiting: waiting[0],
@@ -31,7 +31,7 @@ _NEXT: dict[Cost, Callable[[list["Place"]], "Place"]] = {
 
 
 @dataclass(eq=False)
-class Place:
+class LaneEntry:
     """One task's place in a lane, or in the lane's queue."""
 
     cost: Cost
@@ -42,19 +42,19 @@ class Place:
 class Lanes:
     def __init__(self, width: int) -> None:
         self._width = width
-        self._running: dict[Cost, list[Place]] = {cost: [] for cost in Cost}
-        self._waiting: dict[Cost, list[Place]] = {cost: [] for cost in Cost}  # admission bounds these
+        self._running: dict[Cost, list[LaneEntry]] = {cost: [] for cost in Cost}
+        self._waiting: dict[Cost, list[LaneEntry]] = {cost: [] for cost in Cost}  # admission bounds these
 
-    def join(self, place: Place) -> None:
+    def join(self, place: LaneEntry) -> None:
         self._waiting[place.cost].append(place)
         self._fill(place.cost)
 
-    def leave(self, place: Place) -> None:
+    def leave(self, place: LaneEntry) -> None:
         (self._running if place.has_turn.is_set() else self._waiting)[place.cost].remove(place)
         place.has_turn.clear()
         self._fill(place.cost)
 
-    def demote(self, place: Place, cost: Cost) -> bool:
+    def demote(self, place: LaneEntry, cost: Cost) -> bool:
         """Move it on, unless it is that far already. Returns whether it may keep running."""
         if cost > place.cost:
             self.leave(place)

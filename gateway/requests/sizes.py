@@ -6,7 +6,7 @@ from ...contract.bounds import TOKEN_BYTES, score_bytes
 from ...contract.checks import Checked
 from ...contract.jobs import Job, Output
 from ...contract.sharing import JobSet
-from .admission import Ticket
+from .admission import Reservation
 
 COPIES_TO_SEND = 2  # what goes to another process is also held as a frame until that process reads it
 
@@ -21,16 +21,16 @@ _DECODED_IDS_RATIO = 13
 _MAX_DECODED_IDS_BYTES = 2**28
 
 
-def weight_of_frame(num_bytes: int) -> int:
+def size_of_frame(num_bytes: int) -> int:
     """While it is buffered, cut out and decoded."""
     return 3 * num_bytes + min(_DECODED_IDS_RATIO * num_bytes, _MAX_DECODED_IDS_BYTES)
 
 
-def weight_of_images(checked: Checked) -> int:
+def size_of_images(checked: Checked) -> int:
     return COPIES_TO_SEND * sum(unit.num_bytes for unit in checked.units.values())
 
 
-def weight_of_jobs(checked: Checked) -> int:
+def size_of_jobs(checked: Checked) -> int:
     """What the choices share counts once."""
     shared, options = JobSet.pack(checked.jobs), checked.options
     num_ids = sum(len(prompt_ids) for prompt_ids, _ in shared.prompts)
@@ -56,14 +56,14 @@ class OutputMeter:
     for each would refuse an ordinary load.
     """
 
-    def __init__(self, ticket: Ticket, jobs: list[Job]) -> None:
-        self._ticket = ticket
+    def __init__(self, reservation: Reservation, jobs: list[Job]) -> None:
+        self._ticket = reservation
         self._score_bytes = score_bytes(jobs[0].num_top_logprobs)
         num_tokens = sum(min(job.max_tokens, _RESERVED_TOKENS) for job in jobs)
         num_scores = num_tokens + sum(len(job.prompt_ids) for job in jobs if job.next_to_score)
         self._reserved = (TOKEN_BYTES + _TEXT_BYTES_PER_TOKEN) * num_tokens + self._score_bytes * num_scores
         self._used = 0
-        ticket.weigh("reserve", self._reserved)
+        reservation.hold("reserve", self._reserved)
 
     def add_output(self, output: Output) -> None:
         num_scores = len(output.scores) + len(output.prompt_scores)
@@ -75,4 +75,4 @@ class OutputMeter:
     def _add(self, num_bytes: int) -> None:
         self._used += num_bytes
         if self._used > self._reserved:
-            self._ticket.weigh("output", self._used - self._reserved)
+            self._ticket.hold("output", self._used - self._reserved)

@@ -14,10 +14,10 @@ from selfright.contract.errors import Code, Refusal
 from selfright.contract.jobs import Job, Output, Sampling, Score
 from selfright.gateway import checking as intake
 from selfright.gateway.http.responses import deliver_in_pieces, error_response
-from selfright.gateway.pacing import Pacer
+from selfright.gateway.pacing import LoopPacer
 from selfright.gateway.requests import admission as admission_module
 from selfright.gateway.requests.admission import Admission
-from selfright.gateway.requests.sizes import OutputMeter, weight_of_jobs
+from selfright.gateway.requests.sizes import OutputMeter, size_of_jobs
 from selfright.supervisor.scores import PackedScores
 
 MIB = 2**20
@@ -35,9 +35,9 @@ def test_large_requests_leave_room_for_small_ones_and_those_for_replies_under_wa
     with ExitStack() as stack:
 
         def admit(num_bytes):
-            ticket = stack.enter_context(admission.enter())
-            ticket.weigh("jobs", num_bytes)
-            return ticket
+            reservation = stack.enter_context(admission.enter())
+            reservation.hold("jobs", num_bytes)
+            return reservation
 
         assert code_of(admit, 1800 * MIB) == Code.REQUEST_TOO_LARGE
         running = admit(1790 * MIB)
@@ -45,7 +45,7 @@ def test_large_requests_leave_room_for_small_ones_and_those_for_replies_under_wa
         for _ in range(18):
             admit(7 * MIB)
         assert code_of(admit, 7 * MIB) == Code.OVERLOADED
-        running.weigh("output", MIB)
+        running.hold("output", MIB)
     assert admission.num_bytes == 0
 
 
@@ -54,7 +54,7 @@ def test_what_choices_share_is_weighed_once():
 
     def weight(n):
         jobs = [Job(prompt_ids=prompt_ids, seed=0, max_tokens=1, sampling=sampling) for _ in range(n)]
-        return weight_of_jobs(Checked(jobs, {}, ""))
+        return size_of_jobs(Checked(jobs, {}, ""))
 
     assert 10 * MIB < weight(1) < weight(128) < 1.1 * weight(1)
 
@@ -78,8 +78,8 @@ def test_a_reply_is_stopped_before_it_outgrows_the_bound():
             meter.add_output(output)
             scores += output.scores
 
-    with admission.enter() as ticket:
-        meter = OutputMeter(ticket, [Job(prompt_ids=[1], seed=0, max_tokens=2**20, num_top_logprobs=20)])
+    with admission.enter() as reservation:
+        meter = OutputMeter(reservation, [Job(prompt_ids=[1], seed=0, max_tokens=2**20, num_top_logprobs=20)])
         assert code_of(grow, meter, scores) == Code.REQUEST_TOO_LARGE
     assert scores[len(scores) - 1] == SCORE
     assert 4 * MIB < len(scores._data) < len(scores) * score_bytes(20) < 8 * MIB
@@ -87,12 +87,12 @@ def test_a_reply_is_stopped_before_it_outgrows_the_bound():
 
 @asynccontextmanager
 async def caller_of(admission, handle, sent):
-    """The reading end of a connection on which `sent` has gone to a handler that has a ticket."""
+    """The reading end of a connection on which `sent` has gone to a handler that has a reservation."""
 
     async def handler(request):
         try:
-            with admission.enter() as ticket:
-                return await handle(request, ticket)
+            with admission.enter() as reservation:
+                return await handle(request, reservation)
         except Refusal as refusal:
             return error_response(refusal.problem)
 
@@ -110,8 +110,8 @@ async def until(condition):
         await asyncio.sleep(0.01)
 
 
-async def take_upload(request, ticket):
-    return web.Response(body=await intake.read_body(request, ticket))
+async def take_upload(request, reservation):
+    return web.Response(body=await intake.read_body(request, reservation))
 
 
 UPLOAD = b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 9000000\r\n\r\n"
@@ -135,11 +135,11 @@ def test_a_stalled_upload_gives_up_its_memory_to_a_prompt_caller(monkeypatch):
         admission = Admission(1, 4 * MIB)
         async with caller_of(admission, take_upload, UPLOAD + bytes(MIB)) as (reader, _):
             await until(lambda: admission.num_bytes > 2 * MIB)
-            with admission.enter() as ticket:
+            with admission.enter() as reservation:
                 monkeypatch.setattr(admission_module, "_EVICTABLE_AFTER_S", 600)
-                assert code_of(ticket.weigh, "body", 2 * MIB) == Code.OVERLOADED
+                assert code_of(reservation.hold, "body", 2 * MIB) == Code.OVERLOADED
                 monkeypatch.setattr(admission_module, "_EVICTABLE_AFTER_S", 0)
-                ticket.weigh("body", 2 * MIB)
+                reservation.hold("body", 2 * MIB)
             assert b"429" in await reader.readline()
         assert admission.num_bytes == 0
 
@@ -150,16 +150,16 @@ def test_an_unread_reply_is_encoded_no_further_and_gives_way(monkeypatch):
     monkeypatch.setattr(admission_module, "_EVICTABLE_AFTER_S", 0)
     items = ("x" * 1000 for _ in range(1_000_000))
 
-    async def answer(request, ticket):
-        ticket.weigh("reserve", 2 * MIB)
-        return await deliver_in_pieces(request, ticket, {"items": items}, Pacer())
+    async def answer(request, reservation):
+        reservation.hold("reserve", 2 * MIB)
+        return await deliver_in_pieces(request, reservation, {"items": items}, LoopPacer())
 
     async def run():
         admission = Admission(1, 4 * MIB)
         async with caller_of(admission, answer, b"GET / HTTP/1.1\r\nHost: x\r\n\r\n"):
             await until(lambda: admission.waiting_since)
-            with admission.enter() as ticket:
-                ticket.weigh("body", 2 * MIB)
+            with admission.enter() as reservation:
+                reservation.hold("body", 2 * MIB)
             await admission.is_empty.wait()
         assert next(items)
 
@@ -171,8 +171,8 @@ def test_a_reply_in_pieces_is_one_document():
         rows = kind({"n": n, "é": {"in": kind(m for m in range(n % 3))}, "none": {}} for n in range(9000))
         return {"rows": rows, "last": None}
 
-    async def answer(request, ticket):
-        return await deliver_in_pieces(request, ticket, document(iter), Pacer())
+    async def answer(request, reservation):
+        return await deliver_in_pieces(request, reservation, document(iter), LoopPacer())
 
     async def run():
         async with caller_of(Admission(1), answer, b"GET / HTTP/1.0\r\n\r\n") as (reader, _):

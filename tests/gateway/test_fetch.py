@@ -110,7 +110,7 @@ async def site():
         yield server
 
 
-def attempt(url, allowed=(), environment=None, weigh=lambda num_bytes: None):
+def attempt(url, allowed=(), environment=None, on_size=lambda num_bytes: None):
     """The picture or the refusal's message, and the requests made. PORT stands for the site's port."""
 
     async def run(patch):
@@ -119,7 +119,7 @@ def attempt(url, allowed=(), environment=None, weigh=lambda num_bytes: None):
             for name, value in (environment or {}).items():
                 patch.setenv(name, value.replace("PORT", str(server.port)))
             try:
-                return await fetcher.fetch(url.replace("PORT", str(server.port)), PARAM, weigh), server.seen
+                return await fetcher.fetch(url.replace("PORT", str(server.port)), PARAM, on_size), server.seen
             except Refusal as refusal:
                 problem = refusal.problem
             finally:
@@ -204,7 +204,7 @@ def test_each_failure_says_what_happened(url, words, monkeypatch):
 
 def test_a_download_is_weighed_while_it_is_under_way():
     sizes = []
-    message, _ = attempt(f"http://{LOOPBACK}:PORT/half", (LOOPBACK,), weigh=sizes.append)
+    message, _ = attempt(f"http://{LOOPBACK}:PORT/half", (LOOPBACK,), on_size=sizes.append)
     assert ("cut off" in message, sizes) == (True, [1])
 
 

@@ -15,7 +15,7 @@ import msgspec
 
 from ....contract.structure import CallFormat
 from .pieces import CallArguments, CallStart, Content, Piece
-from .reader import Reader, Reading
+from .reader import Reading, TextReader
 
 SPACE = re.compile(r"\s*")
 _NAME = re.compile(r"[\w.:/-]*")
@@ -34,7 +34,7 @@ _CALLS: msgspec.json.Decoder[_WrittenCall | list[_WrittenCall]] = msgspec.json.D
 
 
 class CallReader:
-    def __init__(self, reader: Reader, call_format: CallFormat, emit: Callable[[Piece], None]) -> None:
+    def __init__(self, reader: TextReader, call_format: CallFormat, emit: Callable[[Piece], None]) -> None:
         self._reader = reader
         self._format = call_format
         self._emit = emit

@@ -17,7 +17,7 @@ _PLAIN_IN_STRING = re.compile(r'[^"\\\n]*')
 _PLAIN_BETWEEN_STRINGS = re.compile(r"[\s\w,:.+-]*")
 
 
-class Reader:
+class TextReader:
     def __init__(self) -> None:
         self._text = ""
         self._position = 0

@@ -8,7 +8,7 @@ import msgspec
 from ....contract.structure import ReplyFormat, Thinking
 from .calls import SPACE, CallReader
 from .pieces import CallStart, Content, Piece, Reasoning
-from .reader import Reader, Reading
+from .reader import Reading, TextReader
 
 _NEWLINES = re.compile(r"\n*")
 
@@ -17,7 +17,7 @@ class ReplyParser:
     def __init__(self, reply_format: ReplyFormat) -> None:
         self._format = reply_format
         self._is_plain = reply_format.thinking is None and reply_format.calls is None
-        self._reader = Reader()
+        self._reader = TextReader()
         self._pieces: list[Piece] = []
         self._reading = None if self._is_plain else self._read_reply()
 
