@@ -14,7 +14,7 @@ from rich.table import Table
 from ..contract.errors import StartupError, shown
 from ..contract.settings import Settings
 from ..engine.device.probe import Gpus
-from ..engine.planning.blueprint import Blueprint
+from ..engine.planning.config import Blueprint
 from ..engine.planning.files import commit_of, fetch_weights
 from ..engine.planning.footprint import Footprint
 from ..engine.planning.sizing import bytes_per_slot

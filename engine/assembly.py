@@ -6,11 +6,11 @@ from ..contract.model import Capacity, Vocabulary
 from ..contract.settings import NGRAM
 from .checks.canary import Canary
 from .checks.injection import Injector
+from .kernels.kv_pool import FIRST_JOB_PAGE
 from .loop import EngineLoop
-from .models.decoder import FIRST_JOB_PAGE
 from .models.model import LanguageModel
 from .models.weights import Weights
-from .planning.blueprint import Blueprint
+from .planning.config import Blueprint
 from .runner import Runner
 from .sampling.grammar import GrammarRuntime
 from .scheduling.budget import Budget

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ..contract.images import ImageSpan
-from .device.layout import CrossRead, Layout, Read, cross_order, cross_reads
+from .device.forward_batch import CrossRead, Layout, Read, cross_order, cross_reads
 from .device.tensors import to_tensor, upload
 from .models.model import LanguageModel
 from .scheduling.scheduler import Chunk

@@ -11,7 +11,7 @@ from ..contract.messages import Arm, Cancel, Load, PlannedStep, Report, Submit, 
 from .checks.canary import Canary
 from .checks.injection import Injector
 from .device.cores import Threads
-from .device.probe import diagnose
+from .device.diagnosis import diagnose
 from .device.ranks import RankError
 from .runner import Runner, Trouble
 from .sampling.grammar import GrammarError

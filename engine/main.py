@@ -14,14 +14,15 @@ from ..contract.model import Capacity, Vocabulary
 from .assembly import assemble
 from .checks.canary import CanaryError
 from .checks.parity import ParityError, check_parity
-from .device.probe import claim, diagnose
+from .device.diagnosis import diagnose
+from .device.probe import claim
 from .device.ranks import RankError, Ranks
-from .kernels.attention.base import PagedCache
+from .kernels.attention import PagedCache
+from .kernels.choice import capture_graphs, choose_backend
 from .kernels.fallback import Trials
-from .kernels.fast_paths import capture_graphs, choose_backend
 from .models.model import LanguageModel, map_checkpoint
 from .models.weights import Weights
-from .planning.blueprint import Blueprint
+from .planning.config import Blueprint
 from .planning.sizing import MIN_PAGES, capacity_within, cpu_cache_bytes, empty_capacity
 from .profiling import cuda_cache_bytes
 from .sampling.grammar import GrammarRuntime

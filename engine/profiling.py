@@ -4,13 +4,13 @@ import torch
 
 from ..contract.errors import StartupError
 from ..contract.jobs import Job, Sampling
-from .device.layout import CrossRead, Layout, Read
-from .device.probe import first_line
+from .device.diagnosis import first_line
+from .device.forward_batch import CrossRead, Layout, Read
+from .kernels.kv_pool import NULL_PAGE
 from .models.weights import Weights
-from .planning.blueprint import Blueprint
+from .planning.config import Blueprint
 from .planning.footprint import graph_bytes, runtime_bytes
 from .sampling.sampler import sample
-from .scheduling.pages import NULL_PAGE
 from .scheduling.sequence import Sequence
 
 _DEPTH = 4  # layers reuse each other's memory. This reaches Llama 3.2 Vision's first cross-attention layer

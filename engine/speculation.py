@@ -8,7 +8,7 @@ from array import array
 from torch import Tensor
 
 from .batch import reads_of, token_ids_of
-from .device.layout import Layout, Read
+from .device.forward_batch import Layout, Read
 from .models.model import LanguageModel
 from .sampling.sampler import choose
 from .scheduling.scheduler import Chunk

@@ -8,7 +8,7 @@ import torch
 
 from ...contract.errors import shown
 from ...contract.settings import AUTO
-from ...engine.planning.blueprint import Architecture, Blueprint
+from ...engine.planning.config import Architecture, Blueprint
 from ...engine.planning.footprint import Footprint
 from ...guards.loading import load_tokenizer
 from ...guards.text.template import RESERVED_VARIABLES, find_template

@@ -6,7 +6,7 @@ import math
 import shlex
 from typing import Any
 
-from ...engine.planning.blueprint import Blueprint
+from ...engine.planning.config import Blueprint
 from ...engine.planning.footprint import Footprint
 from ...engine.planning.sizing import MIN_PAGES, bytes_for_one_request
 from ..settings.flags import flag_of

@@ -15,7 +15,7 @@ from ...contract.files import ServedFile
 from ...contract.launching import Prepare, Role
 from ...contract.model import ModelCard
 from ...engine.main import EngineTemplate
-from ...engine.planning.blueprint import Blueprint
+from ...engine.planning.config import Blueprint
 from ...engine.planning.files import commit_of, fetch_weights, find_descriptions, list_descriptions
 from ...guards.guard import Guard
 from ...guards.loading import load_guard

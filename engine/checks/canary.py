@@ -7,7 +7,7 @@ import torch
 from ...contract.jobs import Job, Sampling
 from ...contract.messages import Tally
 from ...contract.model import Capacity
-from ..models.decoder import CANARY_PAGE
+from ..kernels.kv_pool import CANARY_PAGE
 from ..runner import Runner
 from ..scheduling.budget import Budget
 from ..scheduling.scheduler import Scheduler, SchedulerConfig

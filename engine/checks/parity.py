@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..device.layout import CrossRead, Layout, Read
-from ..kernels.attention.trial import relative_error
-from ..models.decoder import CANARY_PAGE
+from ..device.forward_batch import CrossRead, Layout, Read
+from ..kernels.attention_check import relative_error
+from ..kernels.kv_pool import CANARY_PAGE
 from ..models.model import LanguageModel
 
 _DEPTH = 4  # reaches Llama 3.2 Vision's first cross-attention layer

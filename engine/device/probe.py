@@ -1,8 +1,7 @@
-"""Finding the device, taking it, and telling what is wrong with it."""
+"""Finds the device, and claims it for an engine."""
 
 import multiprocessing
 import os
-import re
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -10,14 +9,10 @@ import msgspec
 import torch
 
 from ...contract.errors import StartupError
-from ...contract.faults import Fault, FaultKind
 from .cores import keep_freed_memory, take_cores
+from .diagnosis import first_line, is_out_of_memory
 
 _PROBE_TIMEOUT_S = 120
-_CUDA_OUT_OF_MEMORY = 2
-_KIND_OF_CUDA_CODE = {700: FaultKind.ILLEGAL_ADDRESS, 710: FaultKind.DEVICE_ASSERT}
-# After these, NVIDIA documents that the process cannot use the device again, or that it should not.
-_STICKY_CUDA_CODES = {214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 999}
 
 
 Device = Literal["cpu", "cuda"]
@@ -59,7 +54,7 @@ def _ask_cuda() -> Gpus:
         torch.ones(1, device="cuda").add(1).item()
     except RuntimeError as error:
         # A launcher that replaces another finds the card filled by the engine, which is no defect.
-        if not _is_out_of_memory(error):
+        if not is_out_of_memory(error):
             return Gpus([], problem=first_line(error))
     return Gpus([card.total_memory for card in cards], all(card.major >= 8 for card in cards))
 
@@ -96,29 +91,3 @@ def claim(device: str, slot: int, num_slots: int) -> torch.device:
     torch.set_num_threads(num_threads)
     keep_freed_memory()
     return torch.device("cpu")
-
-
-def diagnose(error: Exception, device: torch.device) -> Fault:
-    """Name a fault. Messages mislead, so the device itself is asked, under the supervisor's deadline."""
-    cause = f"{type(error).__name__}: {first_line(error)}"
-    code = getattr(error, "error_code", None)
-    if code in _STICKY_CUDA_CODES:
-        return Fault(_KIND_OF_CUDA_CODE.get(code, FaultKind.DEVICE_ERROR), cause)
-    try:
-        torch.ones(1, device=device).add(1).item()
-    except RuntimeError as hidden:
-        return Fault(_KIND_OF_CUDA_CODE.get(getattr(hidden, "error_code", 0), FaultKind.DEVICE_ERROR), cause)
-    return Fault(FaultKind.OOM if _is_out_of_memory(error) else FaultKind.EXCEPTION, cause)
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    return (
-        isinstance(error, torch.OutOfMemoryError | MemoryError)
-        or getattr(error, "error_code", None) == _CUDA_OUT_OF_MEMORY
-        # The CPU allocator and cuBLAS say so only in words.
-        or re.search("can't allocate memory|ALLOC_FAILED", str(error)) is not None
-    )
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:300]

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .layout import Layout
+from .forward_batch import Layout
 
 Run = Callable[[Layout, Tensor, Tensor | None], Tensor]
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from ...contract.faults import FaultKind
-from ..device.probe import diagnose
+from ..device.diagnosis import diagnose
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..device.layout import CrossRead, Read
+from ..device.forward_batch import CrossRead, Read
 from ..device.tensors import upload
-from ..kernels.attention.base import PagedCache, Plan
+from ..kernels.attention import PagedCache, Plan
 from ..kernels.linear import Placer
 from ..planning.shape import Share
 from .layers import Mlp, Norm, channels, fused, head_columns, partial_sum

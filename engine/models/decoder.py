@@ -9,17 +9,14 @@ import torch
 from torch import Tensor
 
 from ...contract.model import Capacity
-from ..device.layout import Layout
+from ..device.forward_batch import Layout
 from ..device.tensors import upload
-from ..kernels.attention.base import CacheShape, PagedCache
+from ..kernels.attention import CacheShape, PagedCache
+from ..kernels.kv_pool import FIRST_JOB_PAGE, NULL_PAGE
 from ..kernels.linear import Placer
 from ..planning.shape import Share
-from ..scheduling.pages import NULL_PAGE
 from .cross_attention import CrossAttentionLayer, CrossPass, plan_cross_pass
 from .layers import Norm, Pass, SelfAttentionLayer
-
-CANARY_PAGE = NULL_PAGE + 1
-FIRST_JOB_PAGE = CANARY_PAGE + 1
 
 
 class Decoder:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.attention.base import PagedCache, Plan
+from ..kernels.attention import PagedCache, Plan
 from ..kernels.linear import Placer, Product
 from ..planning.shape import Share
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ...contract.errors import StartupError
-from ..device.layout import Layout
+from ..device.forward_batch import Layout
 from ..device.tensors import upload
+from ..families.base import Family
 from ..kernels.linear import Placer
 from .decoder import Decoder
-from .families.base import Family
 
 
 def map_checkpoint(family: Family, folder: Path) -> Any:

@@ -8,8 +8,8 @@ from transformers.activations import GELUTanh
 from ...contract.arrays import Array
 from ...contract.images import ImageUnit
 from ..device.tensors import to_array
+from ..families.base import VisionFamily
 from ..kernels.linear import Placer
-from .families.base import VisionFamily
 
 
 class _Placed(nn.Module):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ...contract.model import Capacity
-from ..kernels.attention.base import PagedCache
-from ..planning.blueprint import Blueprint
+from ..kernels.attention import PagedCache
+from ..planning.config import Blueprint
 from ..planning.shape import Share
 from .decoder import Decoder
 from .model import LanguageModel

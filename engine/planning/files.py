@@ -13,7 +13,7 @@ from huggingface_hub.errors import (
 )
 
 from ...contract.errors import StartupError
-from ..device.probe import first_line
+from ..device.diagnosis import first_line
 
 _DESCRIPTIONS = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
 # What transformers reads of those. A local folder may also hold logs and data, which are free to change.

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from ...contract.model import Capacity
 from ...contract.resources import usable_memory_bytes
-from ..models.decoder import FIRST_JOB_PAGE
-from .blueprint import Architecture, Blueprint
+from ..kernels.kv_pool import FIRST_JOB_PAGE
+from .config import Architecture, Blueprint
 from .shape import Share
 from .sizing import bytes_per_slot, capacity_within, cpu_cache_bytes, empty_capacity
 

@@ -2,7 +2,7 @@
 
 from ...contract.model import Capacity
 from ...contract.resources import usable_memory_bytes
-from .blueprint import Blueprint
+from .config import Blueprint
 from .shape import Shape, Share
 
 MIN_PAGES = 2  # the parity check crosses from one page to another

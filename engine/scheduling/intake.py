@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 from ...contract.messages import Submit
 from ...contract.structure import Grammar
-from ..models.families.base import Family
+from ..families.base import Family
 from ..sampling.grammar import GrammarError, GrammarRuntime, Matcher
 from ..sampling.grammar_pacing import Account, PacedMatcher, Pacer
 from .sequence import Picture, Sequence

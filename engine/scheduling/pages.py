@@ -4,7 +4,6 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 # Padding reads and writes go here, so no pool hands it out.
-NULL_PAGE = 0
 
 
 class PagePool:

@@ -19,7 +19,8 @@ from selfright.cli.settings.values import read_size
 from selfright.contract.errors import StartupError
 from selfright.contract.launching import Prepare
 from selfright.engine.device.probe import Gpus
-from selfright.engine.planning import blueprint, footprint, sizing
+from selfright.engine.planning import config as blueprint
+from selfright.engine.planning import footprint, sizing
 from support.checkpoints import checkpoint
 from support.server import Server
 

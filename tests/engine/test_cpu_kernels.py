@@ -4,10 +4,10 @@ import numba
 import pytest
 import torch
 
-from selfright.engine.device.layout import Read
+from selfright.engine.device.forward_batch import Read
 from selfright.engine.kernels import cpu
-from selfright.engine.kernels.attention import fast_backends
-from selfright.engine.kernels.attention.base import CacheShape, PagedCache
+from selfright.engine.kernels.attention import CacheShape, PagedCache
+from selfright.engine.kernels.choice import fast_backends
 from selfright.engine.kernels.cpu.attention import InPlaceCache
 from selfright.engine.kernels.cpu.compiler import kernel
 from selfright.engine.kernels.cpu.pointwise import CompiledPointwise

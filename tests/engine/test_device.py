@@ -14,8 +14,9 @@ from selfright.contract.errors import StartupError
 from selfright.contract.faults import FaultKind
 from selfright.contract.settings import Settings
 from selfright.engine.device import probe as device
-from selfright.engine.device.probe import Gpus, choose_device, diagnose, find_gpus
-from selfright.engine.planning import blueprint
+from selfright.engine.device.diagnosis import diagnose
+from selfright.engine.device.probe import Gpus, choose_device, find_gpus
+from selfright.engine.planning import config as blueprint
 from support.checkpoints import checkpoint
 from support.server import PATIENCE_S, SMOL_VLM
 

@@ -12,15 +12,17 @@ from selfright.contract.faults import FaultKind
 from selfright.engine import main
 from selfright.engine.checks.parity import check_parity
 from selfright.engine.device.probe import Gpus
-from selfright.engine.kernels import fast_paths, graphs
-from selfright.engine.kernels.attention import fast_backends, varlen
-from selfright.engine.kernels.attention.base import CacheShape, PagedCache
-from selfright.engine.kernels.attention.trial import KernelError, relative_error, try_backend
-from selfright.engine.kernels.attention.varlen import FlashAttnCache, TorchVarlenCache
+from selfright.engine.kernels import choice as fast_paths
+from selfright.engine.kernels.attention import CacheShape, PagedCache
+from selfright.engine.kernels.attention_check import KernelError, relative_error, try_backend
+from selfright.engine.kernels.choice import fast_backends
 from selfright.engine.kernels.cpu.attention import InPlaceCache
+from selfright.engine.kernels.cuda import attention as varlen
+from selfright.engine.kernels.cuda.attention import FlashAttnCache, TorchVarlenCache
 from selfright.engine.kernels.fallback import Trials
-from selfright.engine.kernels.graphs import DecodeGraphs
-from selfright.engine.planning.blueprint import Blueprint
+from selfright.engine.models import graphs
+from selfright.engine.models.graphs import DecodeGraphs
+from selfright.engine.planning.config import Blueprint
 from selfright.engine.planning.sizing import empty_capacity
 from selfright.engine.profiling import cuda_cache_bytes
 from support import pretend_gpu

@@ -16,8 +16,8 @@ from selfright.contract.model import Capacity
 from selfright.engine import main
 from selfright.engine.checks import parity
 from selfright.engine.checks.canary import Canary
-from selfright.engine.kernels.attention.base import PagedCache
-from selfright.engine.kernels.attention.trial import relative_error
+from selfright.engine.kernels.attention import PagedCache
+from selfright.engine.kernels.attention_check import relative_error
 from selfright.engine.models import decoder
 from selfright.engine.models.model import map_checkpoint
 from selfright.engine.models.weights import Weights

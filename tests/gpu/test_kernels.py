@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from selfright.engine.device.layout import Layout, Read
-from selfright.engine.kernels.attention.base import CacheShape, PagedCache
-from selfright.engine.kernels.attention.trial import relative_error, try_backend
-from selfright.engine.kernels.attention.varlen import FlashAttnCache, TorchVarlenCache
+from selfright.engine.device.forward_batch import Layout, Read
+from selfright.engine.kernels.attention import CacheShape, PagedCache
+from selfright.engine.kernels.attention_check import relative_error, try_backend
+from selfright.engine.kernels.cuda.attention import FlashAttnCache, TorchVarlenCache
 from selfright.engine.kernels.fallback import Trials
-from selfright.engine.kernels.graphs import DecodeGraphs, Recorder
+from selfright.engine.models.graphs import DecodeGraphs, Recorder
 from support.decoders import BATCHES, PAGE, decode_steps, error_against_sdpa, place
 
 pytestmark = pytest.mark.gpu

@@ -6,12 +6,12 @@ import torch
 
 from selfright.contract.model import Capacity
 from selfright.contract.settings import Settings
-from selfright.engine.device.layout import CrossRead, Layout, Read
-from selfright.engine.kernels.attention.base import CacheShape, PagedCache
-from selfright.engine.kernels.attention.trial import relative_error
+from selfright.engine.device.forward_batch import CrossRead, Layout, Read
+from selfright.engine.kernels.attention import CacheShape, PagedCache
+from selfright.engine.kernels.attention_check import relative_error
 from selfright.engine.models.model import map_checkpoint
 from selfright.engine.models.weights import Weights
-from selfright.engine.planning.blueprint import Blueprint
+from selfright.engine.planning.config import Blueprint
 from support.checkpoints import checkpoint
 
 CPU = torch.device("cpu")

@@ -174,9 +174,10 @@ class Recorder:
 
 def install_in_launcher():
     """Makes a CPU server take the paths of a CUDA one."""
-    from selfright.engine.kernels import fast_paths, graphs
-    from selfright.engine.kernels.attention.varlen import FlashAttnCache, TorchVarlenCache
-    from selfright.engine.planning import blueprint
+    from selfright.engine.kernels import choice as fast_paths
+    from selfright.engine.kernels.cuda.attention import FlashAttnCache, TorchVarlenCache
+    from selfright.engine.models import graphs
+    from selfright.engine.planning import config as blueprint
 
     install_torch_kernel()
     sys.modules["flash_attn"] = None  # as if it were built for another torch

@@ -10,7 +10,7 @@ import sys
 
 import torch
 
-from ...device.probe import first_line
+from ...device.diagnosis import first_line
 
 
 def has_kernels(device: str, dtype: torch.dtype) -> bool:

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...device.layout import Read
-from ..attention.base import CacheShape, PagedCache, Plan
+from ...device.forward_batch import Read
+from ..attention import CacheShape, PagedCache, Plan
 from . import kernels
 
 

@@ -7,8 +7,8 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from ....contract.arrays import Array
-from ....contract.images import ImageLayout, ImageUnit
+from ...contract.arrays import Array
+from ...contract.images import ImageLayout, ImageUnit
 from .base import VisionFamily
 from .features import as_tiles
 from .preprocessor import limit_aspect_ratio, pack_pixels

@@ -14,10 +14,10 @@ from PIL.Image import Image, Resampling
 from torch import Tensor
 from transformers import AutoImageProcessor
 
-from ....contract.arrays import Array
-from ....contract.errors import StartupError
-from ....contract.images import ImageUnit
-from ...device.tensors import to_tensor
+from ...contract.arrays import Array
+from ...contract.errors import StartupError
+from ...contract.images import ImageUnit
+from ..device.tensors import to_tensor
 
 _ALWAYS_TUNABLE = ("do_normalize", "do_rescale", "image_mean", "image_std", "resample", "rescale_factor")
 _MAX_STRIP_LENGTH = 8192

@@ -11,8 +11,8 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from ....contract.arrays import Array
-from ....contract.images import ImageLayout, ImageSpan, ImageUnit
+from ...contract.arrays import Array
+from ...contract.images import ImageLayout, ImageSpan, ImageUnit
 from .preprocessor import Preprocessor
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ...device.layout import Read
-from .base import CacheShape, PagedCache
+from ..device.forward_batch import Read
+from .attention import CacheShape, PagedCache
 
 _WINDOW = 5
 _NUM_PAGES = 8

@@ -8,9 +8,9 @@ from PIL import ImageOps
 from PIL.Image import Image
 from torch import Tensor
 
-from ....contract.arrays import Array
-from ....contract.errors import StartupError
-from ....contract.images import ImageLayout, ImageUnit
+from ...contract.arrays import Array
+from ...contract.errors import StartupError
+from ...contract.images import ImageLayout, ImageUnit
 from .base import VisionFamily
 from .features import as_rows
 from .preprocessor import limit_aspect_ratio, pack_pixels

@@ -14,10 +14,11 @@ from transformers import AutoConfig
 from ...contract.errors import StartupError
 from ...contract.model import Limits
 from ...contract.settings import AUTO, Settings
-from ..device.probe import Device, Gpus, choose_device, find_gpus, first_line, presume_device
+from ..device.diagnosis import first_line
+from ..device.probe import Device, Gpus, choose_device, find_gpus, presume_device
+from ..families import family_for
+from ..families.base import Family, VisionFamily
 from ..kernels.linear import Placer, has_float16_products
-from ..models.families import family_for
-from ..models.families.base import Family, VisionFamily
 from .files import find_descriptions
 from .shape import Shape
 

@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..device.layout import CrossRead, Layout, Read
+from ..device.forward_batch import CrossRead, Layout, Read
 from ..device.tensors import upload, upload_into
-from ..models.cross_attention import CrossPass
-from ..models.decoder import CANARY_PAGE, Decoder
-from ..models.layers import Pass
-from ..scheduling.pages import NULL_PAGE
-from .attention.trial import KernelError, relative_error
-from .attention.varlen import VarlenCache
-from .fallback import Trials
+from ..kernels.attention_check import KernelError, relative_error
+from ..kernels.cuda.attention import VarlenCache
+from ..kernels.fallback import Trials
+from ..kernels.kv_pool import CANARY_PAGE, NULL_PAGE
+from .cross_attention import CrossPass
+from .decoder import Decoder
+from .layers import Pass
 
 Compute = Callable[[], Tensor]
 

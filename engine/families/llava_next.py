@@ -10,8 +10,8 @@ from PIL.Image import Image
 from torch import Tensor
 from transformers.image_processing_utils import select_best_resolution
 
-from ....contract.errors import StartupError
-from ....contract.images import ImageLayout, ImageUnit
+from ...contract.errors import StartupError
+from ...contract.images import ImageLayout, ImageUnit
 from .llava import Llava
 from .preprocessor import pack_pixels
 

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from PIL.Image import Image
 from torch import Tensor
 
-from ....contract.arrays import Array
-from ....contract.images import ImageLayout, ImageUnit
+from ...contract.arrays import Array
+from ...contract.images import ImageLayout, ImageUnit
 from .base import VisionFamily
 from .features import as_tiles
 from .preprocessor import pack_pixels

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...device.layout import Read
-from ...device.tensors import upload
+from ..device.forward_batch import Read
+from ..device.tensors import upload
 
 
 class CacheShape(NamedTuple):

@@ -2,7 +2,7 @@
 
 import math
 
-from ....contract.arrays import Array
+from ...contract.arrays import Array
 
 
 def as_rows(features: Array, width: int) -> Array:

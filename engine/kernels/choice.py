@@ -6,18 +6,32 @@ of memory would otherwise leave it slow for life.
 
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
+
+import torch
 
 from ...contract.errors import StartupError
 from ...contract.messages import Baseline
 from ...contract.model import Capacity
+from ..models.graphs import DecodeGraphs
 from ..models.weights import Weights
-from ..planning.blueprint import Blueprint
-from .attention import fast_backends
-from .attention.base import PagedCache
-from .attention.trial import try_backend
-from .attention.varlen import VarlenCache
+from ..planning.config import Blueprint
+from .attention import PagedCache
+from .attention_check import try_backend
+from .cpu import has_kernels
+from .cuda.attention import FlashAttnCache, TorchVarlenCache, VarlenCache
 from .fallback import Trials
-from .graphs import DecodeGraphs
+
+
+def fast_backends(device: str, dtype: torch.dtype) -> list[type[PagedCache]]:
+    """Those that may work here, fastest first. `PagedCache` itself works everywhere."""
+    if has_kernels(device, dtype):
+        from .cpu.attention import InPlaceCache
+
+        return [InPlaceCache]
+    if device == "cpu" or dtype == torch.float32:
+        return []
+    return [FlashAttnCache, TorchVarlenCache] if find_spec("flash_attn") else [TorchVarlenCache]
 
 
 def choose_backend(

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from ...device.layout import Read
+from ...device.forward_batch import Read
 from ...device.tensors import upload
-from .base import PagedCache, Plan
+from ..attention import PagedCache, Plan
 
 _UNBOUNDED = -1
 

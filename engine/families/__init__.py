@@ -5,7 +5,7 @@ from typing import Any
 
 import PIL.Image
 
-from ....contract.errors import StartupError
+from ...contract.errors import StartupError
 from .base import Family, VisionFamily
 from .idefics3 import Idefics3
 from .llava import Llava

@@ -15,8 +15,8 @@ from PIL.Image import Image
 from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-from ....contract.arrays import Array
-from ....contract.images import ImageLayout, ImageSpan, ImageUnit
+from ...contract.arrays import Array
+from ...contract.images import ImageLayout, ImageSpan, ImageUnit
 from .base import VisionFamily
 from .features import as_rows
 from .preprocessor import limit_aspect_ratio, pack_pixels

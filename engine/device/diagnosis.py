@@ -1,0 +1,38 @@
+"""Tells which kind of fault an exception is."""
+
+import re
+
+import torch
+
+from ...contract.faults import Fault, FaultKind
+
+_CUDA_OUT_OF_MEMORY = 2
+_KIND_OF_CUDA_CODE = {700: FaultKind.ILLEGAL_ADDRESS, 710: FaultKind.DEVICE_ASSERT}
+# After these, NVIDIA documents that the process cannot use the device again, or that it should not.
+_STICKY_CUDA_CODES = {214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 999}
+
+
+def diagnose(error: Exception, device: torch.device) -> Fault:
+    """Name a fault. Messages mislead, so the device itself is asked, under the supervisor's deadline."""
+    cause = f"{type(error).__name__}: {first_line(error)}"
+    code = getattr(error, "error_code", None)
+    if code in _STICKY_CUDA_CODES:
+        return Fault(_KIND_OF_CUDA_CODE.get(code, FaultKind.DEVICE_ERROR), cause)
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as hidden:
+        return Fault(_KIND_OF_CUDA_CODE.get(getattr(hidden, "error_code", 0), FaultKind.DEVICE_ERROR), cause)
+    return Fault(FaultKind.OOM if is_out_of_memory(error) else FaultKind.EXCEPTION, cause)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return (
+        isinstance(error, torch.OutOfMemoryError | MemoryError)
+        or getattr(error, "error_code", None) == _CUDA_OUT_OF_MEMORY
+        # The CPU allocator and cuBLAS say so only in words.
+        or re.search("can't allocate memory|ALLOC_FAILED", str(error)) is not None
+    )
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:300]

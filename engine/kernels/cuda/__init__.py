@@ -1,0 +1,1 @@
+"""What runs only on CUDA: the paged attention kernels, and graph capture."""
