@@ -14,7 +14,7 @@ from rich.table import Table
 from ..contract.errors import StartupError, shown
 from ..contract.settings import Settings
 from ..engine.device.probe import Gpus
-from ..engine.planning.config import Blueprint
+from ..engine.planning.config import EngineConfig
 from ..engine.planning.files import commit_of, fetch_weights
 from ..engine.planning.footprint import Footprint
 from ..engine.planning.sizing import bytes_per_slot
@@ -37,17 +37,17 @@ _ROWS = {
 
 def run(namespace: argparse.Namespace) -> int:
     settings, notices = read_settings(vars(namespace), os.environ)
-    blueprint = Blueprint.read(settings, _described_cards(namespace.gpu_memory, settings))
-    conflicts = find_conflicts(blueprint) + _problems_with_files(blueprint)
+    config = EngineConfig.read(settings, _described_cards(namespace.gpu_memory, settings))
+    conflicts = find_conflicts(config) + _problems_with_files(config)
 
     console = Console(markup=False, highlight=False, emoji=False)
-    dtype = str(blueprint.dtype).removeprefix("torch.")
-    model_type = blueprint.target.family.config.model_type
-    console.print(f"{settings.model}: {model_type} on {blueprint.device} in {dtype}", soft_wrap=True)
-    if divides_heads(blueprint):
-        footprint = Footprint.of(blueprint)
-        console.print(_memory_table(blueprint, footprint))
-        console.print("\n".join(_what_fits(blueprint, footprint)), end="\n\n", soft_wrap=True)
+    dtype = str(config.dtype).removeprefix("torch.")
+    model_type = config.target.family.config.model_type
+    console.print(f"{settings.model}: {model_type} on {config.device} in {dtype}", soft_wrap=True)
+    if divides_heads(config):
+        footprint = Footprint.of(config)
+        console.print(_memory_table(config, footprint))
+        console.print("\n".join(_what_fits(config, footprint)), end="\n\n", soft_wrap=True)
     for notice in notices:
         console.print(f"Note: {notice}", soft_wrap=True)
     for message, is_fatal in conflicts:
@@ -74,13 +74,13 @@ def _described_cards(text: str | None, settings: Settings) -> Gpus | None:
     return Gpus([size] * max(_CARDS_A_REPLICA, settings.tensor_parallel_size) * settings.data_parallel_size)
 
 
-def _problems_with_files(blueprint: Blueprint) -> list[Conflict]:
+def _problems_with_files(config: EngineConfig) -> list[Conflict]:
     problems = []
     try:
-        guard_for(blueprint)
+        guard_for(config)
     except StartupError as error:
         problems.append(Conflict(str(error)))
-    model, folder = blueprint.settings.model, blueprint.target.folder
+    model, folder = config.settings.model, config.target.folder
     if commit_of(model, folder) is None:  # a folder, for which fetching only looks at the files' names
         try:
             fetch_weights(model, folder, None)
@@ -90,9 +90,9 @@ def _problems_with_files(blueprint: Blueprint) -> list[Conflict]:
     return problems
 
 
-def _memory_table(blueprint: Blueprint, footprint: Footprint) -> Table:
-    unit = "rank" if blueprint.device == "cpu" else "card"
-    last = blueprint.settings.tensor_parallel_size - 1
+def _memory_table(config: EngineConfig, footprint: Footprint) -> Table:
+    unit = "rank" if config.device == "cpu" else "card"
+    last = config.settings.tensor_parallel_size - 1
     table = Table("Memory", box=box.SIMPLE_HEAD)
     titles = [f"{unit} 0", f"{unit} 1" if last == 1 else f"{unit}s 1 to {last}, each"]
     for title in titles[: len(footprint.ranks)]:
@@ -101,7 +101,7 @@ def _memory_table(blueprint: Blueprint, footprint: Footprint) -> Table:
         sizes = [getattr(rank, field) for rank in footprint.ranks]
         if any(sizes):
             table.add_row(label, *(size_text(size) if size else "-" for size in sizes))
-    whole = "the machine's " if blueprint.device == "cpu" else ""
+    whole = "the machine's " if config.device == "cpu" else ""
     table.add_row(
         f"Headroom, of {whole}{size_text(footprint.memory_bytes)}",
         *map(size_text, footprint.headroom_bytes),
@@ -110,22 +110,21 @@ def _memory_table(blueprint: Blueprint, footprint: Footprint) -> Table:
     return table
 
 
-def _what_fits(blueprint: Blueprint, footprint: Footprint) -> list[str]:
+def _what_fits(config: EngineConfig, footprint: Footprint) -> list[str]:
     capacity = footprint.capacity
     # An empty cache would leave an automatic length of 0.
     length = (
-        blueprint.settings.limits_within(blueprint.limits, capacity).max_model_len
-        or blueprint.limits.max_model_len
+        config.settings.limits_within(config.limits, capacity).max_model_len or config.limits.max_model_len
     )
-    token_bytes, image_row_bytes = bytes_per_slot(blueprint)
+    token_bytes, image_row_bytes = bytes_per_slot(config)
     lines = [
         f"The cache holds {capacity.num_tokens} tokens, at {size_text(token_bytes)} each.",
         f"Requests of the full {length} tokens that fit at once: "
         f"{capacity.num_pages // capacity.pages_for(length)}.",
     ]
-    if not blueprint.takes_images:
+    if not config.takes_images:
         return lines
-    (width, height), num_tokens, _ = blueprint.target.costliest_image
+    (width, height), num_tokens, _ = config.target.costliest_image
     cost = f"The costliest image, {width}x{height}, takes {num_tokens} token{'s' * (num_tokens > 1)}"
     if not image_row_bytes:
         return [*lines, f"{cost}, or {size_text(num_tokens * token_bytes)} of the cache."]

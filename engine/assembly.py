@@ -10,7 +10,7 @@ from .kernels.kv_pool import FIRST_JOB_PAGE
 from .loop import EngineLoop
 from .models.model import LanguageModel
 from .models.weights import Weights
-from .planning.config import Blueprint
+from .planning.config import EngineConfig
 from .runner import Runner
 from .sampling.grammar import GrammarRuntime
 from .scheduling.budget import Budget
@@ -21,7 +21,7 @@ from .speculation import DraftProposer, NgramProposer, Proposer
 
 def assemble(
     channel: Channel,
-    blueprint: Blueprint,
+    config: EngineConfig,
     weights: Weights,
     capacity: Capacity,
     vocabulary: Vocabulary,
@@ -30,8 +30,8 @@ def assemble(
 ) -> tuple[EngineLoop, list[float]]:
     """The loop, ready to run, and the canary's known answer. Raises CanaryError if the canary fails."""
     assert weights.model is not None
-    settings, limits = blueprint.settings, blueprint.limits
-    proposer = _proposer(blueprint, weights.draft, vocabulary)
+    settings, limits = config.settings, config.limits
+    proposer = _proposer(config, weights.draft, vocabulary)
     injector = (
         Injector(lambda injection: channel.send(Fired(injection)))
         if settings.enable_fault_injection
@@ -41,7 +41,7 @@ def assemble(
         weights.model,
         vocabulary.num_sampleable,
         weights.tower,
-        blueprint.cross_slots_per_image,
+        config.cross_slots_per_image,
         proposer,
         injector,
     )
@@ -49,25 +49,25 @@ def assemble(
     canary.check()
     assert canary.expected is not None
 
-    config = SchedulerConfig(
+    scheduler_config = SchedulerConfig(
         max_num_seqs=limits.max_num_seqs,
-        pictures_per_step=blueprint.pictures_per_step,
+        pictures_per_step=config.pictures_per_step,
         splits_prompts=settings.enable_chunked_prefill,
         caches_prefixes=settings.enable_prefix_caching,
         num_draft_tokens=proposer.num_tokens,
     )
     budget = Budget(limits.max_num_batched_tokens, limits.max_num_seqs)
-    scheduler = Scheduler(capacity, FIRST_JOB_PAGE, budget, config)
-    intake = Intake(blueprint.target.family, grammars, blueprint.cross_slots_per_image > 0)
+    scheduler = Scheduler(capacity, FIRST_JOB_PAGE, budget, scheduler_config)
+    intake = Intake(config.target.family, grammars, config.cross_slots_per_image > 0)
     return EngineLoop(channel, intake, scheduler, runner, canary), canary.expected
 
 
-def _proposer(blueprint: Blueprint, draft: LanguageModel | None, vocabulary: Vocabulary) -> Proposer:
-    settings = blueprint.settings
+def _proposer(config: EngineConfig, draft: LanguageModel | None, vocabulary: Vocabulary) -> Proposer:
+    settings = config.settings
     if draft:
         return DraftProposer(settings.num_speculative_tokens, draft, vocabulary.num_sampleable)
     if settings.speculative_model == NGRAM:
         longest = settings.ngram_prompt_lookup_max
         lengths = range(min(settings.ngram_prompt_lookup_min, longest), longest + 1)
-        return NgramProposer(settings.num_speculative_tokens, lengths, blueprint.page_size)
+        return NgramProposer(settings.num_speculative_tokens, lengths, config.page_size)
     return Proposer()

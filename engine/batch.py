@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ..contract.images import ImageSpan
-from .device.forward_batch import CrossRead, Layout, Read, cross_order, cross_reads
+from .device.forward_batch import CrossSegment, ForwardBatch, Segment, cross_order, cross_segments
 from .device.tensors import to_tensor, upload
 from .models.model import LanguageModel
 from .scheduling.scheduler import Chunk
@@ -19,17 +19,17 @@ def token_ids_of(chunks: list[Chunk]) -> list[int]:
     return token_ids
 
 
-def reads_of(chunks: list[Chunk]) -> list[Read]:
-    return [Read(sequence.pages, start, stop) for sequence, start, stop in chunks]
+def reads_of(chunks: list[Chunk]) -> list[Segment]:
+    return [Segment(sequence.pages, start, stop) for sequence, start, stop in chunks]
 
 
 def pack(
     model: LanguageModel, chunks: list[Chunk], fresh_pages: list[int], cross_slots_per_image: int
-) -> tuple[Layout, Tensor, Tensor | None]:
+) -> tuple[ForwardBatch, Tensor, Tensor | None]:
     """The arguments of `Decoder.run`."""
     inputs = model.embed(token_ids_of(chunks))
-    reads: list[CrossRead] = []
-    loads: list[Read] = []
+    reads: list[CrossSegment] = []
+    loads: list[Segment] = []
     image_states: list[Tensor] = []
     row = 0
     for sequence, start, stop in chunks:
@@ -43,14 +43,16 @@ def pack(
                 inputs = _widen(inputs, features.shape[1])
                 inputs[row + first - start : row + last - start] = upload(features, model.device)
         else:
-            reads += cross_reads(spans, cross_slots_per_image, sequence.cross_pages, row, range(start, stop))
+            reads += cross_segments(
+                spans, cross_slots_per_image, sequence.cross_pages, row, range(start, stop)
+            )
             if not sequence.has_cross_states:
-                loads.append(Read(sequence.cross_pages, 0, len(spans) * cross_slots_per_image))
+                loads.append(Segment(sequence.cross_pages, 0, len(spans) * cross_slots_per_image))
                 order = cross_order(spans, cross_slots_per_image)
                 image_states += [_features(sequence, *part, cross_slots_per_image) for part in order]
         row += stop - start
 
-    layout = Layout(reads_of(chunks), _positions(chunks), fresh_pages, reads, loads)
+    layout = ForwardBatch(reads_of(chunks), _positions(chunks), fresh_pages, reads, loads)
     states = (
         upload(torch.cat([part.to(inputs.dtype) for part in image_states]), model.device) if loads else None
     )

@@ -59,7 +59,7 @@ class Runner:
 
     def flops(self, step: Step) -> float:
         """Roughly what the step will cost, for its deadline."""
-        shape = self.model.decoder.share.shape
+        shape = self.model.shape
         num_pairs = sum((stop - start) * stop for _, start, stop in step.chunks)
         num_scored = sum(stop - start for sequence, start, stop in step.chunks if sequence.next_to_score)
         flops = 2.0 * shape.num_weights * max(step.num_tokens, _MEMORY_BOUND_ROWS)

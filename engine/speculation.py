@@ -8,7 +8,7 @@ from array import array
 from torch import Tensor
 
 from .batch import reads_of, token_ids_of
-from .device.forward_batch import Layout, Read
+from .device.forward_batch import ForwardBatch, Segment
 from .models.model import LanguageModel
 from .sampling.sampler import choose
 from .scheduling.scheduler import Chunk
@@ -65,12 +65,12 @@ class DraftProposer(Proposer):
         self._run(reads_of(chunks), token_ids_of(chunks), fresh_pages)
 
     def propose(self, sequences: list[Sequence]) -> None:
-        page_size = self._model.decoder.cache.shape.page_size
+        page_size = self._model.page_size
         for depth in range(self.num_tokens):
             sequences = [sequence for sequence in sequences if depth < self._room(sequence, page_size)]
             if not sequences:
                 return
-            reads = [Read(s.pages, len(s) + depth - 1, len(s) + depth) for s in sequences]
+            reads = [Segment(s.pages, len(s) + depth - 1, len(s) + depth) for s in sequences]
             latest = [(sequence.draft_ids or sequence.token_ids)[-1] for sequence in sequences]
             hidden = self._run(reads, latest, [])
             logits = self._model.logits(hidden)[:, : self._num_sampleable].nan_to_num().contiguous()
@@ -78,8 +78,8 @@ class DraftProposer(Proposer):
             for sequence, guess in zip(sequences, guesses.tolist(), strict=True):
                 sequence.draft_ids.append(min(guess, self._num_sampleable - 1))
 
-    def _run(self, reads: list[Read], token_ids: list[int], fresh_pages: list[int]) -> Tensor:
+    def _run(self, reads: list[Segment], token_ids: list[int], fresh_pages: list[int]) -> Tensor:
         positions = [position for read in reads for position in range(read.start, read.stop)]
         # It reads no images: to it a placeholder is just a token, and perhaps not one that it has.
         inputs = self._model.embed([min(token_id, self._model.num_embeddings - 1) for token_id in token_ids])
-        return self._model.run(Layout(reads, [positions], fresh_pages), inputs, None)
+        return self._model.run(ForwardBatch(reads, [positions], fresh_pages), inputs, None)

@@ -8,7 +8,7 @@ import torch
 
 from ...contract.errors import shown
 from ...contract.settings import AUTO
-from ...engine.planning.config import Architecture, Blueprint
+from ...engine.planning.config import EngineConfig, ModelConfig
 from ...engine.planning.footprint import Footprint
 from ...guards.loading import load_tokenizer
 from ...guards.text.template import RESERVED_VARIABLES, find_template
@@ -20,15 +20,15 @@ class Conflict(NamedTuple):
     is_fatal: bool = True  # otherwise the server starts, but is slow or refuses some requests
 
 
-def find_conflicts(blueprint: Blueprint) -> list[Conflict]:
+def find_conflicts(config: EngineConfig) -> list[Conflict]:
     checks = [_ranks, _context, _draft, _precision, _step_budget, _image_context, _template_variables]
-    if blueprint.gpus is not None:
+    if config.gpus is not None:
         checks += [_cards, _memory]
-    return [conflict for check in checks for conflict in check(blueprint)]
+    return [conflict for check in checks for conflict in check(config)]
 
 
-def divides_heads(blueprint: Blueprint) -> bool:
-    return blueprint.settings.tensor_parallel_size in tensor_parallel_sizes(blueprint)
+def divides_heads(config: EngineConfig) -> bool:
+    return config.settings.tensor_parallel_size in tensor_parallel_sizes(config)
 
 
 def size_text(num_bytes: float) -> str:
@@ -38,55 +38,55 @@ def size_text(num_bytes: float) -> str:
     return f"{num_bytes / 2**10:.2f} KiB"
 
 
-def _ranks(blueprint: Blueprint) -> Iterator[Conflict]:
-    if not divides_heads(blueprint):
+def _ranks(config: EngineConfig) -> Iterator[Conflict]:
+    if not divides_heads(config):
         yield Conflict(
-            f"--tensor-parallel-size {blueprint.settings.tensor_parallel_size} does not divide the model's "
-            f"{blueprint.target.shape.num_heads} attention heads; "
-            f"choose from {', '.join(map(str, tensor_parallel_sizes(blueprint)))}."
+            f"--tensor-parallel-size {config.settings.tensor_parallel_size} does not divide the model's "
+            f"{config.target.shape.num_heads} attention heads; "
+            f"choose from {', '.join(map(str, tensor_parallel_sizes(config)))}."
         )
 
 
-def _context(blueprint: Blueprint) -> Iterator[Conflict]:
-    asked, trained = blueprint.limits.max_model_len, blueprint.target.context_length
+def _context(config: EngineConfig) -> Iterator[Conflict]:
+    asked, trained = config.limits.max_model_len, config.target.context_length
     if asked > trained:
         yield Conflict(
             f"--max-model-len {asked} is beyond the model's {trained} positions; pass at most {trained}."
         )
 
 
-def _draft(blueprint: Blueprint) -> Iterator[Conflict]:
-    def ordinary_tokens(model: Architecture) -> dict[str, int]:
+def _draft(config: EngineConfig) -> Iterator[Conflict]:
+    def ordinary_tokens(model: ModelConfig) -> dict[str, int]:
         # Siblings differ in their markers, such as the image token, and that only costs a wrong guess.
-        tokenizer = load_tokenizer(model.folder, blueprint.settings)
+        tokenizer = load_tokenizer(model.folder, config.settings)
         markers = tokenizer.get_added_vocab()
         return {token: token_id for token, token_id in tokenizer.get_vocab().items() if token not in markers}
 
-    if blueprint.draft and ordinary_tokens(blueprint.draft) != ordinary_tokens(blueprint.target):
+    if config.draft and ordinary_tokens(config.draft) != ordinary_tokens(config.target):
         yield Conflict(
-            f"The draft {blueprint.settings.draft_model} has another vocabulary than the model; "
+            f"The draft {config.settings.draft_model} has another vocabulary than the model; "
             "choose a draft with the same tokenizer, or pass --speculative-model '[ngram]'."
         )
 
 
-def _precision(blueprint: Blueprint) -> Iterator[Conflict]:
-    match blueprint.device, blueprint.dtype:
+def _precision(config: EngineConfig) -> Iterator[Conflict]:
+    match config.device, config.dtype:
         case "cpu", torch.float16:
             message = "float16 is slow on most CPUs, and some models overflow in it; pass --dtype auto."
             yield Conflict(message, is_fatal=False)
         case "cuda", torch.float32:
             message = "float32 rules out the paged attention kernels and CUDA graphs; pass --dtype auto."
             yield Conflict(message, is_fatal=False)
-        case "cuda", torch.bfloat16 if blueprint.gpus and not blueprint.gpus.has_bfloat16:
+        case "cuda", torch.bfloat16 if config.gpus and not config.gpus.has_bfloat16:
             yield Conflict("bfloat16 needs an Ampere GPU or a newer one; pass --dtype float16.")
 
 
-def _step_budget(blueprint: Blueprint) -> Iterator[Conflict]:
-    budget, length = blueprint.limits.max_num_batched_tokens, blueprint.limits.max_model_len
-    if blueprint.settings.enable_chunked_prefill or budget >= length:
+def _step_budget(config: EngineConfig) -> Iterator[Conflict]:
+    budget, length = config.limits.max_num_batched_tokens, config.limits.max_model_len
+    if config.settings.enable_chunked_prefill or budget >= length:
         return
     refused = "longer prompts will be refused"
-    if blueprint.takes_images and (cost := blueprint.target.costliest_image.num_tokens) > budget:
+    if config.takes_images and (cost := config.target.costliest_image.num_tokens) > budget:
         refused = f"large images, which cost up to {cost} tokens, will be refused"
     yield Conflict(
         f"Without chunked prefill a prompt must fit one step of {budget} tokens, so {refused}; "
@@ -95,11 +95,11 @@ def _step_budget(blueprint: Blueprint) -> Iterator[Conflict]:
     )
 
 
-def _image_context(blueprint: Blueprint) -> Iterator[Conflict]:
-    length = blueprint.limits.max_model_len
-    if blueprint.takes_images and (cost := blueprint.target.costliest_image.num_tokens) >= length:
+def _image_context(config: EngineConfig) -> Iterator[Conflict]:
+    length = config.limits.max_model_len
+    if config.takes_images and (cost := config.target.costliest_image.num_tokens) >= length:
         cure = 'send them with "detail": "low"'
-        if cost < blueprint.target.context_length:
+        if cost < config.target.context_length:
             cure += f", or raise --max-model-len above {cost}"
         yield Conflict(
             f"The context holds {length} tokens, so large images, which cost up to {cost}, will be refused; "
@@ -108,8 +108,8 @@ def _image_context(blueprint: Blueprint) -> Iterator[Conflict]:
         )
 
 
-def _template_variables(blueprint: Blueprint) -> Iterator[Conflict]:
-    settings, target = blueprint.settings, blueprint.target
+def _template_variables(config: EngineConfig) -> Iterator[Conflict]:
+    settings, target = config.settings, config.target
     if not settings.default_chat_template_kwargs:
         return
     tokenizer = load_tokenizer(target.folder, settings)
@@ -126,33 +126,33 @@ def _template_variables(blueprint: Blueprint) -> Iterator[Conflict]:
             )
 
 
-def _cards(blueprint: Blueprint) -> Iterator[Conflict]:
-    assert blueprint.gpus is not None
-    needed, present = blueprint.num_local_ranks, len(blueprint.gpus.memory_bytes)
-    if blueprint.device == "cuda" and needed > present:
+def _cards(config: EngineConfig) -> Iterator[Conflict]:
+    assert config.gpus is not None
+    needed, present = config.num_local_ranks, len(config.gpus.memory_bytes)
+    if config.device == "cuda" and needed > present:
         yield Conflict(
             f"--tensor-parallel-size and --data-parallel-size need {needed} GPUs, and this machine shows "
             f"{present}; lower them until their product is at most {present}, or check CUDA_VISIBLE_DEVICES."
         )
 
 
-def _memory(blueprint: Blueprint) -> Iterator[Conflict]:
-    if not divides_heads(blueprint):
+def _memory(config: EngineConfig) -> Iterator[Conflict]:
+    if not divides_heads(config):
         return
-    footprint, length = Footprint.of(blueprint), blueprint.limits.max_model_len
-    memory = f"{size_text(footprint.memory_bytes)} {'machine' if blueprint.device == 'cpu' else 'card'}"
+    footprint, length = Footprint.of(config), config.limits.max_model_len
+    memory = f"{size_text(footprint.memory_bytes)} {'machine' if config.device == 'cpu' else 'card'}"
     if (lacking := -min(footprint.headroom_bytes)) > 0:
         problem = f"With its cache, the model needs {size_text(lacking)} more than the {memory} has"
     elif not can_start(footprint):
-        is_given = blueprint.settings.kv_cache_memory_bytes is not None
+        is_given = config.settings.kv_cache_memory_bytes is not None
         problem = f"{'--kv-cache-memory-bytes' if is_given else f'The {memory}'} leaves no room for a cache"
-    elif (num_tokens := footprint.capacity.num_tokens) < length and blueprint.settings.max_model_len != AUTO:
+    elif (num_tokens := footprint.capacity.num_tokens) < length and config.settings.max_model_len != AUTO:
         problem = (
             f"The cache holds {num_tokens} tokens of the {length} that a request may have, "
             "so longer ones will be refused"
         )
     else:
         return
-    flags = find_cure(blueprint)
+    flags = find_cure(config)
     cure = f"it fits with `{flags}`" if flags else "use more memory or a smaller model"
     yield Conflict(f"{problem}; {cure}.", is_fatal=not can_start(footprint))

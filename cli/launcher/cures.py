@@ -6,7 +6,7 @@ import math
 import shlex
 from typing import Any
 
-from ...engine.planning.config import Blueprint
+from ...engine.planning.config import EngineConfig
 from ...engine.planning.footprint import Footprint
 from ...engine.planning.sizing import MIN_PAGES, bytes_for_one_request
 from ..settings.flags import flag_of
@@ -23,23 +23,23 @@ def can_start(footprint: Footprint) -> bool:
     return footprint.capacity.num_pages >= MIN_PAGES and min(footprint.headroom_bytes) >= 0
 
 
-def fits(blueprint: Blueprint) -> bool:
+def fits(config: EngineConfig) -> bool:
     """Whether it starts, with room for a request of full length."""
-    footprint = Footprint.of(blueprint)
-    limits = blueprint.settings.limits_within(blueprint.limits, footprint.capacity)
+    footprint = Footprint.of(config)
+    limits = config.settings.limits_within(config.limits, footprint.capacity)
     return can_start(footprint) and footprint.capacity.num_tokens >= limits.max_model_len
 
 
-def tensor_parallel_sizes(blueprint: Blueprint) -> list[int]:
-    num_heads = blueprint.target.shape.num_heads
+def tensor_parallel_sizes(config: EngineConfig) -> list[int]:
+    num_heads = config.target.shape.num_heads
     return [size for size in range(1, num_heads + 1) if num_heads % size == 0]
 
 
-def find_cure(blueprint: Blueprint) -> str | None:
+def find_cure(config: EngineConfig) -> str | None:
     """Flags that fit: on the fewest cards, and then with the longest context."""
-    choices = _more_ranks(blueprint), _narrower(blueprint), _shorter(blueprint), _smaller_steps(blueprint)
+    choices = _more_ranks(config), _narrower(config), _shorter(config), _smaller_steps(config)
     # These change the image processor, which is too slow to build again for every trial.
-    bases = [(images, blueprint.changed(**images)) for images in ({}, *_smaller_images(blueprint))]
+    bases = [(images, config.changed(**images)) for images in ({}, *_smaller_images(config))]
     for parts in itertools.product(*([{}, *each] for each in choices)):
         changes = {name: value for part in parts for name, value in part.items()}
         for images, base in bases:
@@ -49,46 +49,46 @@ def find_cure(blueprint: Blueprint) -> str | None:
     return None
 
 
-def _more_ranks(blueprint: Blueprint) -> list[Changes]:
-    assert blueprint.gpus is not None
-    current = blueprint.settings.tensor_parallel_size
-    most = len(blueprint.gpus.memory_bytes) // (blueprint.num_local_ranks // current)
-    return [{"tensor_parallel_size": n} for n in tensor_parallel_sizes(blueprint) if current < n <= most]
+def _more_ranks(config: EngineConfig) -> list[Changes]:
+    assert config.gpus is not None
+    current = config.settings.tensor_parallel_size
+    most = len(config.gpus.memory_bytes) // (config.num_local_ranks // current)
+    return [{"tensor_parallel_size": n} for n in tensor_parallel_sizes(config) if current < n <= most]
 
 
-def _narrower(blueprint: Blueprint) -> list[Changes]:
-    if blueprint.dtype.itemsize == 2:
+def _narrower(config: EngineConfig) -> list[Changes]:
+    if config.dtype.itemsize == 2:
         return []
-    return [{"dtype": "bfloat16" if blueprint.device == "cpu" else "auto"}]
+    return [{"dtype": "bfloat16" if config.device == "cpu" else "auto"}]
 
 
-def _shorter(blueprint: Blueprint) -> list[Changes]:
-    powers = (2**exponent for exponent in reversed(range((blueprint.limits.max_model_len - 1).bit_length())))
+def _shorter(config: EngineConfig) -> list[Changes]:
+    powers = (2**exponent for exponent in reversed(range((config.limits.max_model_len - 1).bit_length())))
     return [{"max_model_len": length} for length in powers if length >= _SHORTEST_CONTEXT]
 
 
-def _smaller_steps(blueprint: Blueprint) -> list[Changes]:
-    changes = {name: most for name, most in _SMALL_STEP.items() if getattr(blueprint.limits, name) > most}
-    if not blueprint.settings.enable_chunked_prefill:
+def _smaller_steps(config: EngineConfig) -> list[Changes]:
+    changes = {name: most for name, most in _SMALL_STEP.items() if getattr(config.limits, name) > most}
+    if not config.settings.enable_chunked_prefill:
         changes.pop("max_num_batched_tokens", None)  # it would refuse the long prompts that are to fit
     return [changes] if changes else []
 
 
-def _smaller_images(blueprint: Blueprint) -> list[Changes]:
+def _smaller_images(config: EngineConfig) -> list[Changes]:
     """Qwen's default is over 12 megapixels, for which the tower needs gigabytes."""
-    vision = blueprint.target.vision
-    if not (vision and blueprint.takes_images and "max_pixels" in vision.tunable_settings):
+    vision = config.target.vision
+    if not (vision and config.takes_images and "max_pixels" in vision.tunable_settings):
         return []
-    if math.prod(blueprint.target.costliest_image.size) <= _MODEST_PIXELS:
+    if math.prod(config.target.costliest_image.size) <= _MODEST_PIXELS:
         return []
-    return [{"mm_processor_kwargs": blueprint.settings.mm_processor_kwargs | {"max_pixels": _MODEST_PIXELS}}]
+    return [{"mm_processor_kwargs": config.settings.mm_processor_kwargs | {"max_pixels": _MODEST_PIXELS}}]
 
 
-def _exact_cache(blueprint: Blueprint) -> list[Changes]:
+def _exact_cache(config: EngineConfig) -> list[Changes]:
     # Left to itself, a card's cache already takes all that --gpu-memory-utilization allows.
-    if blueprint.device == "cuda" and blueprint.settings.kv_cache_memory_bytes is None:
+    if config.device == "cuda" and config.settings.kv_cache_memory_bytes is None:
         return []
-    return [{"kv_cache_memory_bytes": math.ceil(bytes_for_one_request(blueprint) / _MIB) * _MIB}]
+    return [{"kv_cache_memory_bytes": math.ceil(bytes_for_one_request(config) / _MIB) * _MIB}]
 
 
 def _as_flag(name: str, value: Any) -> str:

@@ -15,7 +15,7 @@ from ...contract.files import ServedFile
 from ...contract.launching import Prepare, Role
 from ...contract.model import ModelCard
 from ...engine.main import EngineTemplate
-from ...engine.planning.config import Blueprint
+from ...engine.planning.config import EngineConfig
 from ...engine.planning.files import commit_of, fetch_weights, find_descriptions, list_descriptions
 from ...guards.guard import Guard
 from ...guards.loading import load_guard
@@ -31,23 +31,22 @@ def load(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard, Ro
     tqdm.tqdm.monitor_interval = 0  # nor does its thread
     progress("reading the model's configuration")
     files = ModelFiles(order)
-    blueprint = Blueprint.read(files.settings, is_local="engine" in order.roles)
-    conflicts = find_conflicts(blueprint)
+    config = EngineConfig.read(files.settings, is_local="engine" in order.roles)
+    conflicts = find_conflicts(config)
     if errors := [conflict.message for conflict in conflicts if conflict.is_fatal]:
         raise StartupError(" ".join(errors))
-    guard = guard_for(blueprint)
+    guard = guard_for(config)
     roles: dict[Role, Callable[[socket], None]] = {"guard": partial(run_worker, guard)}
     if "engine" in order.roles:
         progress("fetching the weights")
         files.fetch_weights()
         progress("loading the weights")
-        roles["engine"] = EngineTemplate(blueprint, guard.codec.vocabulary, guard.codec.tokenizer).run
+        roles["engine"] = EngineTemplate(config, guard.codec.vocabulary, guard.codec.tokenizer).run
     card = ModelCard(
         vocabulary=guard.codec.vocabulary,
-        limits=blueprint.limits,
-        accepts_images=blueprint.takes_images,
-        start_allowance_s=_start_allowance_s(blueprint)
-        + (0 if forks(order.settings) else _SPAWN_ALLOWANCE_S),
+        limits=config.limits,
+        accepts_images=config.takes_images,
+        start_allowance_s=_start_allowance_s(config) + (0 if forks(order.settings) else _SPAWN_ALLOWANCE_S),
         commit=files.commit("model"),
         warnings=tuple(conflict.message for conflict in conflicts),
         draft_commit=files.commit("draft"),
@@ -103,11 +102,11 @@ class ModelFiles:
                 ) from error
 
 
-def guard_for(blueprint: Blueprint) -> Guard:
-    target = blueprint.target
+def guard_for(config: EngineConfig) -> Guard:
+    target = config.target
     return load_guard(
-        blueprint.settings,
-        blueprint.limits,
+        config.settings,
+        config.limits,
         target.folder,
         target.vision,
         configured_end_ids=getattr(target.text_config, "eos_token_id", None),
@@ -116,7 +115,7 @@ def guard_for(blueprint: Blueprint) -> Guard:
     )
 
 
-def _start_allowance_s(blueprint: Blueprint) -> float:
+def _start_allowance_s(config: EngineConfig) -> float:
     """Generous: on CUDA, a start is a new context, a copy of the weights from disk, and graph capture."""
-    num_bytes = blueprint.target.shape.num_weights * blueprint.dtype.itemsize
-    return 10 + num_bytes / 200e6 if blueprint.limits.device == "cpu" else 300 + num_bytes / 50e6
+    num_bytes = config.target.shape.num_weights * config.dtype.itemsize
+    return 10 + num_bytes / 200e6 if config.limits.device == "cpu" else 300 + num_bytes / 50e6

@@ -27,7 +27,7 @@ class Canary:
         self.expected = expected
         self._runner = runner
         self._page_size = page_size
-        self._tolerance = 0.01 if runner.model.decoder.dtype == torch.float32 else 0.5
+        self._tolerance = 0.01 if runner.model.dtype == torch.float32 else 0.5
 
     def check(self) -> None:
         self._check_arithmetic()
@@ -40,7 +40,7 @@ class Canary:
     def _check_arithmetic(self) -> None:
         """A truth from outside the device. These small integers are exact in every dtype."""
         matrix = (torch.arange(64 * 64) * 7 % 5 - 2).view(64, 64)
-        on_device = matrix.to(self._runner.model.device, self._runner.model.decoder.dtype)
+        on_device = matrix.to(self._runner.model.device, self._runner.model.dtype)
         if not torch.equal((on_device @ on_device).cpu().long(), matrix @ matrix):
             raise CanaryError("a matrix product differs from the CPU's")
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..device.forward_batch import CrossRead, Layout, Read
+from ..device.forward_batch import CrossSegment, ForwardBatch, Segment
 from ..kernels.attention_check import relative_error
 from ..kernels.kv_pool import CANARY_PAGE
 from ..models.model import LanguageModel
@@ -33,12 +33,14 @@ def check_parity(model: LanguageModel, checkpoint: Any) -> None:
     parts = []
     for start, stop in ((0, length - 15), (length - 15, length - 1), (length - 1, length)):
         is_first = start == 0
-        layout = Layout(
-            reads=[Read(pages, start, stop)],
+        layout = ForwardBatch(
+            reads=[Segment(pages, start, stop)],
             positions=[list(range(start, stop))],
             fresh_pages=pages if is_first else [],
-            cross_reads=[CrossRead(0, stop - start, [1], 0, _NUM_IMAGE_SLOTS, False)] if has_images else [],
-            cross_loads=[Read([1], 0, _NUM_IMAGE_SLOTS)] if has_images and is_first else [],
+            cross_segments=[CrossSegment(0, stop - start, [1], 0, _NUM_IMAGE_SLOTS, False)]
+            if has_images
+            else [],
+            image_segments=[Segment([1], 0, _NUM_IMAGE_SLOTS)] if has_images and is_first else [],
             depth=_DEPTH,
         )
         parts.append(model.run(layout, inputs[start:stop], image_states if is_first else None))

@@ -20,7 +20,7 @@ _WINDOW_S = 0.4  # the operating system counts in hundredths of a second
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-class Usage(NamedTuple):
+class CpuUsage(NamedTuple):
     at_s: float
     others_s: float  # what other processes have used of this one's cores
     num_cores: int
@@ -47,7 +47,7 @@ def keep_freed_memory() -> None:
 class Threads:
     def __init__(self) -> None:
         self._most = torch.get_num_threads()
-        self._since: Usage | None = None
+        self._since: CpuUsage | None = None
 
     def adapt(self, *, is_busy: bool) -> None:
         """Call before each step. What others do while the engine is idle says nothing about its steps."""
@@ -64,11 +64,11 @@ class Threads:
                 torch.set_num_threads(count)
 
 
-def _measure_usage() -> Usage:
+def _measure_usage() -> CpuUsage:
     cores, times = _own_cores(), psutil.cpu_times(percpu=True)
     # A niced program counts too: it gives way only within its own control group.
     busy_s = sum(each.user + each.nice + each.system for core, each in enumerate(times) if core in cores)
-    return Usage(time.monotonic(), busy_s - time.process_time(), len(cores))
+    return CpuUsage(time.monotonic(), busy_s - time.process_time(), len(cores))
 
 
 def _own_cores() -> list[int]:

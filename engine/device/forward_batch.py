@@ -5,7 +5,7 @@ import msgspec
 from ...contract.images import ImageSpan
 
 
-class Read(msgspec.Struct, frozen=True, array_like=True):
+class Segment(msgspec.Struct, frozen=True, array_like=True):
     """Consecutive rows of the batch, which stand at positions `start` to `stop` of these pages."""
 
     pages: list[int]
@@ -13,7 +13,7 @@ class Read(msgspec.Struct, frozen=True, array_like=True):
     stop: int
 
 
-class CrossRead(msgspec.Struct, frozen=True, array_like=True):
+class CrossSegment(msgspec.Struct, frozen=True, array_like=True):
     """Rows of the batch that all attend to slots `start` to `stop` of these cross-attention pages."""
 
     first_row: int
@@ -24,12 +24,12 @@ class CrossRead(msgspec.Struct, frozen=True, array_like=True):
     precedes_images: bool
 
 
-class Layout(msgspec.Struct, frozen=True):
-    reads: list[Read]
+class ForwardBatch(msgspec.Struct, frozen=True):
+    reads: list[Segment]
     positions: list[list[int]]  # one row, or one for each axis
     fresh_pages: list[int] = []
-    cross_reads: list[CrossRead] = []
-    cross_loads: list[Read] = []  # where the image states that come with this pass belong
+    cross_segments: list[CrossSegment] = []
+    image_segments: list[Segment] = []  # where the image states that come with this pass belong
     depth: int | None = None  # stop after so many layers
 
 
@@ -43,9 +43,9 @@ def cross_order(spans: tuple[ImageSpan, ...], slots_per_image: int) -> list[tupl
     return [(span, rows) for span, rows in real + padding if rows.start < rows.stop]
 
 
-def cross_reads(
+def cross_segments(
     spans: tuple[ImageSpan, ...], slots_per_image: int, pages: list[int], first_row: int, chunk: range
-) -> list[CrossRead]:
+) -> list[CrossSegment]:
     """A token attends to the latest run of adjacent images. One before them all attends to everything."""
     stretches = []  # (first position, first slot, last slot + 1), from the end of the prompt backwards
     slot = run_start = 0
@@ -66,6 +66,6 @@ def cross_reads(
         start = max(position, chunk.start)
         if start < stop:
             row = first_row + start - chunk.start
-            reads.append(CrossRead(row, stop - start, pages, first_slot, slot_stop, number == len(spans)))
+            reads.append(CrossSegment(row, stop - start, pages, first_slot, slot_stop, number == len(spans)))
             stop = start
     return reads

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .forward_batch import Layout
+from .forward_batch import ForwardBatch
 
-Run = Callable[[Layout, Tensor, Tensor | None], Tensor]
+Run = Callable[[ForwardBatch, Tensor, Tensor | None], Tensor]
 
 # The supervisor's watchdog bounds every collective. A follower of an idle leader waits as long as it takes.
 _TIMEOUT = timedelta(days=20)
@@ -25,7 +25,7 @@ class RankError(Exception):
 
 
 class _Command(msgspec.Struct, array_like=True):
-    layout: Layout
+    layout: ForwardBatch
     shapes: list[tuple[int, int]]  # of the inputs, and of the image states if there are any
 
 
@@ -58,7 +58,7 @@ class Ranks:
     def lead(self, run: Run) -> Run:
         """`run`, with the other ranks running it too."""
 
-        def run_together(layout: Layout, inputs: Tensor, image_states: Tensor | None) -> Tensor:
+        def run_together(layout: ForwardBatch, inputs: Tensor, image_states: Tensor | None) -> Tensor:
             tensors = [tensor.contiguous() for tensor in (inputs, image_states) if tensor is not None]
             try:
                 self._broadcast(

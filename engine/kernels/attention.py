@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..device.forward_batch import Read
+from ..device.forward_batch import Segment
 from ..device.tensors import upload
 
 
@@ -23,17 +23,17 @@ class CacheShape(NamedTuple):
     head_dim: int
 
 
-class Gather(NamedTuple):
+class GatheredSegment(NamedTuple):
     rows: slice
-    read: Read
+    read: Segment
     pages: Tensor
 
 
 @dataclass
-class Plan:
+class AttentionMetadata:
     """What a back end works out once a step and uses in every layer."""
 
-    gathers: list[Gather]
+    gathers: list[GatheredSegment]
 
 
 class PagedCache:
@@ -52,10 +52,10 @@ class PagedCache:
         if pages:
             self.storage.flatten(3).index_fill_(2, upload(np.array(pages), self.device), 0)
 
-    def locate(self, reads: list[Read]) -> Tensor:
+    def locate(self, reads: list[Segment]) -> Tensor:
         return upload(self.slots_of(reads), self.device)
 
-    def slots_of(self, reads: list[Read]) -> NDArray[np.int64]:
+    def slots_of(self, reads: list[Segment]) -> NDArray[np.int64]:
         """The page and the offset in it of every row: [2, rows]."""
         size = self.shape.page_size
         slots = [(read.pages[at // size], at % size) for read in reads for at in range(read.start, read.stop)]
@@ -76,11 +76,11 @@ class PagedCache:
         self.keys[layer].index_put_(slots, keys)
         self.values[layer].index_put_(slots, values)
 
-    def plan(self, reads: list[Read]) -> Plan:
+    def plan(self, reads: list[Segment]) -> AttentionMetadata:
         rows = accumulate((read.stop - read.start for read in reads), initial=0)
-        return Plan([self._gather_of(read, row) for read, row in zip(reads, rows, strict=False)])
+        return AttentionMetadata([self._gather_of(read, row) for read, row in zip(reads, rows, strict=False)])
 
-    def attend(self, layer: int, plan: Plan, queries: Tensor, window: int | None) -> Tensor:
+    def attend(self, layer: int, plan: AttentionMetadata, queries: Tensor, window: int | None) -> Tensor:
         """Causal attention of `queries` [rows, heads, head_dim], whose own keys have been written."""
         output = torch.empty_like(queries, memory_format=torch.contiguous_format)
         for gather in plan.gathers:
@@ -114,12 +114,14 @@ class PagedCache:
         keys, values = self.keys[layer].index_select(0, pages), self.values[layer].index_select(0, pages)
         return keys.flatten(0, 1), values.flatten(0, 1)
 
-    def _gather_of(self, read: Read, row: int) -> Gather:
-        return Gather(
+    def _gather_of(self, read: Segment, row: int) -> GatheredSegment:
+        return GatheredSegment(
             slice(row, row + read.stop - read.start), read, upload(np.array(read.pages), self.device)
         )
 
-    def _attend_gathered(self, layer: int, gather: Gather, queries: Tensor, window: int | None) -> Tensor:
+    def _attend_gathered(
+        self, layer: int, gather: GatheredSegment, queries: Tensor, window: int | None
+    ) -> Tensor:
         start, stop = gather.read.start, gather.read.stop
         is_windowed = window is not None and stop > window
         slots = range(max(0, start - window + 1) if window else 0, stop)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..device.forward_batch import Read
+from ..device.forward_batch import Segment
 from .attention import CacheShape, PagedCache
 
 _WINDOW = 5
@@ -14,7 +14,7 @@ class KernelError(Exception):
     pass
 
 
-def try_backend(
+def check_backend(
     backend: type[PagedCache], shape: CacheShape, dtype: torch.dtype, device: torch.device
 ) -> None:
     """Only the heads and the page size of `shape` count. Raises whatever the kernel does."""
@@ -28,7 +28,7 @@ def try_backend(
     keys, values = noise(2, _NUM_PAGES * size, shape.num_kv_heads)
     tried, plain = backend(shape, dtype, device), PagedCache(shape, torch.float32, torch.device("cpu"))
     for cache in (tried, plain):
-        slots = cache.locate([Read(list(range(_NUM_PAGES)), 0, _NUM_PAGES * size)]).unbind()
+        slots = cache.locate([Segment(list(range(_NUM_PAGES)), 0, _NUM_PAGES * size)]).unbind()
         cache.write(0, slots, keys.to(cache.storage), values.to(cache.storage))
 
     for reads in _batches(size):
@@ -42,17 +42,17 @@ def try_backend(
                 raise KernelError(f"its answers differ from plain attention's by {error:.0%}")
 
 
-def _batches(size: int) -> list[list[Read]]:
+def _batches(size: int) -> list[list[Segment]]:
     """Kernels take other paths when every sequence has one row, and when a few sequences have many keys."""
     pages, length = [5, 2, 7, 0, 3, 6, 1, 4], _NUM_PAGES * size
-    short_decodes = [Read([3, 1], size + 2, size + 3), Read([2], 0, 1)]
-    long_decode = Read(pages[::-1], length - 1, length)
+    short_decodes = [Segment([3, 1], size + 2, size + 3), Segment([2], 0, 1)]
+    long_decode = Segment(pages[::-1], length - 1, length)
     return [
         short_decodes,
-        [Read([2, 0], size - 6, size + 6), *short_decodes, Read([1], 0, 9)],
-        [long_decode, Read(pages, length // 2, length // 2 + 1)],
-        [long_decode, Read(pages, length - 9, length - 5)],  # a token with its drafts
-        [Read(pages, length // 2 - 40, length // 2 + 30), long_decode],  # a chunk of a prompt
+        [Segment([2, 0], size - 6, size + 6), *short_decodes, Segment([1], 0, 9)],
+        [long_decode, Segment(pages, length // 2, length // 2 + 1)],
+        [long_decode, Segment(pages, length - 9, length - 5)],  # a token with its drafts
+        [Segment(pages, length // 2 - 40, length // 2 + 30), long_decode],  # a chunk of a prompt
     ]
 
 

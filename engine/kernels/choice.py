@@ -15,12 +15,12 @@ from ...contract.messages import Baseline
 from ...contract.model import Capacity
 from ..models.graphs import DecodeGraphs
 from ..models.weights import Weights
-from ..planning.config import Blueprint
+from ..planning.config import EngineConfig
 from .attention import PagedCache
-from .attention_check import try_backend
+from .attention_check import check_backend
 from .cpu import has_kernels
 from .cuda.attention import FlashAttnCache, TorchVarlenCache, VarlenCache
-from .fallback import Trials
+from .fallback import KernelChecks
 
 
 def fast_backends(device: str, dtype: torch.dtype) -> list[type[PagedCache]]:
@@ -35,17 +35,15 @@ def fast_backends(device: str, dtype: torch.dtype) -> list[type[PagedCache]]:
 
 
 def choose_backend(
-    blueprint: Blueprint, weights: Weights, trials: Trials, baseline: Baseline | None
+    config: EngineConfig, weights: Weights, checks: KernelChecks, baseline: Baseline | None
 ) -> type[PagedCache]:
     def check(backend: type[PagedCache]) -> None:
         for decoder in weights.decoders:
-            try_backend(
-                backend, decoder.cache_shape(1, 4, blueprint.page_size), decoder.dtype, decoder.device
-            )
+            check_backend(backend, decoder.cache_shape(1, 4, config.page_size), decoder.dtype, decoder.device)
 
-    backends = fast_backends(blueprint.device, blueprint.dtype)
+    backends = fast_backends(config.device, config.dtype)
     if baseline:
-        trials = replace(trials, may_fall_back=False)
+        checks = replace(checks, may_fall_back=False)
         backends = [backend for backend in backends if backend.name == baseline.attention_backend]
         if not backends and baseline.attention_backend != PagedCache.name:
             raise StartupError(
@@ -53,33 +51,37 @@ def choose_backend(
                 "Install the same libraries on every machine."
             )
     for backend in backends:
-        if trials.passes(f"{backend.name} attention", partial(check, backend)):
+        if checks.passes(f"{backend.name} attention", partial(check, backend)):
             return backend
     return PagedCache
 
 
 def capture_graphs(
-    blueprint: Blueprint, weights: Weights, capacity: Capacity, trials: Trials, baseline: Baseline | None
+    config: EngineConfig,
+    weights: Weights,
+    capacity: Capacity,
+    checks: KernelChecks,
+    baseline: Baseline | None,
 ) -> DecodeGraphs | None:
     """The model's graphs, if it can have any. Then the draft is given its own too."""
-    if blueprint.settings.enforce_eager or not isinstance(weights.decoder.cache, VarlenCache):
+    if config.settings.enforce_eager or not isinstance(weights.decoder.cache, VarlenCache):
         return None
     if baseline:
         if not baseline.has_cuda_graphs:
             return None
-        trials = replace(trials, may_fall_back=False)
-    max_keys = min(blueprint.limits.max_model_len, capacity.num_tokens)
+        checks = replace(checks, may_fall_back=False)
+    max_keys = min(config.limits.max_model_len, capacity.num_tokens)
     max_image_keys = min(
-        blueprint.settings.max_images * capacity.cross_slots_per_image,
+        config.settings.max_images * capacity.cross_slots_per_image,
         capacity.num_cross_pages * capacity.page_size,
     )
-    graphs = DecodeGraphs(weights.decoder, blueprint.max_sampled_rows, max_keys, max_image_keys)
-    if not graphs.capture(trials):
+    graphs = DecodeGraphs(weights.decoder, config.max_sampled_rows, max_keys, max_image_keys)
+    if not graphs.capture(checks):
         return None
     # The leader alone has the draft, but every rank must learn whether its graphs work.
     is_complete = True
     if weights.draft:
-        draft_graphs = DecodeGraphs(weights.draft.decoder, blueprint.max_sampled_rows, max_keys, 0)
-        is_complete = draft_graphs.capture(Trials(trials.device, may_fall_back=trials.may_fall_back))
+        draft_graphs = DecodeGraphs(weights.draft.decoder, config.max_sampled_rows, max_keys, 0)
+        is_complete = draft_graphs.capture(KernelChecks(checks.device, may_fall_back=checks.may_fall_back))
         weights.draft.run = draft_graphs.run
-    return graphs if trials.least(int(is_complete)) else None
+    return graphs if checks.least(int(is_complete)) else None

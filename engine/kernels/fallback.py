@@ -11,7 +11,7 @@ from ..device.diagnosis import diagnose
 
 
 @dataclass(frozen=True)
-class Trials:
+class KernelChecks:
     device: torch.device
     least: Callable[[int], int] = lambda number: number  # of all the ranks' numbers
     may_fall_back: bool = True  # if not, a check that fails raises

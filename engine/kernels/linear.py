@@ -11,13 +11,13 @@ from torch import Tensor
 from .cpu import has_kernels
 from .pointwise import Pointwise
 
-Product = Callable[[Tensor], Tensor]
+Linear = Callable[[Tensor], Tensor]
 
 _MIN_ONEDNN_ELEMENTS = 2**16  # below this, its cost per call outweighs its speed
 
 
 @dataclass
-class Placer:
+class WeightLoader:
     """Puts weights where they will be used, in the form they will be used in, and counts their bytes."""
 
     device: torch.device
@@ -41,7 +41,7 @@ class Placer:
         self.num_bytes += placed.nbytes
         return placed
 
-    def product(self, weight: Tensor, bias: Tensor | None = None) -> Product:
+    def product(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         bias = None if bias is None else self.tensor(bias)
         if self.packs_halves and weight.itemsize == 2 and _fits_float16(weight):
             self.num_bytes += weight.nbytes
@@ -67,19 +67,19 @@ def _fits_float16(weight: Tensor) -> bool:
     return max(-lowest.item(), highest.item()) <= torch.finfo(torch.float16).max
 
 
-def _float16_product(weight: Tensor, bias: Tensor | None) -> Product:
+def _float16_product(weight: Tensor, bias: Tensor | None) -> Linear:
     packed = torch.ops.quantized.linear_prepack_fp16(weight.detach().float().contiguous(), bias)
     multiply = torch.ops.quantized.linear_dynamic_fp16.op  # past its Python wrapper
     return lambda rows: multiply(rows, packed)
 
 
-def _onednn_product(weight: Tensor, bias: Tensor | None) -> Product:
+def _onednn_product(weight: Tensor, bias: Tensor | None) -> Linear:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
     multiply = torch.ops.mkldnn._linear_pointwise.op
     return lambda rows: multiply(rows, packed, bias, "none", [], "")
 
 
-def _works(make: Callable[[Tensor, Tensor | None], Product], dtype: torch.dtype) -> bool:
+def _works(make: Callable[[Tensor, Tensor | None], Linear], dtype: torch.dtype) -> bool:
     """These operators exist only in some builds and on some processors."""
     weight = (torch.arange(32 * 32) % 3).view(32, 32).to(dtype)
     try:

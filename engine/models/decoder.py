@@ -9,35 +9,37 @@ import torch
 from torch import Tensor
 
 from ...contract.model import Capacity
-from ..device.forward_batch import Layout
+from ..device.forward_batch import ForwardBatch
 from ..device.tensors import upload
 from ..kernels.attention import CacheShape, PagedCache
 from ..kernels.kv_pool import FIRST_JOB_PAGE, NULL_PAGE
-from ..kernels.linear import Placer
-from ..planning.shape import Share
-from .cross_attention import CrossAttentionLayer, CrossPass, plan_cross_pass
-from .layers import Norm, Pass, SelfAttentionLayer
+from ..kernels.linear import WeightLoader
+from ..planning.shape import Shard
+from .cross_attention import CrossAttentionLayer, CrossContext, cross_context
+from .layers import ForwardContext, Norm, SelfAttentionLayer
 
 
 class Decoder:
     cache: PagedCache
     cross_cache: PagedCache | None = None
 
-    def __init__(self, text_model: Any, share: Share, placer: Placer, *, sees_images: bool = True) -> None:
+    def __init__(
+        self, text_model: Any, share: Shard, loader: WeightLoader, *, sees_images: bool = True
+    ) -> None:
         self.share = share
-        self.device, self.dtype = placer.device, placer.dtype
-        self.sum_ranks: Callable[[Tensor], Tensor] = lambda part: part
+        self.device, self.dtype = loader.device, loader.dtype
+        self.all_reduce: Callable[[Tensor], Tensor] = lambda part: part
         self._layers: list[SelfAttentionLayer | CrossAttentionLayer] = []
         self._cross_layers: list[CrossAttentionLayer] = []
         for module in text_model.layers:
             if not hasattr(module, "cross_attn"):
                 index = len(self._layers) - len(self._cross_layers)
                 window = _window(module.self_attn, text_model.config)
-                self._layers.append(SelfAttentionLayer(module, index, window, share, placer))
+                self._layers.append(SelfAttentionLayer(module, index, window, share, loader))
             elif sees_images:
-                self._cross_layers.append(CrossAttentionLayer(module, len(self._cross_layers), share, placer))
+                self._cross_layers.append(CrossAttentionLayer(module, len(self._cross_layers), share, loader))
                 self._layers.append(self._cross_layers[-1])
-        self._norm = Norm(text_model.norm, placer)
+        self._norm = Norm(text_model.norm, loader)
         self._rotary = copy.deepcopy(text_model.rotary_emb).to(self.device)
         self._float32 = torch.zeros((), device=self.device)  # tells `_rotary` its device and dtype
 
@@ -61,23 +63,23 @@ class Decoder:
         if self._cross_layers:
             self.cross_cache = pool(len(self._cross_layers), 1 + capacity.num_cross_pages)
 
-    def run(self, layout: Layout, inputs: Tensor, image_states: Tensor | None = None) -> Tensor:
+    def run(self, layout: ForwardBatch, inputs: Tensor, image_states: Tensor | None = None) -> Tensor:
         """Final hidden states [rows, hidden_size]. Further columns of `inputs` are per-layer inputs."""
         self.prepare(layout, image_states)
         slots = self.cache.locate(layout.reads).unbind()
         rotation = self.rotation(layout.positions)
-        context = Pass(self.cache, self.cache.plan(layout.reads), slots, rotation, self.sum_ranks)
+        context = ForwardContext(self.cache, self.cache.plan(layout.reads), slots, rotation, self.all_reduce)
         cross = None
-        if self.cross_cache and layout.cross_reads:
-            cross = plan_cross_pass(self.cross_cache, layout.cross_reads)
+        if self.cross_cache and layout.cross_segments:
+            cross = cross_context(self.cross_cache, layout.cross_segments)
         return self.compute(inputs, context, cross, layout.depth)
 
-    def prepare(self, layout: Layout, image_states: Tensor | None) -> None:
+    def prepare(self, layout: ForwardBatch, image_states: Tensor | None) -> None:
         """The cache's housekeeping that comes before a pass."""
         self.cache.clear(layout.fresh_pages)
         if self.cross_cache and image_states is not None:
-            self.cross_cache.clear([page for load in layout.cross_loads for page in load.pages])
-            slots = self.cross_cache.locate(layout.cross_loads).unbind()
+            self.cross_cache.clear([page for load in layout.image_segments for page in load.pages])
+            slots = self.cross_cache.locate(layout.image_segments).unbind()
             for layer in self._cross_layers:
                 layer.load(self.cross_cache, slots, image_states)
 
@@ -88,7 +90,7 @@ class Decoder:
         return torch.complex(cos[0, :, None, :half], sin[0, :, None, :half])
 
     def compute(
-        self, inputs: Tensor, context: Pass, cross: CrossPass | None, depth: int | None = None
+        self, inputs: Tensor, context: ForwardContext, cross: CrossContext | None, depth: int | None = None
     ) -> Tensor:
         """Device work alone, with no copy from the host and no wait, so that a CUDA graph can hold it."""
         hidden, *layer_inputs = inputs.split(self.share.shape.hidden_size, dim=1)
@@ -97,7 +99,7 @@ class Decoder:
             if isinstance(layer, SelfAttentionLayer):
                 hidden = layer(hidden, context)
             elif cross:
-                hidden = layer(hidden, cross, self.sum_ranks)
+                hidden = layer(hidden, cross, self.all_reduce)
             if number < len(layer_inputs):
                 hidden += layer_inputs[number]
         return self._norm(hidden)

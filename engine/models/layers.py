@@ -9,25 +9,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.attention import PagedCache, Plan
-from ..kernels.linear import Placer, Product
-from ..planning.shape import Share
+from ..kernels.attention import AttentionMetadata, PagedCache
+from ..kernels.linear import Linear, WeightLoader
+from ..planning.shape import Shard
 
 
-class Pass(NamedTuple):
+class ForwardContext(NamedTuple):
     """What all the self-attention layers of one forward pass share."""
 
     cache: PagedCache
-    plan: Plan
+    plan: AttentionMetadata
     slots: tuple[Tensor, ...]
     rotation: Tensor  # complex [rows, 1, head_dim / 2]
-    sum_ranks: Callable[[Tensor], Tensor]
+    all_reduce: Callable[[Tensor], Tensor]
 
 
 class Norm:
-    def __init__(self, module: Any, placer: Placer, order: Tensor | None = None) -> None:
-        self._weight = placer.tensor(module.weight if order is None else module.weight[order])
-        self._norm = placer.pointwise.norm
+    def __init__(self, module: Any, loader: WeightLoader, order: Tensor | None = None) -> None:
+        self._weight = loader.tensor(module.weight if order is None else module.weight[order])
+        self._norm = loader.pointwise.norm
         self._epsilon = module.variance_epsilon
 
     def __call__(self, rows: Tensor) -> Tensor:
@@ -35,17 +35,19 @@ class Norm:
 
 
 class Mlp:
-    def __init__(self, module: Any, share: Share, placer: Placer) -> None:
-        self._gate_up = fused(placer, [(module.gate_proj, share.columns), (module.up_proj, share.columns)])
-        self._down = partial_sum(placer, module.down_proj, share.columns, share)
-        self._gate = placer.pointwise.gate
+    def __init__(self, module: Any, share: Shard, loader: WeightLoader) -> None:
+        self._gate_up = fused(loader, [(module.gate_proj, share.columns), (module.up_proj, share.columns)])
+        self._down = partial_sum(loader, module.down_proj, share.columns, share)
+        self._gate = loader.pointwise.gate
 
     def __call__(self, rows: Tensor) -> Tensor:
         return self._down(self._gate(self._gate_up(rows)))
 
 
 class SelfAttentionLayer:
-    def __init__(self, module: Any, index: int, window: int | None, share: Share, placer: Placer) -> None:
+    def __init__(
+        self, module: Any, index: int, window: int | None, share: Shard, loader: WeightLoader
+    ) -> None:
         attention, head_dim = module.self_attn, share.shape.head_dim
         self._index = index
         self._window = window
@@ -56,7 +58,7 @@ class SelfAttentionLayer:
         # in queries and keys alike, the rotation is one complex product and the scores are unchanged.
         paired = torch.arange(head_dim).view(2, -1).T.flatten()
         self._qkv = fused(
-            placer,
+            loader,
             [
                 (attention.q_proj, channels(share.heads, head_dim, paired)),
                 (attention.k_proj, channels(share.kv_heads, head_dim, paired)),
@@ -65,13 +67,13 @@ class SelfAttentionLayer:
         )
         self._qk_norms = None
         if hasattr(attention, "q_norm"):
-            self._qk_norms = Norm(attention.q_norm, placer, paired), Norm(attention.k_norm, placer, paired)
-        self._output = partial_sum(placer, attention.o_proj, head_columns(share), share)
-        self._attention_norm = Norm(module.input_layernorm, placer)
-        self._mlp_norm = Norm(module.post_attention_layernorm, placer)
-        self._mlp = Mlp(module.mlp, share, placer)
+            self._qk_norms = Norm(attention.q_norm, loader, paired), Norm(attention.k_norm, loader, paired)
+        self._output = partial_sum(loader, attention.o_proj, head_columns(share), share)
+        self._attention_norm = Norm(module.input_layernorm, loader)
+        self._mlp_norm = Norm(module.post_attention_layernorm, loader)
+        self._mlp = Mlp(module.mlp, share, loader)
 
-    def __call__(self, hidden: Tensor, context: Pass) -> Tensor:
+    def __call__(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         """`hidden` is [rows, hidden_size], and is updated in place."""
         heads = self._qkv(self._attention_norm(hidden)).view(hidden.shape[0], -1, self._head_dim)
         if self._qk_norms:
@@ -81,8 +83,8 @@ class SelfAttentionLayer:
                 some.copy_(norm(some))
         queries = context.cache.store(self._index, context.slots, heads, context.rotation)
         attended = context.cache.attend(self._index, context.plan, queries, self._window)
-        hidden.add_(context.sum_ranks(self._output(attended.flatten(1))))
-        return hidden.add_(context.sum_ranks(self._mlp(self._mlp_norm(hidden))))
+        hidden.add_(context.all_reduce(self._output(attended.flatten(1))))
+        return hidden.add_(context.all_reduce(self._mlp(self._mlp_norm(hidden))))
 
 
 def channels(heads: Iterable[int], head_dim: int, order: Tensor | None = None) -> Tensor:
@@ -90,18 +92,18 @@ def channels(heads: Iterable[int], head_dim: int, order: Tensor | None = None) -
     return torch.cat([head * head_dim + within for head in heads])
 
 
-def head_columns(share: Share) -> slice:
+def head_columns(share: Shard) -> slice:
     return slice(share.heads.start * share.shape.head_dim, share.heads.stop * share.shape.head_dim)
 
 
-def fused(placer: Placer, parts: list[tuple[Any, Tensor | slice]]) -> Product:
+def fused(loader: WeightLoader, parts: list[tuple[Any, Tensor | slice]]) -> Linear:
     """One product for the chosen output rows of several linear modules."""
     weight = torch.cat([module.weight[rows] for module, rows in parts])
     if parts[0][0].bias is None:
-        return placer.product(weight)
-    return placer.product(weight, torch.cat([module.bias[rows] for module, rows in parts]))
+        return loader.product(weight)
+    return loader.product(weight, torch.cat([module.bias[rows] for module, rows in parts]))
 
 
-def partial_sum(placer: Placer, module: Any, columns: slice, share: Share) -> Product:
+def partial_sum(loader: WeightLoader, module: Any, columns: slice, share: Shard) -> Linear:
     """This rank's term of a product whose inputs are divided among the ranks."""
-    return placer.product(module.weight[:, columns], module.bias if share.rank == 0 else None)
+    return loader.product(module.weight[:, columns], module.bias if share.rank == 0 else None)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ...contract.errors import StartupError
-from ..device.forward_batch import Layout
+from ..device.forward_batch import ForwardBatch
 from ..device.tensors import upload
 from ..families.base import Family
-from ..kernels.linear import Placer
+from ..kernels.linear import WeightLoader
 from .decoder import Decoder
 
 
@@ -35,20 +35,24 @@ def map_checkpoint(family: Family, folder: Path) -> Any:
 
 
 class LanguageModel:
-    def __init__(self, checkpoint: Any, decoder: Decoder, placer: Placer) -> None:
+    def __init__(self, checkpoint: Any, decoder: Decoder, loader: WeightLoader) -> None:
         self.decoder = decoder
-        self.device = decoder.device
+        self.device, self.dtype, self.shape = decoder.device, decoder.dtype, decoder.share.shape
         # Replaced by one that drives the other ranks too, or replays a CUDA graph.
-        self.run: Callable[[Layout, Tensor, Tensor | None], Tensor] = decoder.run
+        self.run: Callable[[ForwardBatch, Tensor, Tensor | None], Tensor] = decoder.run
         table, head = checkpoint.get_input_embeddings().weight, checkpoint.get_output_embeddings().weight
         # Only a few rows are read at a time, so on CPU they stay in the checkpoint's precision.
-        self._table = placer.tensor(table, table.dtype if self.device.type == "cpu" else None)
+        self._table = loader.tensor(table, table.dtype if self.device.type == "cpu" else None)
         if head is table and self.device.type != "cpu":
             self._head: Callable[[Tensor], Tensor] = lambda rows: rows @ self._table.T
         else:
-            self._head = placer.product(head)
+            self._head = loader.product(head)
         self.num_logits = len(head)
         self.num_embeddings = len(table)
+
+    @property
+    def page_size(self) -> int:
+        return self.decoder.cache.shape.page_size
 
     def embed(self, token_ids: list[int]) -> Tensor:
         return self._table.index_select(0, upload(np.array(token_ids), self.device)).to(self.decoder.dtype)

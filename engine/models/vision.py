@@ -9,33 +9,33 @@ from ...contract.arrays import Array
 from ...contract.images import ImageUnit
 from ..device.tensors import to_array
 from ..families.base import VisionFamily
-from ..kernels.linear import Placer
+from ..kernels.linear import WeightLoader
 
 
 class _Placed(nn.Module):
-    def __init__(self, linear: nn.Linear, placer: Placer) -> None:
+    def __init__(self, linear: nn.Linear, loader: WeightLoader) -> None:
         super().__init__()
-        self._product = placer.product(linear.weight, linear.bias)
+        self._product = loader.product(linear.weight, linear.bias)
 
     def forward(self, rows: Tensor) -> Tensor:
         return self._product(rows.reshape(-1, rows.shape[-1])).view(*rows.shape[:-1], -1)
 
 
 class _PlacedGelu(nn.Module):
-    def __init__(self, placer: Placer) -> None:
+    def __init__(self, loader: WeightLoader) -> None:
         super().__init__()
-        self._pointwise = placer.pointwise
+        self._pointwise = loader.pointwise
 
     def forward(self, rows: Tensor) -> Tensor:
         return self._pointwise.gelu_tanh(rows)
 
 
 class VisionTower:
-    def __init__(self, family: VisionFamily, checkpoint: Any, placer: Placer) -> None:
+    def __init__(self, family: VisionFamily, checkpoint: Any, loader: WeightLoader) -> None:
         """Takes the tower's modules over from `checkpoint`, and leaves its language model as it is."""
         self._family = family
         self._checkpoint = checkpoint
-        self._placer = placer
+        self._loader = loader
         self._num_weights = 0
         self._place(family.tower(checkpoint), skip=checkpoint.get_decoder())
 
@@ -51,15 +51,15 @@ class VisionTower:
     def _place(self, module: nn.Module, skip: nn.Module) -> None:
         for name, parameter in list(module.named_parameters(recurse=False)):
             self._num_weights += parameter.numel()
-            setattr(module, name, nn.Parameter(self._placer.tensor(parameter), requires_grad=False))
+            setattr(module, name, nn.Parameter(self._loader.tensor(parameter), requires_grad=False))
         for name, buffer in module.named_buffers(recurse=False):
             # Rotary frequencies must stay in float32.
-            module._buffers[name] = buffer.to(self._placer.device, copy=True)
+            module._buffers[name] = buffer.to(self._loader.device, copy=True)
         for name, child in module.named_children():
             if type(child) is nn.Linear:
                 self._num_weights += child.weight.numel()
-                setattr(module, name, _Placed(child, self._placer))
+                setattr(module, name, _Placed(child, self._loader))
             elif type(child) is GELUTanh:
-                setattr(module, name, _PlacedGelu(self._placer))
+                setattr(module, name, _PlacedGelu(self._loader))
             elif child is not skip:
                 self._place(child, skip)

@@ -7,8 +7,8 @@ import torch
 
 from ...contract.model import Capacity
 from ..kernels.attention import PagedCache
-from ..planning.config import Blueprint
-from ..planning.shape import Share
+from ..planning.config import EngineConfig
+from ..planning.shape import Shard
 from .decoder import Decoder
 from .model import LanguageModel
 from .vision import VisionTower
@@ -23,23 +23,24 @@ class Weights:
     tower: VisionTower | None = None
     draft: LanguageModel | None = None
     num_bytes: int = 0
+    matrix_kernel: str = ""
 
     @classmethod
     def place(
-        cls, blueprint: Blueprint, checkpoint: Any, draft_checkpoint: Any, rank: int, device: torch.device
+        cls, config: EngineConfig, checkpoint: Any, draft_checkpoint: Any, rank: int, device: torch.device
     ) -> "Weights":
-        placer = blueprint.placer(device)
-        share = Share(blueprint.target.shape, rank, blueprint.settings.tensor_parallel_size)
-        weights = cls(Decoder(checkpoint.get_decoder(), share, placer))
+        loader = config.loader(device)
+        share = Shard(config.target.shape, rank, config.settings.tensor_parallel_size)
+        weights = cls(Decoder(checkpoint.get_decoder(), share, loader))
         if rank == 0:
-            weights.model = LanguageModel(checkpoint, weights.decoder, placer)
-            if blueprint.target.vision and blueprint.takes_images:
-                weights.tower = VisionTower(blueprint.target.vision, checkpoint, placer)
-            if blueprint.draft:
+            weights.model = LanguageModel(checkpoint, weights.decoder, loader)
+            if config.target.vision and config.takes_images:
+                weights.tower = VisionTower(config.target.vision, checkpoint, loader)
+            if config.draft:
                 text_model = draft_checkpoint.get_decoder()
-                decoder = Decoder(text_model, Share(blueprint.draft.shape), placer, sees_images=False)
-                weights.draft = LanguageModel(draft_checkpoint, decoder, placer)
-        weights.num_bytes = placer.num_bytes
+                decoder = Decoder(text_model, Shard(config.draft.shape), loader, sees_images=False)
+                weights.draft = LanguageModel(draft_checkpoint, decoder, loader)
+        weights.num_bytes = loader.num_bytes
         return weights
 
     @property

@@ -18,9 +18,9 @@ from ..device.diagnosis import first_line
 from ..device.probe import Device, Gpus, choose_device, find_gpus, presume_device
 from ..families import family_for
 from ..families.base import Family, VisionFamily
-from ..kernels.linear import Placer, has_float16_products
+from ..kernels.linear import WeightLoader, has_float16_products
 from .files import find_descriptions
-from .shape import Shape
+from .shape import DecoderShape
 
 _DTYPES = {
     "float": torch.float32,
@@ -37,7 +37,7 @@ class ImageCost(NamedTuple):
     encoder_shape: tuple[int, int]  # of its largest unit
 
 
-class Counts(NamedTuple):
+class ParameterCounts(NamedTuple):
     """Of the weights outside the decoder's layers."""
 
     embeddings: int
@@ -48,14 +48,14 @@ class Counts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Architecture:
+class ModelConfig:
     folder: Path
     family: Family
 
     @classmethod
     def read(
         cls, model: str, revision: str | None, settings: Settings, *, is_draft: bool = False
-    ) -> "Architecture":
+    ) -> "ModelConfig":
         folder = find_descriptions(model, revision, settings.download_dir, settings.hf_token)
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
@@ -79,8 +79,8 @@ class Architecture:
         return self.family if isinstance(self.family, VisionFamily) else None
 
     @cached_property
-    def shape(self) -> Shape:
-        return Shape.of(self.text_config)
+    def shape(self) -> DecoderShape:
+        return DecoderShape.of(self.text_config)
 
     @cached_property
     def skeleton(self) -> Any:
@@ -89,14 +89,14 @@ class Architecture:
             return self.family.auto_class.from_config(copy.deepcopy(self.family.config))
 
     @cached_property
-    def counts(self) -> Counts:
+    def counts(self) -> ParameterCounts:
         skeleton = self.skeleton
         table, head = skeleton.get_input_embeddings().weight, skeleton.get_output_embeddings().weight
         tower = set(self.vision.tower(skeleton).modules()) if self.vision else set()
         tower -= set(skeleton.get_decoder().modules())
         matrices = sum(module.weight.numel() for module in tower if type(module) is torch.nn.Linear)
         whole = sum(weight.numel() for module in tower for weight in module.parameters(recurse=False))
-        return Counts(table.numel(), head.numel(), head is table, matrices, whole - matrices)
+        return ParameterCounts(table.numel(), head.numel(), head is table, matrices, whole - matrices)
 
     @cached_property
     def costliest_image(self) -> ImageCost:
@@ -120,20 +120,20 @@ class Architecture:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class EngineConfig:
     settings: Settings
-    target: Architecture
-    draft: Architecture | None
+    target: ModelConfig
+    draft: ModelConfig | None
     device: Device
     gpus: Gpus | None  # None if the engines run elsewhere, so that this machine says nothing about them
 
     @classmethod
-    def read(cls, settings: Settings, gpus: Gpus | None = None, *, is_local: bool = True) -> "Blueprint":
+    def read(cls, settings: Settings, gpus: Gpus | None = None, *, is_local: bool = True) -> "EngineConfig":
         """`gpus` describes cards that are not here."""
-        target = Architecture.read(settings.model, settings.revision, settings)
+        target = ModelConfig.read(settings.model, settings.revision, settings)
         draft = None
         if settings.draft_model:
-            draft = Architecture.read(settings.draft_model, None, settings, is_draft=True)
+            draft = ModelConfig.read(settings.draft_model, None, settings, is_draft=True)
         if not is_local:
             return cls(settings, target, draft, presume_device(settings.device), None)
         if settings.device == "cpu":
@@ -141,12 +141,12 @@ class Blueprint:
         gpus = gpus or find_gpus()
         return cls(settings, target, draft, choose_device(settings.device, gpus), gpus)
 
-    def changed(self, **changes: Any) -> "Blueprint":
+    def changed(self, **changes: Any) -> "EngineConfig":
         """The same models on the same machine, with other flags."""
         settings, target = msgspec.structs.replace(self.settings, **changes), self.target
         if "mm_processor_kwargs" in changes:
             family = family_for(target.folder, target.family.config, settings.mm_processor_kwargs)
-            target = Architecture(target.folder, family)
+            target = ModelConfig(target.folder, family)
         return replace(self, settings=settings, target=target)
 
     @cached_property
@@ -210,5 +210,5 @@ class Blueprint:
     def packs_halves(self) -> bool:
         return self.device == "cpu" and self.settings.dtype == "auto" and has_float16_products()
 
-    def placer(self, device: torch.device) -> Placer:
-        return Placer(device, self.dtype, self.packs_halves)
+    def loader(self, device: torch.device) -> WeightLoader:
+        return WeightLoader(device, self.dtype, self.packs_halves)

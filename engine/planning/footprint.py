@@ -9,8 +9,8 @@ from typing import NamedTuple
 from ...contract.model import Capacity
 from ...contract.resources import usable_memory_bytes
 from ..kernels.kv_pool import FIRST_JOB_PAGE
-from .config import Architecture, Blueprint
-from .shape import Share
+from .config import EngineConfig, ModelConfig
+from .shape import Shard
 from .sizing import bytes_per_slot, capacity_within, cpu_cache_bytes, empty_capacity
 
 _MIB = 2**20
@@ -43,114 +43,114 @@ class Footprint:
     headroom_bytes: list[int]  # on the cards of `ranks`, or on the machine
 
     @classmethod
-    def of(cls, blueprint: Blueprint) -> "Footprint":
-        return _on_cpu(blueprint) if blueprint.device == "cpu" else _on_cuda(blueprint)
+    def of(cls, config: EngineConfig) -> "Footprint":
+        return _on_cpu(config) if config.device == "cpu" else _on_cuda(config)
 
 
-def runtime_bytes(blueprint: Blueprint) -> int:
+def runtime_bytes(config: EngineConfig) -> int:
     """What a CUDA process holds besides its tensors."""
-    return _CONTEXT_BYTES + (_NCCL_BYTES if blueprint.settings.tensor_parallel_size > 1 else 0)
+    return _CONTEXT_BYTES + (_NCCL_BYTES if config.settings.tensor_parallel_size > 1 else 0)
 
 
-def graph_bytes(blueprint: Blueprint) -> int:
-    return 0 if blueprint.settings.enforce_eager else _GRAPH_BYTES
+def graph_bytes(config: EngineConfig) -> int:
+    return 0 if config.settings.enforce_eager else _GRAPH_BYTES
 
 
-def _on_cuda(blueprint: Blueprint) -> Footprint:
-    assert blueprint.gpus is not None
-    card_bytes = min(blueprint.gpus.memory_bytes[: blueprint.num_local_ranks])
-    leader = _ranks(blueprint, empty_capacity(blueprint))[0]
-    left_bytes = int(card_bytes * blueprint.settings.gpu_memory_utilization) - sum(leader)
-    capacity = capacity_within(blueprint, blueprint.settings.kv_cache_memory_bytes or left_bytes)
-    ranks = _ranks(blueprint, capacity)
+def _on_cuda(config: EngineConfig) -> Footprint:
+    assert config.gpus is not None
+    card_bytes = min(config.gpus.memory_bytes[: config.num_local_ranks])
+    leader = _ranks(config, empty_capacity(config))[0]
+    left_bytes = int(card_bytes * config.settings.gpu_memory_utilization) - sum(leader)
+    capacity = capacity_within(config, config.settings.kv_cache_memory_bytes or left_bytes)
+    ranks = _ranks(config, capacity)
     return Footprint(capacity, ranks, card_bytes, [card_bytes - sum(rank) for rank in ranks])
 
 
-def _on_cpu(blueprint: Blueprint) -> Footprint:
-    num_ranks = blueprint.settings.tensor_parallel_size
+def _on_cpu(config: EngineConfig) -> Footprint:
+    num_ranks = config.settings.tensor_parallel_size
 
     def one_replica(ranks: list[int]) -> int:
         return ranks[0] + (num_ranks - 1) * ranks[-1]
 
     # Replicas are forks, and share one copy of the weights.
-    weight_bytes = one_replica([rank.weights for rank in _ranks(blueprint, empty_capacity(blueprint))])
-    cache_bytes = blueprint.settings.kv_cache_memory_bytes or cpu_cache_bytes(blueprint, weight_bytes)
-    capacity = capacity_within(blueprint, cache_bytes)
-    ranks = _ranks(blueprint, capacity)
+    weight_bytes = one_replica([rank.weights for rank in _ranks(config, empty_capacity(config))])
+    cache_bytes = config.settings.kv_cache_memory_bytes or cpu_cache_bytes(config, weight_bytes)
+    capacity = capacity_within(config, cache_bytes)
+    ranks = _ranks(config, capacity)
     own_bytes = one_replica([sum(rank) - rank.weights for rank in ranks])
     memory_bytes = usable_memory_bytes()
-    headroom_bytes = memory_bytes - weight_bytes - own_bytes * (blueprint.num_local_ranks // num_ranks)
+    headroom_bytes = memory_bytes - weight_bytes - own_bytes * (config.num_local_ranks // num_ranks)
     return Footprint(capacity, ranks, memory_bytes, [headroom_bytes])
 
 
-def _ranks(blueprint: Blueprint, capacity: Capacity) -> list[RankBytes]:
-    last = blueprint.settings.tensor_parallel_size - 1
-    return [_rank(blueprint, capacity, rank) for rank in sorted({0, last})]
+def _ranks(config: EngineConfig, capacity: Capacity) -> list[RankBytes]:
+    last = config.settings.tensor_parallel_size - 1
+    return [_rank(config, capacity, rank) for rank in sorted({0, last})]
 
 
-def _rank(blueprint: Blueprint, capacity: Capacity, rank: int) -> RankBytes:
-    target, draft = blueprint.target, blueprint.draft
-    share = Share(target.shape, rank, blueprint.settings.tensor_parallel_size)
-    token_bytes, image_row_bytes = bytes_per_slot(blueprint, rank)
+def _rank(config: EngineConfig, capacity: Capacity, rank: int) -> RankBytes:
+    target, draft = config.target, config.draft
+    share = Shard(target.shape, rank, config.settings.tensor_parallel_size)
+    token_bytes, image_row_bytes = bytes_per_slot(config, rank)
     num_layers = target.shape.num_layers + target.shape.num_cross_layers
     follower = RankBytes(
-        layers=_layer_bytes(blueprint, target, share) * num_layers,
+        layers=_layer_bytes(config, target, share) * num_layers,
         embeddings=0,
         tower=0,
         draft=0,
         cache=(FIRST_JOB_PAGE + capacity.num_pages) * capacity.page_size * token_bytes,
         image_cache=(1 + capacity.num_cross_pages) * capacity.page_size * image_row_bytes,
-        working=_working_bytes(blueprint, share),
+        working=_working_bytes(config, share),
     )
     if rank > 0:
         return follower
     return follower._replace(
-        embeddings=_embedding_bytes(blueprint, target),
-        tower=_tower_bytes(blueprint, target) if blueprint.takes_images else 0,
-        draft=_draft_bytes(blueprint, draft) if draft else 0,
+        embeddings=_embedding_bytes(config, target),
+        tower=_tower_bytes(config, target) if config.takes_images else 0,
+        draft=_draft_bytes(config, draft) if draft else 0,
     )
 
 
-def _matrix_itemsize(blueprint: Blueprint, model: Architecture) -> int:
-    return 2 if model.stored_dtype.itemsize == 2 and blueprint.packs_halves else blueprint.dtype.itemsize
+def _matrix_itemsize(config: EngineConfig, model: ModelConfig) -> int:
+    return 2 if model.stored_dtype.itemsize == 2 and config.packs_halves else config.dtype.itemsize
 
 
-def _layer_bytes(blueprint: Blueprint, model: Architecture, share: Share) -> int:
-    norms = 2 * model.shape.hidden_size * blueprint.dtype.itemsize
-    return share.num_layer_weights * _matrix_itemsize(blueprint, model) + norms
+def _layer_bytes(config: EngineConfig, model: ModelConfig, share: Shard) -> int:
+    norms = 2 * model.shape.hidden_size * config.dtype.itemsize
+    return share.num_layer_weights * _matrix_itemsize(config, model) + norms
 
 
-def _embedding_bytes(blueprint: Blueprint, model: Architecture) -> int:
+def _embedding_bytes(config: EngineConfig, model: ModelConfig) -> int:
     counts = model.counts
-    head = counts.head * _matrix_itemsize(blueprint, model)
-    if blueprint.device == "cpu":
+    head = counts.head * _matrix_itemsize(config, model)
+    if config.device == "cpu":
         return counts.embeddings * model.stored_dtype.itemsize + head
-    return counts.embeddings * blueprint.dtype.itemsize + (0 if counts.is_tied else head)
+    return counts.embeddings * config.dtype.itemsize + (0 if counts.is_tied else head)
 
 
-def _tower_bytes(blueprint: Blueprint, model: Architecture) -> int:
-    matrices = model.counts.tower_matrices * _matrix_itemsize(blueprint, model)
-    return matrices + model.counts.tower_rest * blueprint.dtype.itemsize
+def _tower_bytes(config: EngineConfig, model: ModelConfig) -> int:
+    matrices = model.counts.tower_matrices * _matrix_itemsize(config, model)
+    return matrices + model.counts.tower_rest * config.dtype.itemsize
 
 
-def _draft_bytes(blueprint: Blueprint, draft: Architecture) -> int:
+def _draft_bytes(config: EngineConfig, draft: ModelConfig) -> int:
     """A draft reads no images, so neither its tower nor its cross-attention layers are loaded."""
-    layers = _layer_bytes(blueprint, draft, Share(draft.shape)) * draft.shape.num_layers
-    return layers + _embedding_bytes(blueprint, draft)
+    layers = _layer_bytes(config, draft, Shard(draft.shape)) * draft.shape.num_layers
+    return layers + _embedding_bytes(config, draft)
 
 
-def _working_bytes(blueprint: Blueprint, share: Share) -> int:
+def _working_bytes(config: EngineConfig, share: Shard) -> int:
     """The tower, the decoder and the sampler take turns, so the largest of them counts."""
-    target, itemsize = blueprint.target, blueprint.dtype.itemsize
+    target, itemsize = config.target, config.dtype.itemsize
     row_width = 6 * target.shape.hidden_size + 3 * (share.columns.stop - share.columns.start)
-    peaks = [blueprint.limits.max_num_batched_tokens * row_width * itemsize]
+    peaks = [config.limits.max_num_batched_tokens * row_width * itemsize]
     if share.rank == 0:
         num_logits = target.counts.head // target.shape.hidden_size
-        peaks.append(blueprint.max_sampled_rows * num_logits * 4 * _LOGIT_COPIES)
-    if share.rank == 0 and blueprint.takes_images:
+        peaks.append(config.max_sampled_rows * num_logits * 4 * _LOGIT_COPIES)
+    if share.rank == 0 and config.takes_images:
         count, length = target.costliest_image.encoder_shape
         width = target.family.config.vision_config.hidden_size
         peaks.append(count * length * width * _TOWER_COPIES * itemsize)
-    if blueprint.device == "cpu":
+    if config.device == "cpu":
         return max(peaks)
-    return max(peaks) + runtime_bytes(blueprint) + graph_bytes(blueprint)
+    return max(peaks) + runtime_bytes(config) + graph_bytes(config)

@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Shape:
+class DecoderShape:
     hidden_size: int
     intermediate_size: int
     num_heads: int
@@ -16,7 +16,7 @@ class Shape:
     num_cross_layers: int
 
     @classmethod
-    def of(cls, text_config: Any) -> "Shape":
+    def of(cls, text_config: Any) -> "DecoderShape":
         num_heads = text_config.num_attention_heads
         num_cross_layers = len(getattr(text_config, "cross_attention_layers", None) or ())
         return cls(
@@ -32,14 +32,14 @@ class Shape:
     @property
     def num_weights(self) -> int:
         """In the layers' matrices."""
-        return Share(self).num_layer_weights * (self.num_layers + self.num_cross_layers)
+        return Shard(self).num_layer_weights * (self.num_layers + self.num_cross_layers)
 
 
 @dataclass(frozen=True)
-class Share:
+class Shard:
     """One rank's heads and MLP columns: transformers' column-then-row plan, which all our decoders have."""
 
-    shape: Shape
+    shape: DecoderShape
     rank: int = 0
     num_ranks: int = 1
 

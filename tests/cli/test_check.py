@@ -19,8 +19,7 @@ from selfright.cli.settings.values import read_size
 from selfright.contract.errors import StartupError
 from selfright.contract.launching import Prepare
 from selfright.engine.device.probe import Gpus
-from selfright.engine.planning import config as blueprint
-from selfright.engine.planning import footprint, sizing
+from selfright.engine.planning import config, footprint, sizing
 from support.checkpoints import checkpoint
 from support.server import Server
 
@@ -54,7 +53,7 @@ class Report(NamedTuple):
 @pytest.fixture
 def check(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "100")
-    monkeypatch.setattr(blueprint, "find_gpus", lambda: Gpus([]))
+    monkeypatch.setattr(config, "find_gpus", lambda: Gpus([]))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
     def run(*arguments):
@@ -219,7 +218,7 @@ def test_conflicts_that_stop_the_start(check, refusal_of_serve, flags, words):
     ],
 )
 def test_conflicts_with_the_cards_that_are_here(check, refusal_of_serve, monkeypatch, flags, words):
-    monkeypatch.setattr(blueprint, "find_gpus", lambda: Gpus([16 * GIB] * 2, has_bfloat16=False))
+    monkeypatch.setattr(config, "find_gpus", lambda: Gpus([16 * GIB] * 2, has_bfloat16=False))
     assert words in refusal_of_serve(checkpoint("llama"), *flags)
     assert "on cuda in float16" in check(checkpoint("llama"), "-tp", 2).text
 

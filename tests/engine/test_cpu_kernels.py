@@ -4,7 +4,7 @@ import numba
 import pytest
 import torch
 
-from selfright.engine.device.forward_batch import Read
+from selfright.engine.device.forward_batch import Segment
 from selfright.engine.kernels import cpu
 from selfright.engine.kernels.attention import CacheShape, PagedCache
 from selfright.engine.kernels.choice import fast_backends
@@ -47,7 +47,7 @@ def test_gelu_equals_torchs():
 def stored_and_attended(backend, heads):
     cache = backend(CacheShape(1, 3, 32, 4, 2, 16), torch.float32, CPU)
     cache.clear([0, 1, 2])
-    reads = [Read([2, 0], 0, 40), Read([1], 0, 3)]
+    reads = [Segment([2, 0], 0, 40), Segment([1], 0, 3)]
     rotation = torch.polar(torch.ones(43, 1, 8), torch.arange(43 * 8.0).view(43, 1, 8))
     queries = cache.store(0, cache.locate(reads).unbind(), heads.clone(), rotation)
     return queries, cache.keys[0], cache.values[0], cache.attend(0, cache.plan(reads), queries, None)

@@ -16,7 +16,7 @@ from selfright.contract.settings import Settings
 from selfright.engine.device import probe as device
 from selfright.engine.device.diagnosis import diagnose
 from selfright.engine.device.probe import Gpus, choose_device, find_gpus
-from selfright.engine.planning import config as blueprint
+from selfright.engine.planning import config
 from support.checkpoints import checkpoint
 from support.server import PATIENCE_S, SMOL_VLM
 
@@ -73,8 +73,8 @@ def test_an_engine_on_cuda_keeps_sdpa_away_from_cudnn(monkeypatch):
 
 
 def test_engines_that_run_elsewhere_are_taken_at_their_word(monkeypatch):
-    monkeypatch.setattr(blueprint, "find_gpus", lambda: pytest.fail("this machine's GPUs were probed"))
-    read = blueprint.Blueprint.read(Settings(model=str(checkpoint("llama")), device="cuda"), is_local=False)
+    monkeypatch.setattr(config, "find_gpus", lambda: pytest.fail("this machine's GPUs were probed"))
+    read = config.EngineConfig.read(Settings(model=str(checkpoint("llama")), device="cuda"), is_local=False)
     assert (read.limits.device, read.limits.max_num_batched_tokens) == ("cuda", 8192)
 
 

@@ -14,20 +14,20 @@ from selfright.engine.checks.parity import check_parity
 from selfright.engine.device.probe import Gpus
 from selfright.engine.kernels import choice as fast_paths
 from selfright.engine.kernels.attention import CacheShape, PagedCache
-from selfright.engine.kernels.attention_check import KernelError, relative_error, try_backend
+from selfright.engine.kernels.attention_check import KernelError, check_backend, relative_error
 from selfright.engine.kernels.choice import fast_backends
 from selfright.engine.kernels.cpu.attention import InPlaceCache
 from selfright.engine.kernels.cuda import attention as varlen
 from selfright.engine.kernels.cuda.attention import FlashAttnCache, TorchVarlenCache
-from selfright.engine.kernels.fallback import Trials
+from selfright.engine.kernels.fallback import KernelChecks
 from selfright.engine.models import graphs
 from selfright.engine.models.graphs import DecodeGraphs
-from selfright.engine.planning.config import Blueprint
+from selfright.engine.planning.config import EngineConfig
 from selfright.engine.planning.sizing import empty_capacity
 from selfright.engine.profiling import cuda_cache_bytes
 from support import pretend_gpu
-from support.decoders import BATCHES, CPU, PAGE, blueprint_of, decode_steps, error_against_sdpa, place
-from support.engine_start import first_word
+from support.decoders import BATCHES, CPU, PAGE, config_of, decode_steps, error_against_sdpa, place
+from support.engine_start import first_message
 
 KERNELS = [FlashAttnCache, TorchVarlenCache]
 GIB = 2**30
@@ -37,13 +37,13 @@ GIB = 2**30
 def stand_ins(monkeypatch):
     pretend_gpu.install_torch_kernel()
     monkeypatch.setitem(sys.modules, "flash_attn", pretend_gpu.flash_attn_module())
-    monkeypatch.setattr(graphs, "Recorder", pretend_gpu.Recorder)
+    monkeypatch.setattr(graphs, "GraphCapturer", pretend_gpu.GraphCapturer)
     with torch.inference_mode():
         yield
 
 
-def on_cuda(blueprint, card_bytes=40 * GIB):
-    return Blueprint(blueprint.settings, blueprint.target, None, "cuda", Gpus([card_bytes]))
+def on_cuda(config, card_bytes=40 * GIB):
+    return EngineConfig(config.settings, config.target, None, "cuda", Gpus([card_bytes]))
 
 
 @pytest.mark.parametrize("backend", KERNELS)
@@ -73,21 +73,21 @@ def test_the_trial_finds_a_kernel_that_splits_keys_wrongly(heads, monkeypatch):
         return varlen_attn(*arguments, **options | {"num_splits": None})
 
     shape = CacheShape(1, 4, PAGE, *heads)
-    try_backend(TorchVarlenCache, shape, torch.float16, CPU)
+    check_backend(TorchVarlenCache, shape, torch.float16, CPU)
     monkeypatch.setattr(varlen, "varlen_attn", left_to_choose)
     with pytest.raises(KernelError, match="differ from plain attention"):
-        try_backend(TorchVarlenCache, shape, torch.float16, CPU)
+        check_backend(TorchVarlenCache, shape, torch.float16, CPU)
 
 
 @pytest.mark.parametrize("backend", KERNELS)
 def test_a_cuda_servers_pages_and_dtype_suit_the_kernel(backend):
-    blueprint = on_cuda(blueprint_of("llama"))
-    shape = CacheShape(1, 4, blueprint.page_size, 8, 2, 8)
-    try_backend(backend, shape, blueprint.dtype, CPU)
+    config = on_cuda(config_of("llama"))
+    shape = CacheShape(1, 4, config.page_size, 8, 2, 8)
+    check_backend(backend, shape, config.dtype, CPU)
     with pytest.raises(AssertionError, match="multiple of 256"):
-        try_backend(backend, shape._replace(page_size=32), blueprint.dtype, CPU)
+        check_backend(backend, shape._replace(page_size=32), config.dtype, CPU)
     with pytest.raises(AssertionError, match="half precision"):
-        try_backend(backend, shape, torch.float32, CPU)
+        check_backend(backend, shape, torch.float32, CPU)
 
 
 def test_back_ends_are_offered_only_where_they_can_work(monkeypatch):
@@ -119,14 +119,14 @@ def test_a_wrong_kernel_is_passed_over_with_a_warning(monkeypatch, capsys, offer
     monkeypatch.setattr(fast_paths, "fast_backends", lambda *_: offered)
     weights, _ = place("llama", PagedCache, dtype="float16")
     capsys.readouterr()  # the loading bar
-    assert fast_paths.choose_backend(on_cuda(blueprint_of("llama")), weights, Trials(CPU), None) is chosen
+    assert fast_paths.choose_backend(on_cuda(config_of("llama")), weights, KernelChecks(CPU), None) is chosen
     (warning,) = capsys.readouterr().err.splitlines()
     assert "careless attention failed" in warning
 
 
 def test_a_path_that_failed_on_another_rank_is_not_taken():
-    assert Trials(CPU).passes("a path", lambda: None)
-    assert not Trials(CPU, least=lambda own: min(own, 0)).passes("a path", lambda: None)
+    assert KernelChecks(CPU).passes("a path", lambda: None)
+    assert not KernelChecks(CPU, least=lambda own: min(own, 0)).passes("a path", lambda: None)
 
 
 def test_a_trial_that_loses_the_device_ends_the_engine():
@@ -136,7 +136,7 @@ def test_a_trial_that_loses_the_device_ends_the_engine():
         raise error
 
     with pytest.raises(torch.AcceleratorError):
-        Trials(CPU).passes("a path", lose_device)
+        KernelChecks(CPU).passes("a path", lose_device)
 
 
 @pytest.mark.parametrize(("name", "num_axes"), [("qwen2", 1), ("qwen3_vl", 3), ("mllama", 1)])
@@ -145,7 +145,7 @@ def test_padded_replays_equal_eager_passes(name, num_axes, monkeypatch):
     eager = decode_steps(decoder.run, decoder, num_axes)
     decoder.cache.storage[:, :, 2:] = torch.nan
     replays = DecodeGraphs(decoder, max_rows=8, max_keys=3 * PAGE, max_image_keys=2 * PAGE)
-    assert replays.capture(Trials(CPU))
+    assert replays.capture(KernelChecks(CPU))
 
     eager_sizes, run = [], decoder.run
     monkeypatch.setattr(
@@ -166,21 +166,21 @@ class ReplaysNothing:
         return lambda: output
 
 
-@pytest.mark.parametrize("recorder", [Refuses, ReplaysNothing])
-def test_graphs_that_fail_give_way_to_eager_passes(recorder, monkeypatch, capsys):
-    monkeypatch.setattr(graphs, "Recorder", recorder)
+@pytest.mark.parametrize("capturer", [Refuses, ReplaysNothing])
+def test_graphs_that_fail_give_way_to_eager_passes(capturer, monkeypatch, capsys):
+    monkeypatch.setattr(graphs, "GraphCapturer", capturer)
     decoder = place("llama", TorchVarlenCache, dtype="float16")[0].decoder
     replays = DecodeGraphs(decoder, max_rows=8, max_keys=3 * PAGE, max_image_keys=0)
-    assert not replays.capture(Trials(CPU))
+    assert not replays.capture(KernelChecks(CPU))
     assert capsys.readouterr().err.count("CUDA graphs failed") == 1
     assert torch.equal(decode_steps(replays.run, decoder), decode_steps(decoder.run, decoder))
 
 
 @pytest.mark.parametrize("is_eager", [False, True])
 def test_enforce_eager_turns_graphs_off(is_eager):
-    blueprint = on_cuda(blueprint_of("llama")).changed(max_num_seqs=2, enforce_eager=is_eager)
+    config = on_cuda(config_of("llama")).changed(max_num_seqs=2, enforce_eager=is_eager)
     weights, _ = place("llama", TorchVarlenCache, dtype="float16")
-    captured = fast_paths.capture_graphs(blueprint, weights, empty_capacity(blueprint), Trials(CPU), None)
+    captured = fast_paths.capture_graphs(config, weights, empty_capacity(config), KernelChecks(CPU), None)
     assert (captured is None) == is_eager
 
 
@@ -190,23 +190,23 @@ def out_of_memory(*_):
 
 @pytest.fixture
 def served_as_on_cuda(monkeypatch):
-    """A blueprint whose engines start in this process and take the paths of a CUDA one."""
+    """A config whose engines start in this process and take the paths of a CUDA one."""
     monkeypatch.setattr(main, "claim", lambda *_: CPU)
     monkeypatch.setattr(fast_paths, "fast_backends", lambda *_: KERNELS)
-    monkeypatch.setattr(Blueprint, "page_size", PAGE)
-    return blueprint_of("llama", dtype="float16", max_num_seqs=2, kv_cache_memory_bytes=2**22)
+    monkeypatch.setattr(EngineConfig, "page_size", PAGE)
+    return config_of("llama", dtype="float16", max_num_seqs=2, kv_cache_memory_bytes=2**22)
 
 
-CHECKS = [(FlashAttnCache, "_call"), (pretend_gpu.Recorder, "record")]
+CHECKS = [(FlashAttnCache, "_call"), (pretend_gpu.GraphCapturer, "record")]
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=["attention", "graphs"])
 def test_a_passing_lack_of_memory_fails_a_restart_and_does_not_slow_it(served_as_on_cuda, check):
-    first = first_word(served_as_on_cuda)
+    first = first_message(served_as_on_cuda)
     assert first.description == "cpu, float16, flash-attn, CUDA graphs"
     with patch.object(*check, out_of_memory):
-        assert first_word(served_as_on_cuda, first.baseline).kind == FaultKind.OOM
-    assert first_word(served_as_on_cuda, first.baseline) == first
+        assert first_message(served_as_on_cuda, first.baseline).kind == FaultKind.OOM
+    assert first_message(served_as_on_cuda, first.baseline) == first
 
 
 @pytest.mark.parametrize(
@@ -214,26 +214,28 @@ def test_a_passing_lack_of_memory_fails_a_restart_and_does_not_slow_it(served_as
 )
 def test_a_restart_takes_no_path_that_the_first_engine_passed_over(served_as_on_cuda, check, paths):
     with patch.object(*check, out_of_memory):
-        first = first_word(served_as_on_cuda)
+        first = first_message(served_as_on_cuda)
     assert first.description == f"cpu, float16, {paths}"
-    assert first_word(served_as_on_cuda, first.baseline) == first
+    assert first_message(served_as_on_cuda, first.baseline) == first
 
 
 def test_a_draft_whose_graphs_fail_leaves_every_engine_eager(served_as_on_cuda, monkeypatch):
     settings = msgspec.structs.replace(
         served_as_on_cuda.settings, speculative_model=served_as_on_cuda.settings.model
     )
-    blueprint, outcomes = Blueprint.read(settings), [True, False]
+    config, outcomes = EngineConfig.read(settings), [True, False]
     monkeypatch.setattr(DecodeGraphs, "capture", lambda *_: outcomes.pop(0))
-    first = first_word(blueprint)
+    first = first_message(config)
     assert (outcomes, first.baseline.has_cuda_graphs) == ([], False)
-    assert first_word(blueprint, first.baseline) == first
+    assert first_message(config, first.baseline) == first
 
 
 def test_a_machine_without_the_first_engines_back_end_says_so(served_as_on_cuda, monkeypatch):
-    baseline = first_word(served_as_on_cuda).baseline
+    baseline = first_message(served_as_on_cuda).baseline
     monkeypatch.setattr(fast_paths, "fast_backends", lambda *_: [TorchVarlenCache])
-    assert "flash-attn attention, which is not available" in first_word(served_as_on_cuda, baseline).message
+    assert (
+        "flash-attn attention, which is not available" in first_message(served_as_on_cuda, baseline).message
+    )
 
 
 def pretend_card(monkeypatch, others_bytes):
@@ -253,16 +255,16 @@ def pretend_card(monkeypatch, others_bytes):
 )
 def test_the_cache_gets_what_the_costliest_step_leaves(name, utilization, others_gib, cache_gib, monkeypatch):
     pretend_card(monkeypatch, others_gib * GIB)
-    blueprint = on_cuda(blueprint_of(name)).changed(
+    config = on_cuda(config_of(name)).changed(
         max_model_len=300, max_num_batched_tokens=400, gpu_memory_utilization=utilization, enforce_eager=True
     )
     weights, _ = place(name, TorchVarlenCache, dtype="float16")
-    weights.allocate(TorchVarlenCache, empty_capacity(blueprint))
+    weights.allocate(TorchVarlenCache, empty_capacity(config))
     rows = {}
     for part, method in ((weights.tower, "encode"), (weights.decoder, "run"), (weights.model, "logits")):
         monkeypatch.setattr(part, method, counting(getattr(part, method), rows))
-    assert cuda_cache_bytes(blueprint, weights) == cache_gib * GIB
-    image_rows = blueprint.cross_slots_per_image or blueprint.target.costliest_image.num_tokens
+    assert cuda_cache_bytes(config, weights) == cache_gib * GIB
+    image_rows = config.cross_slots_per_image or config.target.costliest_image.num_tokens
     assert rows == {"encode": image_rows, "run": 400, "logits": 256}
 
 

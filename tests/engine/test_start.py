@@ -25,7 +25,7 @@ from selfright.engine.planning.files import fetch_weights
 from selfright.engine.planning.footprint import Footprint
 from selfright.engine.runner import Runner
 from support.checkpoints import VISION_MODELS
-from support.decoders import CPU, blueprint_of
+from support.decoders import CPU, config_of
 from support.model_files import copy_of, other_weights, overwrite_in_place
 from support.pictures import picture
 from support.server import PATIENCE_S, SMOL_VLM
@@ -36,9 +36,9 @@ def keep_this_process_as_it_is(monkeypatch):
     monkeypatch.setattr(main, "claim", lambda *_: CPU)
 
 
-def first_word(blueprint, baseline=None):
-    codec = guard_for(blueprint).codec
-    template = main.EngineTemplate(blueprint, codec.vocabulary, codec.tokenizer)
+def first_message(config, baseline=None):
+    codec = guard_for(config).codec
+    template = main.EngineTemplate(config, codec.vocabulary, codec.tokenizer)
     ours, theirs = socket.socketpair()
     engine = threading.Thread(target=template.run, args=[theirs], daemon=True)
     engine.start()
@@ -60,25 +60,25 @@ def no_rotation(self, positions):
     [
         ("llama", decoder.Decoder, "rotation", no_rotation),
         ("mistral", decoder, "_window", lambda attention, config: None),
-        ("mllama", decoder, "plan_cross_pass", lambda cache, reads: None),
+        ("mllama", decoder, "cross_context", lambda cache, reads: None),
     ],
 )
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_forward_pass_that_is_wrong_is_refused(monkeypatch, name, module, part, mistake, dtype):
-    blueprint = blueprint_of(name, dtype=dtype)
-    assert isinstance(first_word(blueprint), Ready)
+    config = config_of(name, dtype=dtype)
+    assert isinstance(first_message(config), Ready)
     monkeypatch.setattr(module, part, mistake)
-    refusal = first_word(blueprint)
+    refusal = first_message(config)
     assert isinstance(refusal, CannotStart)
-    assert f"cannot run this {blueprint.target.family.config.architectures[0]} correctly" in refusal.message
+    assert f"cannot run this {config.target.family.config.architectures[0]} correctly" in refusal.message
 
 
 def test_rounding_that_transformers_suffers_too_is_no_mistake():
-    blueprint = blueprint_of("qwen2", dtype="bfloat16")
-    model = map_checkpoint(blueprint.target.family, blueprint.target.folder)
+    config = config_of("qwen2", dtype="bfloat16")
+    model = map_checkpoint(config.target.family, config.target.folder)
     model.get_decoder().layers[0].self_attn.k_proj.bias.mul_(1000)
     with torch.inference_mode():
-        weights = Weights.place(blueprint, model, None, 0, CPU)
+        weights = Weights.place(config, model, None, 0, CPU)
         weights.allocate(PagedCache, Capacity(256, 2))
         errors = []
         with patch.object(
@@ -91,14 +91,12 @@ def test_rounding_that_transformers_suffers_too_is_no_mistake():
 @pytest.mark.parametrize("name", ["qwen2", *VISION_MODELS])
 @pytest.mark.parametrize("dtype", ["auto", "float32", "bfloat16"])
 def test_placed_weights_do_not_change_with_the_file(tmp_path, name, dtype):
-    blueprint, folder = blueprint_of(name, dtype=dtype), copy_of(name, tmp_path / "model")
-    family, model = blueprint.target.vision, map_checkpoint(blueprint.target.family, folder)
+    config, folder = config_of(name, dtype=dtype), copy_of(name, tmp_path / "model")
+    family, model = config.target.vision, map_checkpoint(config.target.family, folder)
     with torch.inference_mode():
-        weights = Weights.place(blueprint, model, None, 0, CPU)
-        weights.allocate(PagedCache, Capacity(256, 4, 4, blueprint.cross_slots_per_image))
-        runner = Runner(
-            weights.model, weights.model.num_logits, weights.tower, blueprint.cross_slots_per_image
-        )
+        weights = Weights.place(config, model, None, 0, CPU)
+        weights.allocate(PagedCache, Capacity(256, 4, 4, config.cross_slots_per_image))
+        runner = Runner(weights.model, weights.model.num_logits, weights.tower, config.cross_slots_per_image)
 
         def answers():
             canary = Canary(runner, 256, None)
@@ -113,12 +111,12 @@ def test_placed_weights_do_not_change_with_the_file(tmp_path, name, dtype):
 
 
 def test_a_later_engine_is_held_to_the_first():
-    blueprint = blueprint_of("llama")
-    baseline = first_word(blueprint).baseline
-    assert first_word(blueprint.changed(kv_cache_memory_bytes=2**20), baseline).baseline == baseline
+    config = config_of("llama")
+    baseline = first_message(config).baseline
+    assert first_message(config.changed(kv_cache_memory_bytes=2**20), baseline).baseline == baseline
 
     other = msgspec.structs.replace(baseline, canary_logprobs=[x + 0.1 for x in baseline.canary_logprobs])
-    fault = first_word(blueprint, other)
+    fault = first_message(config, other)
     assert isinstance(fault, Fault)
     assert fault.kind == FaultKind.CANARY
 
@@ -134,8 +132,8 @@ def test_a_later_engine_is_held_to_the_first():
     ],
 )
 def test_the_footprint_is_what_an_engine_allocates(name, settings):
-    blueprint = blueprint_of(name, **settings)
-    fetch_weights(blueprint.settings.model, blueprint.target.folder, None)
-    ready, (planned,) = first_word(blueprint), Footprint.of(blueprint).ranks
+    config = config_of(name, **settings)
+    fetch_weights(config.settings.model, config.target.folder, None)
+    ready, (planned,) = first_message(config), Footprint.of(config).ranks
     assert planned.weights == pytest.approx(ready.weight_bytes, rel=0.05)
     assert planned.cache + planned.image_cache == pytest.approx(ready.cache_bytes, rel=0.05)

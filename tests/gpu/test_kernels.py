@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from selfright.engine.device.forward_batch import Layout, Read
+from selfright.engine.device.forward_batch import ForwardBatch, Segment
 from selfright.engine.kernels.attention import CacheShape, PagedCache
-from selfright.engine.kernels.attention_check import relative_error, try_backend
+from selfright.engine.kernels.attention_check import check_backend, relative_error
 from selfright.engine.kernels.cuda.attention import FlashAttnCache, TorchVarlenCache
-from selfright.engine.kernels.fallback import Trials
-from selfright.engine.models.graphs import DecodeGraphs, Recorder
+from selfright.engine.kernels.fallback import KernelChecks
+from selfright.engine.models.graphs import DecodeGraphs, GraphCapturer
 from support.decoders import BATCHES, PAGE, decode_steps, error_against_sdpa, place
 
 pytestmark = pytest.mark.gpu
@@ -32,7 +32,7 @@ def require(backend):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 0.003), (torch.bfloat16, 0.02)])
 def test_back_ends_equal_sdpa_on_the_cpu(cuda, backend, heads, dtype, tolerance):
     require(backend)
-    try_backend(backend, CacheShape(1, 1, PAGE, *heads), dtype, cuda)  # it has the long batches
+    check_backend(backend, CacheShape(1, 1, PAGE, *heads), dtype, cuda)  # it has the long batches
     for name, reads in BATCHES.items():
         for window in (None, 1, 24, 300):
             assert error_against_sdpa(backend, reads, window, heads, dtype, cuda) < tolerance, (name, window)
@@ -45,7 +45,7 @@ def test_graphs_equal_eager_passes(cuda, backend, name, num_axes):
     decoder = place(name, backend, cuda, dtype="float16")[0].decoder
     eager = decode_steps(decoder.run, decoder, num_axes)
     graphs = DecodeGraphs(decoder, max_rows=8, max_keys=64 * PAGE, max_image_keys=2 * PAGE)
-    assert graphs.capture(Trials(cuda))
+    assert graphs.capture(KernelChecks(cuda))
     assert relative_error(decode_steps(graphs.run, decoder, num_axes), eager) < 0.02
 
 
@@ -53,11 +53,13 @@ def test_a_pass_never_waits_for_the_device(cuda):
     require(TorchVarlenCache)
     model = place("llama", TorchVarlenCache, cuda, dtype="float16")[0].model
     graphs = DecodeGraphs(model.decoder, max_rows=8, max_keys=PAGE, max_image_keys=0)
-    assert graphs.capture(Trials(cuda))
+    assert graphs.capture(KernelChecks(cuda))
     torch.cuda.set_sync_debug_mode("error")
     try:
         for start, stop in ((0, 20), (20, 21)):
-            layout = Layout([Read([2], start, stop)], [list(range(start, stop))], [] if start else [2])
+            layout = ForwardBatch(
+                [Segment([2], start, stop)], [list(range(start, stop))], [] if start else [2]
+            )
             logits = model.logits(graphs.run(layout, model.embed([100] * (stop - start))))
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -66,6 +68,8 @@ def test_a_pass_never_waits_for_the_device(cuda):
 
 def test_the_device_outlives_a_capture_that_fails(cuda):
     ones = torch.ones(4, device=cuda)
-    assert not Trials(cuda).passes("a graph that waits", lambda: Recorder().record(lambda: ones.sum().item()))
+    assert not KernelChecks(cuda).passes(
+        "a graph that waits", lambda: GraphCapturer().record(lambda: ones.sum().item())
+    )
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
     assert ones.sum().item() == 4

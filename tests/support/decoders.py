@@ -6,12 +6,12 @@ import torch
 
 from selfright.contract.model import Capacity
 from selfright.contract.settings import Settings
-from selfright.engine.device.forward_batch import CrossRead, Layout, Read
+from selfright.engine.device.forward_batch import CrossSegment, ForwardBatch, Segment
 from selfright.engine.kernels.attention import CacheShape, PagedCache
 from selfright.engine.kernels.attention_check import relative_error
 from selfright.engine.models.model import map_checkpoint
 from selfright.engine.models.weights import Weights
-from selfright.engine.planning.config import Blueprint
+from selfright.engine.planning.config import EngineConfig
 from support.checkpoints import checkpoint
 
 CPU = torch.device("cpu")
@@ -19,26 +19,36 @@ PAGE = 256
 
 # Pages out of order, lengths on both sides of a page's end, and pages that are reserved but not yet used.
 BATCHES = {
-    "decode": [Read([4, 2], 255, 256), Read([1, 5], 256, 257), Read([3], 0, 1), Read([6, 0, 7], 600, 601)],
-    "one prompt": [Read([5, 1], 0, 300)],
-    "mixed": [Read([7, 3], 200, 330), Read([2, 6], 17, 18), Read([4], 0, 40), Read([1, 5], 254, 259)],
+    "decode": [
+        Segment([4, 2], 255, 256),
+        Segment([1, 5], 256, 257),
+        Segment([3], 0, 1),
+        Segment([6, 0, 7], 600, 601),
+    ],
+    "one prompt": [Segment([5, 1], 0, 300)],
+    "mixed": [
+        Segment([7, 3], 200, 330),
+        Segment([2, 6], 17, 18),
+        Segment([4], 0, 40),
+        Segment([1, 5], 254, 259),
+    ],
 }
 
 
 @functools.cache
-def blueprint_of(name, **settings):
+def config_of(name, **settings):
     """Of a test checkpoint, or of a model on the hub."""
-    return Blueprint.read(
+    return EngineConfig.read(
         Settings(model=name if "/" in name else str(checkpoint(name)), device="cpu", **settings)
     )
 
 
 def place(name, backend, device=CPU, **settings):
     """The leader's weights with a small cache, and transformers' model."""
-    blueprint = blueprint_of(name, **settings)
-    model = map_checkpoint(blueprint.target.family, blueprint.target.folder)
-    weights = Weights.place(blueprint, model, None, 0, device)
-    weights.allocate(backend, Capacity(PAGE, 8, 4, blueprint.cross_slots_per_image))
+    config = config_of(name, **settings)
+    model = map_checkpoint(config.target.family, config.target.folder)
+    weights = Weights.place(config, model, None, 0, device)
+    weights.allocate(backend, Capacity(PAGE, 8, 4, config.cross_slots_per_image))
     return weights, model
 
 
@@ -82,18 +92,18 @@ def decode_steps(run, decoder, num_axes=1):
     ]
     outputs = []
     for step in steps:
-        reads, cross_reads, positions = [], [], []
+        reads, cross_segments, positions = [], [], []
         for index, count in step.items():
             if index in images:
-                cross_reads.append(
-                    CrossRead(len(positions), count, images[index][0], 0, images[index][1], False)
+                cross_segments.append(
+                    CrossSegment(len(positions), count, images[index][0], 0, images[index][1], False)
                 )
-            reads.append(Read(pages[index], lengths[index], lengths[index] + count))
+            reads.append(Segment(pages[index], lengths[index], lengths[index] + count))
             positions += range(lengths[index], lengths[index] + count)
             lengths[index] += count
-        loads = [] if outputs else [Read(own, 0, count) for own, count in images.values()]
+        loads = [] if outputs else [Segment(own, 0, count) for own, count in images.values()]
         axes = [[position // (1 + axis) for position in positions] for axis in range(num_axes)]
-        layout = Layout(reads, axes, [] if outputs else list(range(2, 8)), cross_reads, loads)
+        layout = ForwardBatch(reads, axes, [] if outputs else list(range(2, 8)), cross_segments, loads)
         image_states = noise(sum(load.stop for load in loads)) if loads else None
         outputs.append(run(layout, noise(len(positions)), image_states))
     return torch.cat(outputs[1:])

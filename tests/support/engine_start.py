@@ -10,9 +10,9 @@ from selfright.engine import main
 from support.server import PATIENCE_S
 
 
-def first_word(blueprint, baseline=None):
-    codec = guard_for(blueprint).codec
-    template = main.EngineTemplate(blueprint, codec.vocabulary, codec.tokenizer)
+def first_message(config, baseline=None):
+    codec = guard_for(config).codec
+    template = main.EngineTemplate(config, codec.vocabulary, codec.tokenizer)
     ours, theirs = socket.socketpair()
     engine = threading.Thread(target=template.run, args=[theirs], daemon=True)
     engine.start()

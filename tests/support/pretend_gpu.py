@@ -152,7 +152,7 @@ class _Tape(TorchDispatchMode):
         return result
 
 
-class Recorder:
+class GraphCapturer:
     """Like a CUDA graph, it replays operators on the very tensors that it saw, and runs no Python between."""
 
     def record(self, compute):
@@ -177,10 +177,10 @@ def install_in_launcher():
     from selfright.engine.kernels import choice as fast_paths
     from selfright.engine.kernels.cuda.attention import FlashAttnCache, TorchVarlenCache
     from selfright.engine.models import graphs
-    from selfright.engine.planning import config as blueprint
+    from selfright.engine.planning import config
 
     install_torch_kernel()
     sys.modules["flash_attn"] = None  # as if it were built for another torch
     fast_paths.fast_backends = lambda *_: [FlashAttnCache, TorchVarlenCache]
-    blueprint.Blueprint.page_size = 256
-    graphs.Recorder = Recorder
+    config.EngineConfig.page_size = 256
+    graphs.GraphCapturer = GraphCapturer

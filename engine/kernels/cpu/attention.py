@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...device.forward_batch import Read
-from ..attention import CacheShape, PagedCache, Plan
+from ...device.forward_batch import Segment
+from ..attention import AttentionMetadata, CacheShape, PagedCache
 from . import kernels
 
 
 @dataclass
-class _InPlacePlan(Plan):
+class _InPlacePlan(AttentionMetadata):
     pages: kernels.Integers
     lookups: kernels.Integers
     scratch: kernels.Floats
@@ -35,7 +35,7 @@ class InPlaceCache(PagedCache):
         kernels.store(heads.numpy(), pairs, pages.numpy(), offsets.numpy(), self._arrays[layer], queries)
         return torch.from_numpy(queries)
 
-    def plan(self, reads: list[Read]) -> Plan:
+    def plan(self, reads: list[Segment]) -> AttentionMetadata:
         pages: list[int] = []
         gathers, lookups, row = [], [], 0
         for read in reads:
@@ -53,7 +53,7 @@ class InPlaceCache(PagedCache):
             gathers, np.array(pages, np.int64), np.array(lookups, np.int64).reshape(-1, 3), scratch
         )
 
-    def attend(self, layer: int, plan: Plan, queries: Tensor, window: int | None) -> Tensor:
+    def attend(self, layer: int, plan: AttentionMetadata, queries: Tensor, window: int | None) -> Tensor:
         assert isinstance(plan, _InPlacePlan)
         output = super().attend(layer, plan, queries, window)
         kernels.attend(
@@ -68,6 +68,6 @@ class InPlaceCache(PagedCache):
         return output
 
 
-def _is_long(read: Read) -> bool:
+def _is_long(read: Segment) -> bool:
     """Whether SDPA's matrix products would repay copying the pages out for it."""
     return read.stop - read.start > 16 and read.stop > 160

@@ -13,15 +13,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from ...device.forward_batch import Read
+from ...device.forward_batch import Segment
 from ...device.tensors import upload
-from ..attention import PagedCache, Plan
+from ..attention import AttentionMetadata, PagedCache
 
 _UNBOUNDED = -1
 
 
 @dataclass
-class VarlenPlan(Plan):
+class VarlenPlan(AttentionMetadata):
     packed: Tensor  # int32. The next four are views of it, so that one copy sets them all
     query_offsets: Tensor
     key_offsets: Tensor
@@ -32,7 +32,7 @@ class VarlenPlan(Plan):
 
 
 class VarlenCache(PagedCache, ABC):
-    def plan(self, reads: list[Read], max_keys: int | None = None) -> VarlenPlan:
+    def plan(self, reads: list[Segment], max_keys: int | None = None) -> VarlenPlan:
         """With `max_keys`, any as many reads of up to that length give a plan of the same shape."""
         count = len(reads)
         max_keys = max_keys or max(read.stop for read in reads)
@@ -49,7 +49,7 @@ class VarlenCache(PagedCache, ABC):
             max_keys=max_keys,
         )
 
-    def pack(self, reads: list[Read], max_keys: int) -> NDArray[np.int32]:
+    def pack(self, reads: list[Segment], max_keys: int) -> NDArray[np.int32]:
         width = -(-max_keys // self.shape.page_size)
         table = np.zeros((len(reads), width), np.int32)
         for row, read in zip(table, reads, strict=True):
@@ -59,7 +59,7 @@ class VarlenCache(PagedCache, ABC):
         offsets = np.cumsum([0, *num_queries]), np.cumsum([0, *num_keys])
         return np.concatenate([*offsets, np.array(num_keys), table.ravel()], dtype=np.int32)
 
-    def attend(self, layer: int, plan: Plan, queries: Tensor, window: int | None) -> Tensor:
+    def attend(self, layer: int, plan: AttentionMetadata, queries: Tensor, window: int | None) -> Tensor:
         assert isinstance(plan, VarlenPlan)
         if window:
             reach = (window - 1, 0)
