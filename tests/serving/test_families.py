@@ -1,14 +1,16 @@
-"""Every family equals transformers' `generate` in float32: alone, mixed, and across a kill."""
+"""Every family equals transformers' `generate`: alone, mixed, and across a kill."""
 
 import pytest
 
 from support import oracle
-from support.checkpoints import TEXT_MODELS, VISION_MODELS, checkpoint
+from support.checkpoints import TEXT_MODELS, VISION_MODELS, checkpoint, copy_in_bfloat16
 from support.pictures import image_part, picture
 from support.replies import chat, disturbed, outcome_of, text_part, together
 from support.server import Server
 
 MAX_TOKENS = 24
+# Of a log-probability. It leaves room for float32 sums in another order, and none for half-precision sums.
+TOLERANCE = 2e-3
 LONG_TEXT = "A self-righting boat capsizes and comes back up with its crew still aboard. " * 8
 
 
@@ -27,38 +29,58 @@ def conversations(name):
 
 
 @pytest.fixture(scope="module", params=TEXT_MODELS + VISION_MODELS)
-def served(request):
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def server(name):
+    with serve(checkpoint(name), "--dtype", "float32") as server:
+        yield server
+
+
+def serve(model, *flags):
     """With a budget so small that prompts and images span steps."""
-    model = checkpoint(request.param)
-    with Server(
-        model, "--dtype", "float32", "--max-num-batched-tokens", 48, "--generation-config", "vllm"
-    ) as server:
-        cases = conversations(request.param)
-        bodies = [
-            {"messages": each, "temperature": 0, "max_tokens": MAX_TOKENS, "return_token_ids": True}
-            for each in cases
-        ]
-        yield server, bodies, [oracle.greedy(model, each, MAX_TOKENS) for each in cases]
+    return Server(model, "--max-num-batched-tokens", 48, "--generation-config", "vllm", *flags)
 
 
-def test_alone(served):
-    server, bodies, answers = served
-    for body, answer in zip(bodies, answers, strict=True):
-        (choice,) = server.answer(body | {"logprobs": True})["choices"]
+def bodies(name, **fields):
+    greedy = {"temperature": 0, "max_tokens": MAX_TOKENS, "return_token_ids": True}
+    return [{"messages": each} | greedy | fields for each in conversations(name)]
+
+
+def assert_equal_alone(server, name, model):
+    for body in bodies(name, logprobs=True):
+        answer, (choice,) = oracle.greedy(model, body["messages"], MAX_TOKENS), server.answer(body)["choices"]
         assert choice["prompt_token_ids"] == answer.prompt_ids
         assert choice["token_ids"] == answer.output_ids
         logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
-        assert logprobs == pytest.approx(answer.logprobs, abs=2e-3)
+        assert logprobs == pytest.approx(answer.logprobs, abs=TOLERANCE)
 
 
-def test_mixed_in_one_batch(served):
-    server, bodies, answers = served
-    outcomes = together(server, [body | {"cache_salt": "mixed"} for body in bodies])
-    assert [outcome.choices[0].token_ids for outcome in outcomes] == [each.output_ids for each in answers]
+def assert_equal_in_one_batch(server, name, model):
+    expected = [oracle.greedy(model, each, MAX_TOKENS).output_ids for each in conversations(name)]
+    outcomes = together(server, bodies(name, cache_salt="mixed"))
+    assert [outcome.choices[0].token_ids for outcome in outcomes] == expected
 
 
-def test_across_a_kill(served):
-    server, bodies, _ = served
-    long_ones = [body | {"max_tokens": 300, "ignore_eos": True} for body in bodies]
+def test_alone(server, name):
+    assert_equal_alone(server, name, checkpoint(name))
+
+
+def test_mixed_in_one_batch(server, name):
+    assert_equal_in_one_batch(server, name, checkpoint(name))
+
+
+def test_across_a_kill(server, name):
+    long_ones = bodies(name, max_tokens=300, ignore_eos=True)
     undisturbed = [outcome_of(server.answer(body)) for body in long_ones]
     assert disturbed(server, long_ones, server.kill_engine) == undisturbed
+
+
+def test_the_default_dtype_keeps_half_precision_weights_and_the_answers_of_float32(name, tmp_path):
+    """The oracle reads the same rounded weights, so only the arithmetic can differ."""
+    model = copy_in_bfloat16(name, tmp_path)
+    with serve(model, "--device", "cpu") as server:
+        assert_equal_alone(server, name, model)
+        assert_equal_in_one_batch(server, name, model)

@@ -4,6 +4,7 @@ import fcntl
 import functools
 import hashlib
 import os
+import shutil
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -25,6 +26,18 @@ def checkpoint(name: str) -> Path:
             unfinished = Path(tempfile.mkdtemp(dir=_cache()))
             build(name, unfinished)
             unfinished.rename(folder)
+    return folder
+
+
+def copy_in_bfloat16(name: str, folder: Path) -> Path:
+    """That checkpoint with its weights rounded to bfloat16, in which most models are published."""
+    from safetensors.torch import load_file, save_file  # imports torch
+
+    shutil.copytree(checkpoint(name), folder, dirs_exist_ok=True)
+    weights, config = folder / "model.safetensors", folder / "config.json"
+    rounded = {key: tensor.bfloat16() for key, tensor in load_file(weights).items()}
+    save_file(rounded, weights, metadata={"format": "pt"})
+    config.write_text(config.read_text().replace('"dtype": "float32"', '"dtype": "bfloat16"'))
     return folder
 
 

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import cachetools
 import torch
 import transformers
 from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer
@@ -32,6 +33,11 @@ class Answer(NamedTuple):
     margins: list[float]  # each output id's lead over the runner-up, which tells a near-tie from a bug
 
 
+# Several tests ask the same question. Messages cannot be hashed, so their text is the key.
+_remembered = functools.partial(cachetools.cached, key=lambda *args, **kwargs: repr((args, kwargs)))
+
+
+@_remembered({})
 def greedy(
     model: Model, messages: list[Message], max_tokens: int, *, tools: Any = None, **processor_kwargs: Any
 ) -> Answer:
@@ -39,11 +45,13 @@ def greedy(
     return _generate(model, chat_inputs(model, messages, tools=tools, **processor_kwargs), max_tokens)
 
 
+@_remembered({})
 def greedy_completion(model: Model, prompt: str | list[int], max_tokens: int) -> Answer:
     """The continuation of a raw prompt."""
     return _generate(model, _raw_inputs(model, prompt), max_tokens)
 
 
+@_remembered({})
 def prompt_logprobs(model: Model, prompt: str | list[int] | list[Message]) -> list[float | None]:
     """One for each prompt token: None for the first, and for any that has no logit."""
     is_chat = isinstance(prompt[0], dict)
