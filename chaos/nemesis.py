@@ -1,4 +1,4 @@
-"""The seeded schedule of faults. It is a shuffled deck, so that even a short run meets every kind."""
+"""The seeded schedule of faults. Each round shuffles one list, so that even a short run meets every kind."""
 
 import asyncio
 import contextlib
@@ -11,29 +11,31 @@ from typing import Any
 
 import psutil
 
-from ..contract.faults import FaultKind
+from ..contract.faults import INJECTABLE_KINDS, FaultKind, Symptom
 from .client import Client
 from .history import DOUBLE_NAN, Blow, History
 from .server import RunAborted, ServerUnderTest
 from .users import Users
 from .workload import Workload
 
-Causes = dict[str, tuple[int, int]]
+Causes = dict[str, tuple[int, int]]  # by kind, the fewest and the most faults that the server may count
 
 POISON_LANE = -1
 _ONCE = (1, 1)
 _PER_POISON = (1, 40)
 _NUM_EVALUATION_PROMPTS = 8
-_LONGEST_CALM_S = 0.4
-_POISONS = (FaultKind.ILLEGAL_ADDRESS, FaultKind.ABORT, FaultKind.NAN, FaultKind.OOM, FaultKind.HANG)
-_CRASHES = (FaultKind.ILLEGAL_ADDRESS, FaultKind.ABORT, FaultKind.SEGFAULT)
-_INJECTED = (*_POISONS, FaultKind.DEVICE_ASSERT, FaultKind.SEGFAULT)
+_LONGEST_PAUSE_S = 0.4
+# Wrong answers are injected apart, by `_damage`, since the server does not notice them at once.
+_INJECTED = [kind for kind in INJECTABLE_KINDS if kind.traits.symptom is not Symptom.WRONG_ANSWER]
+_CRASHES = [kind for kind in _INJECTED if kind.traits.symptom is Symptom.CRASH]
+_QUICK = [kind for kind in _INJECTED if kind.traits.symptom is not Symptom.STALL]
+_POISONS = [kind for kind in _INJECTED if kind != FaultKind.DEVICE_ASSERT]  # which every round has
 _KILL_GUARD = "kill a guard worker"
 _KIND_OF_SIGNAL = {signal.SIGKILL: FaultKind.KILLED, signal.SIGSTOP: FaultKind.HANG}
 
 
 class Nemesis:
-    """Each blow waits until the server has noticed it, so that the faults can be counted exactly."""
+    """Causes faults one at a time, and waits until the server has noticed each, so that counts are exact."""
 
     def __init__(self, server: ServerUnderTest, history: History, client: Client, timeout_s: float) -> None:
         self._server = server
@@ -43,32 +45,27 @@ class Nemesis:
         self._random = random.Random(f"nemesis {history.seed}")
 
     async def run(self, workload: Workload, users: Users, stop_at: float, num_rounds: int) -> None:
-        for num_dealt in itertools.count():
-            deck = self._deck(workload, users)
-            self._random.shuffle(deck)
-            for name, blow in deck:
-                await asyncio.sleep(self._random.uniform(0, _LONGEST_CALM_S))
-                if self._server.now() >= stop_at and num_dealt >= num_rounds:
+        for round_index in itertools.count():
+            actions = self._round(workload, users)
+            self._random.shuffle(actions)
+            for name, action in actions:
+                await asyncio.sleep(self._random.uniform(0, _LONGEST_PAUSE_S))
+                if self._server.now() >= stop_at and round_index >= num_rounds:
                     return
-                await self._strike(name, blow)
+                await self._perform(name, action)
 
     async def spoil_start(self) -> None:
-        await self._strike("kill the launcher as it loads", self._kill_launcher)
+        await self._perform("kill the launcher as it loads", self._kill_launcher)
 
     async def spoil_drain(self) -> None:
         """The server may finish and exit first, so this does not wait to be noticed."""
-        await self._strike("abort during the drain", partial(self._arm, FaultKind.ABORT))
+        await self._perform("abort during the drain", partial(self._arm, FaultKind.ABORT))
 
-    def _deck(self, workload: Workload, users: Users) -> list[tuple[str, Callable[[], Awaitable[Causes]]]]:
+    def _round(self, workload: Workload, users: Users) -> list[tuple[str, Callable[[], Awaitable[Causes]]]]:
         poisons = [FaultKind.DEVICE_ASSERT, *self._random.sample(_POISONS, 2)]
         crash = self._random.choice(_CRASHES)
         return [
-            *((f"inject {kind}", partial(self._inject, kind)) for kind in _INJECTED),
-            *(
-                (f"inject {kind}", partial(self._inject, kind))
-                for kind in _INJECTED
-                if kind != FaultKind.HANG
-            ),
+            *((f"inject {kind}", partial(self._inject, kind)) for kind in _INJECTED + _QUICK),
             *((f"poison with {kind}", partial(self._poison, workload, kind)) for kind in poisons),
             (f"poison decode steps with {crash}", partial(self._poison, workload, crash, in_decode=True)),
             (
@@ -89,10 +86,10 @@ class Nemesis:
             ("reload", self._reload),
         ]
 
-    async def _strike(self, name: str, blow: Callable[[], Awaitable[Causes]]) -> None:
+    async def _perform(self, name: str, action: Callable[[], Awaitable[Causes]]) -> None:
         self._server.note_processes()
         before, began_at = await self._server.status(), self._server.now()
-        causes = await blow()
+        causes = await action()
         after = await self._server.status()
         num_restarts = _num_restarts(after) - _num_restarts(before) if before and after else 0
         num_met = after["incidents"][-1]["num_requests"] if after.get("incidents") else 0
@@ -105,16 +102,16 @@ class Nemesis:
         return {}
 
     async def _inject(self, kind: FaultKind) -> Causes:
-        await self._outwait(kind)
-        status = await self._when(_is_whole, "the engines to be ready")
+        await self._wait_for_affected(kind)
+        status = await self._when(_is_ready, "the engines to be ready")
         await self._arm(kind)
         await self._noticed(status, kind)
         return {kind: _ONCE}
 
-    async def _outwait(self, cause: str) -> None:
-        """Wait for the end of the requests that met the last blow with this name or kind of fault.
+    async def _wait_for_affected(self, cause: str) -> None:
+        """Wait for the end of the requests that met the last fault of this name or kind.
 
-        To the server, a request that meets the same fault again and again is poison.
+        Otherwise one could meet the same fault again and again, and the server would rightly blame it.
         """
         ends = [blow.ended_at for blow in self._history.blows if cause in (blow.name, *blow.causes)]
         met = [
@@ -128,7 +125,7 @@ class Nemesis:
         """A crash comes first, so that the requests gather and share the next engine's first two steps."""
         numbers = map(self._history.add_case, workload.evaluation(_NUM_EVALUATION_PROMPTS))
         async with users.paused():
-            await self._when(_is_at_rest, "the engines to be idle")
+            await self._when(_is_idle, "the engines to be idle")
             for kind in (FaultKind.ABORT, FaultKind.NAN, FaultKind.NAN):
                 await self._arm(kind)
             await asyncio.gather(
@@ -141,7 +138,7 @@ class Nemesis:
     async def _poison(
         self, workload: Workload, kind: FaultKind, *, in_decode: bool = False, is_patient: bool = True
     ) -> Causes:
-        await self._outwait(kind)
+        await self._wait_for_affected(kind)
         number = self._history.add_case(case := workload.poison())
         await self._arm(kind, seed=case.body["seed"], **({"phase": "decode"} if in_decode else {}))
         if is_patient:
@@ -168,14 +165,14 @@ class Nemesis:
                 return
 
     async def _damage(self, workload: Workload) -> Causes:
-        """A busy engine runs its canary only before it blames a request, so it is given one to blame."""
-        await self._when(_is_whole, "the engines to be ready")
+        """A busy engine runs its canary only before it blames a request, so a poison request follows."""
+        await self._when(_is_ready, "the engines to be ready")
         await self._arm(FaultKind.CANARY)
         return await self._poison(workload, FaultKind.NAN) | {FaultKind.CANARY: (0, 1)}
 
     async def _signal_engine(self, number: signal.Signals) -> Causes:
-        await self._outwait(_KIND_OF_SIGNAL[number])
-        status = await self._when(_is_whole, "the engines to be ready")
+        await self._wait_for_affected(_KIND_OF_SIGNAL[number])
+        status = await self._when(_is_ready, "the engines to be ready")
         pids = [pid for engine in status["engines"] for pid in engine["pids"]]
         if not self._signal(self._random.choice(pids), number):
             return await self._inject(FaultKind.ABORT)  # it is on another node
@@ -183,9 +180,9 @@ class Nemesis:
         return {_KIND_OF_SIGNAL[number]: _ONCE}
 
     async def _kill_twice(self) -> Causes:
-        await self._outwait(FaultKind.KILLED)
-        await self._outwait(FaultKind.ABORT)
-        before = await self._when(_is_whole, "the engines to be ready")
+        await self._wait_for_affected(FaultKind.KILLED)
+        await self._wait_for_affected(FaultKind.ABORT)
+        before = await self._when(_is_ready, "the engines to be ready")
         await self._inject(FaultKind.ABORT)
         status = await self._when(lambda status: bool(_pids(status) - _pids(before)), "a new engine")
         if not self._signal(min(_pids(status) - _pids(before)), signal.SIGKILL):
@@ -194,7 +191,7 @@ class Nemesis:
         return {FaultKind.ABORT: _ONCE, FaultKind.KILLED: _ONCE}
 
     async def _kill_guard(self) -> Causes:
-        await self._outwait(_KILL_GUARD)
+        await self._wait_for_affected(_KILL_GUARD)
         # Without a worker and without a launcher to start one, the server is right to say 503.
         status = await self._when(lambda status: len(status["guard_pids"]) > 1, "a spare guard worker")
         if self._signal(pid := self._random.choice(status["guard_pids"]), signal.SIGKILL):
@@ -210,9 +207,9 @@ class Nemesis:
         return {}
 
     async def _reload(self) -> Causes:
-        before = await self._when(_is_whole, "the engines to be ready")
+        before = await self._when(_is_ready, "the engines to be ready")
         self._server.gateway.send_signal(signal.SIGHUP)
-        await self._when(lambda status: _is_whole(status) and not _pids(status) & _pids(before), "the reload")
+        await self._when(lambda status: _is_ready(status) and not _pids(status) & _pids(before), "the reload")
         return {}
 
     def _signal(self, pid: int, number: signal.Signals) -> bool:
@@ -238,12 +235,12 @@ class Nemesis:
         return await self._server.until(look, what, self._timeout_s)
 
 
-def _is_whole(status: dict[str, Any]) -> bool:
+def _is_ready(status: dict[str, Any]) -> bool:
     return all(engine["state"] == "ready" for engine in status["engines"])
 
 
-def _is_at_rest(status: dict[str, Any]) -> bool:
-    return _is_whole(status) and not status["load"]["running"]
+def _is_idle(status: dict[str, Any]) -> bool:
+    return _is_ready(status) and not status["load"]["running"]
 
 
 def _num_restarts(status: dict[str, Any]) -> int:

@@ -1,7 +1,8 @@
-"""The names of the things that go wrong in an engine."""
+"""The kinds of fault that an engine can have. Diagnosis, injection and the chaos suite all read this table."""
 
-from enum import StrEnum
-from typing import Literal
+from enum import Enum, StrEnum, auto
+from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV
+from typing import Literal, NamedTuple, Self
 
 import msgspec
 from msgspec import UNSET, UnsetType
@@ -9,20 +10,46 @@ from msgspec import UNSET, UnsetType
 LONG_RUN_STEPS = 16  # a request that decodes this long between two faults is making real progress
 
 
+class Symptom(Enum):
+    CRASH = auto()  # the engine ends
+    STALL = auto()  # the engine stops reporting
+    FAILED_STEP = auto()  # the engine can recover without a restart
+    WRONG_ANSWER = auto()  # the engine goes on, and only the canary can tell
+
+
+class FaultTraits(NamedTuple):
+    symptom: Symptom = Symptom.CRASH
+    injectable: bool = False  # by the module of the same name in engine/checks/faults/
+    cuda_code: int | None = None  # the error that means this kind, and leaves the device unusable
+    signals: tuple[int, ...] = ()  # an engine that one of these ends has had this kind
+
+
 class FaultKind(StrEnum):
-    ILLEGAL_ADDRESS = "illegal_address"
-    DEVICE_ASSERT = "device_assert"
+    traits: FaultTraits
+
+    def __new__(cls, value: str, traits: FaultTraits | None = None) -> Self:
+        kind = str.__new__(cls, value)
+        kind._value_, kind.traits = value, traits or FaultTraits()
+        return kind
+
+    ILLEGAL_ADDRESS = "illegal_address", FaultTraits(injectable=True, cuda_code=700)
+    DEVICE_ASSERT = "device_assert", FaultTraits(injectable=True, cuda_code=710)
     DEVICE_ERROR = "device_error"  # any other error after which the device fails its probe
-    OOM = "oom"
-    HANG = "hang"
-    ABORT = "abort"
-    SEGFAULT = "segfault"
-    KILLED = "killed"
-    NAN = "nan"
-    CANARY = "canary"  # a wrong answer to a known question
+    OOM = "oom", FaultTraits(Symptom.FAILED_STEP, injectable=True)
+    HANG = "hang", FaultTraits(Symptom.STALL, injectable=True)
+    ABORT = "abort", FaultTraits(injectable=True, signals=(SIGABRT,))
+    NAN = "nan", FaultTraits(Symptom.FAILED_STEP, injectable=True)
+    SEGFAULT = "segfault", FaultTraits(injectable=True, signals=(SIGSEGV, SIGBUS, SIGILL, SIGFPE))
+    KILLED = "killed"  # by any other signal
+    CANARY = "canary", FaultTraits(Symptom.WRONG_ANSWER, injectable=True)
     EXCEPTION = "exception"
     START = "start"
     NODE_LOST = "node_lost"
+
+
+INJECTABLE_KINDS = tuple(kind for kind in FaultKind if kind.traits.injectable)
+KIND_OF_CUDA_CODE = {kind.traits.cuda_code: kind for kind in FaultKind if kind.traits.cuda_code}
+KIND_OF_SIGNAL = {number: kind for kind in FaultKind for number in kind.traits.signals}
 
 
 class Fault(msgspec.Struct, frozen=True, tag=True):
@@ -31,20 +58,8 @@ class Fault(msgspec.Struct, frozen=True, tag=True):
     job_ids: tuple[int, ...] = ()
 
 
-INJECTABLE_KINDS = (
-    FaultKind.ILLEGAL_ADDRESS,
-    FaultKind.DEVICE_ASSERT,
-    FaultKind.OOM,
-    FaultKind.HANG,
-    FaultKind.ABORT,
-    FaultKind.NAN,
-    FaultKind.SEGFAULT,
-    FaultKind.CANARY,
-)
-
-
 class Injection(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """With a seed it fires in every step that holds such a request. Otherwise it fires once."""
+    """A fault to cause on purpose: once, or with `seed` in every step that holds a request with that seed."""
 
     kind: FaultKind
     seed: int | None = None

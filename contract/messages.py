@@ -11,7 +11,7 @@ from .model import Capacity
 
 
 class Baseline(msgspec.Struct, frozen=True):
-    """What the first engine established, and every later one is held to."""
+    """What the first engine measured and chose. Every later engine must match it."""
 
     capacity: Capacity
     canary_logprobs: list[float]
@@ -20,7 +20,7 @@ class Baseline(msgspec.Struct, frozen=True):
 
 
 class Start(msgspec.Struct, frozen=True, tag=True):
-    """The first frame to each rank. Only rank 0 is spoken to again."""
+    """The first frame to each rank. All later frames go to rank 0."""
 
     slot: int  # which of this machine's devices, or which share of its cores
     rank: int
@@ -54,10 +54,11 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     weight_bytes: int
     cache_bytes: int
     description: str
+    matrix_kernel: str = ""  # the kernel that runs the model's linear layers
 
 
 class Fired(msgspec.Struct, frozen=True, tag=True):
-    """An injected fault that fires once is about to."""
+    """Sent just before a one-time injected fault fires, so that no later engine is armed with it."""
 
     injection: Injection
 
@@ -92,20 +93,20 @@ class Load(msgspec.Struct, frozen=True, array_like=True):
 class Report(msgspec.Struct, tag=True):
     """One frame a step: what the last one did and what the next one holds. An idle engine sends empty ones.
 
-    They come from the thread that does the work, since a heartbeat from any other would prove nothing.
+    Reports are also the heartbeat. The thread that runs the steps sends them, so they stop if it hangs.
     """
 
     outputs: list[Output] = []
-    accepted: list[int] = []  # jobs that it has taken in without harm
+    accepted: list[int] = []  # jobs whose preparation, such as compiling a grammar, is over
     features: dict[str, Array] = {}  # newly encoded image units
     survived: list[Fault] = []  # faults that the engine cured itself
     culprits: list[Fault] = []  # jobs that fail alone, repeatably, on this healthy engine
-    failures: dict[int, Problem] = {}  # jobs that cannot go on, through nobody's fault
+    failures: dict[int, Problem] = {}  # jobs whose own constraints allow no next token
     tally: Tally = msgspec.field(default_factory=Tally)
     load: Load = Load()
     next_step: PlannedStep | None = None
 
 
 ToEngine = Start | Submit | Cancel | Arm
-# A bare Fault is the engine's last word.
+# An engine sends a Fault outside a Report just before it exits.
 FromEngine = Ready | Report | Fired | Fault | CannotStart

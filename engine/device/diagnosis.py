@@ -4,12 +4,11 @@ import re
 
 import torch
 
-from ...contract.faults import Fault, FaultKind
+from ...contract.faults import KIND_OF_CUDA_CODE, Fault, FaultKind
 
 _CUDA_OUT_OF_MEMORY = 2
-_KIND_OF_CUDA_CODE = {700: FaultKind.ILLEGAL_ADDRESS, 710: FaultKind.DEVICE_ASSERT}
 # After these, NVIDIA documents that the process cannot use the device again, or that it should not.
-_STICKY_CUDA_CODES = {214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 999}
+_STICKY_CUDA_CODES = {214, 220, 226, 702, 714, 715, 716, 717, 718, 719, 721, 810, 999, *KIND_OF_CUDA_CODE}
 
 
 def diagnose(error: Exception, device: torch.device) -> Fault:
@@ -17,11 +16,11 @@ def diagnose(error: Exception, device: torch.device) -> Fault:
     cause = f"{type(error).__name__}: {first_line(error)}"
     code = getattr(error, "error_code", None)
     if code in _STICKY_CUDA_CODES:
-        return Fault(_KIND_OF_CUDA_CODE.get(code, FaultKind.DEVICE_ERROR), cause)
+        return Fault(KIND_OF_CUDA_CODE.get(code, FaultKind.DEVICE_ERROR), cause)
     try:
         torch.ones(1, device=device).add(1).item()
     except RuntimeError as hidden:
-        return Fault(_KIND_OF_CUDA_CODE.get(getattr(hidden, "error_code", 0), FaultKind.DEVICE_ERROR), cause)
+        return Fault(KIND_OF_CUDA_CODE.get(getattr(hidden, "error_code", 0), FaultKind.DEVICE_ERROR), cause)
     return Fault(FaultKind.OOM if is_out_of_memory(error) else FaultKind.EXCEPTION, cause)
 
 
