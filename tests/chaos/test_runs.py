@@ -1,7 +1,6 @@
 """`selfright chaos` against a real server, and its checkers against that history once it is spoiled."""
 
 import copy
-import subprocess
 
 import msgspec
 import psutil
@@ -11,7 +10,8 @@ from selfright.chaos.checkers import analyze
 from selfright.chaos.history import Attempt
 from support.chaos import chaos, num_faults
 from support.checkpoints import checkpoint
-from support.server import PATIENCE_S, SELFRIGHT, is_gone, wait_for
+from support.commands import PATIENCE_S, start
+from support.server import is_gone, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def test_a_run_with_every_fast_path_on_keeps_every_promise(passed, folder):
 
 
 def test_a_run_that_is_told_to_stop_leaves_no_server(tmp_path):
-    with subprocess.Popen([SELFRIGHT, "chaos", checkpoint("llama"), "--out", tmp_path]) as run:
+    with start("chaos", checkpoint("llama"), "--out", tmp_path) as run:
         (gateway,) = wait_for(psutil.Process(run.pid).children)
         run.terminate()
         assert run.wait(PATIENCE_S) == 130

@@ -19,7 +19,7 @@ ADDRESS = "http://127.0.0.1:8000"
 @pytest.fixture(scope="module")
 def server():
     # Most servers in the tests have one thread. A user's has several, also after a fork.
-    with Server("--enable-fault-injection", env={"OMP_NUM_THREADS": "2"}) as default:
+    with Server("--enable-fault-injection", env={"OMP_NUM_THREADS": "2"}, is_cold=True) as default:
         yield default
 
 

@@ -4,15 +4,15 @@ import contextlib
 import json
 import signal
 import stat
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
 import pytest
 
+from support.commands import run
 from support.replies import chat, outcome_of, outcome_of_events, together
-from support.server import SELFRIGHT, wait_for
+from support.server import wait_for
 from support.streams import endless, sampled
 
 MATES = [sampled(seed, max_tokens=200) for seed in range(7)]
@@ -131,17 +131,13 @@ def test_sighup_clears_the_quarantine(server):
     server.answer(sampled(105, max_tokens=5))
 
 
-def replay(file):
-    return subprocess.run([SELFRIGHT, "replay", file], capture_output=True, text=True, timeout=240)
-
-
 def test_an_incident_file_is_private_and_reproduces_the_fault(server):
     server.inject("device_assert", 106)
     server.refusal(sampled(106) | chat("A secret about parrots."), 422)
     file = Path(wait_for(lambda: server.status["incidents"][-1]["file"]))
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     assert "parrots" not in json.dumps(server.status) + "".join(server.lines)
-    result = replay(file)
+    result = run("replay", file)
     assert result.returncode == 0, result.stderr
     assert "Reproduced: device_assert" in result.stdout
 
@@ -151,6 +147,6 @@ def test_a_fault_that_no_request_caused_is_not_reproduced(server):
     next(stream)
     server.kill_engine()
     list(stream)
-    result = replay(wait_for(lambda: server.status["incidents"][-1]["file"]))
+    result = run("replay", wait_for(lambda: server.status["incidents"][-1]["file"]))
     assert result.returncode == 3, result.stderr
     assert "Not reproduced" in result.stdout

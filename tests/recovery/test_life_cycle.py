@@ -22,7 +22,7 @@ def children_of(server):
 
 
 def test_a_server_that_is_loading_is_live_but_not_ready_and_its_death_ends_the_load():
-    with Server(checkpoint("llama"), is_ready=False) as server:
+    with Server(checkpoint("llama"), is_ready=False, is_cold=True) as server:
         launcher_pid = wait_for(lambda: server.status["launcher_pid"])
         os.kill(launcher_pid, signal.SIGSTOP)
         assert server.get("/health/live").status_code == 200
@@ -36,7 +36,7 @@ def test_a_server_that_is_loading_is_live_but_not_ready_and_its_death_ends_the_l
 
 
 def test_no_child_outlives_a_killed_gateway_not_even_a_stopped_one():
-    with Server(checkpoint("llama")) as server:
+    with Server(checkpoint("llama"), is_cold=True) as server:
         assert server.post("/admin/faults", {"kind": "abort"}).status_code == 404
         mapped = [each.path for each in psutil.Process(server.process.pid).memory_maps()]
         assert not [path for path in mapped if "libtorch" in path]

@@ -77,7 +77,7 @@ def forking(home):
     environment = dict.fromkeys(["SELFRIGHT_API_KEY", "VLLM_API_KEY", "KEY"], KEY)
     # Otherwise a child's title is written over the environment that /proc shows.
     environment |= {"HF_TOKEN": HUB_TOKEN, "SPT_NOENV": "1", "TMPDIR": str(home / "tmp")}
-    with Server(home / "current", *flags, env=environment, key=KEY) as server:
+    with Server(home / "current", *flags, env=environment, is_cold=True, key=KEY) as server:
         server.first_reply = reply_of(server)
         yield server
 

@@ -2,15 +2,15 @@
 
 import json
 import shlex
-import subprocess
 
 import pytest
 
 from support import oracle
 from support.checkpoints import checkpoint
+from support.commands import run
 from support.pictures import image_part, picture
 from support.replies import chat, text_part
-from support.server import PATIENCE_S, SELFRIGHT, Server
+from support.server import Server
 
 MAX_TOKENS = 8
 LINES = {
@@ -51,8 +51,7 @@ def test_it_starts_and_answers_as_transformers_does(num_ranks, line):
 
 
 def test_a_size_that_does_not_divide_the_heads_is_refused_before_weights_load():
-    command = [SELFRIGHT, "serve", checkpoint("llama"), "--port", "0", "-tp", "3"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
+    result = run("serve", checkpoint("llama"), "--port", 0, "-tp", 3)
     assert result.returncode == 1
     assert "1, 2, 4" in result.stderr.splitlines()[-1]
     assert "loading the weights" not in result.stderr

@@ -20,7 +20,7 @@ def test_a_node_keeps_its_files_and_a_new_placement_with_others_is_refused(tmp_p
     environment = {"SELFRIGHT_API_KEY": KEY, "SPT_NOENV": "1"}  # the second keeps /proc's environment whole
     with (
         RayCluster(cpus_of_nodes=(1,)) as cluster,
-        Server(weights.parent, *flags, env=cluster.env | environment, key=KEY) as server,
+        Server(weights.parent, *flags, env=cluster.env | environment, is_cold=True, key=KEY) as server,
     ):
         for child in psutil.Process(server.process.pid).children(recursive=True):
             assert KEY.encode() not in Path(f"/proc/{child.pid}/environ").read_bytes()

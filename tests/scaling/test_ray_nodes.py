@@ -28,7 +28,8 @@ def cluster():
 def server(cluster):
     flags = f"--api-key {KEY} --dtype float32 --hang-timeout 4 --data-parallel-size 2"
     flags += " --distributed-executor-backend ray"
-    with Server(checkpoint("llama"), *flags.split(), env=cluster.env, key=KEY, is_ready=False) as server:
+    options = {"env": cluster.env, "key": KEY, "is_ready": False, "is_cold": True}
+    with Server(checkpoint("llama"), *flags.split(), **options) as server:
         assert server.get("/health/live").ok
         assert not server.logged("replica placed"), "the port had to wait for Ray"
         server.wait_for_log("ready")

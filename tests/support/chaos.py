@@ -1,18 +1,12 @@
 """Runs `selfright chaos`, which must pass."""
 
-import os
-import subprocess
-
 from selfright.chaos.history import History
-from support.server import SELFRIGHT
+from support.commands import run
 
 
 def chaos(folder, model, seed, duration_s, *flags, env=None):
-    command = [SELFRIGHT, "chaos", model, "--seed", seed, "--duration", duration_s, "--out", folder, *flags]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
-    result = subprocess.run(
-        [*map(str, command), "--patience", "120"], capture_output=True, text=True, env=environment
-    )
+    plan = ["--seed", seed, "--duration", duration_s, "--patience", 120]
+    result = run("chaos", model, *plan, "--out", folder, *flags, env=env, timeout=None)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "PASS" in result.stdout
     return History.load(folder / "history.json")

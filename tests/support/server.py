@@ -5,21 +5,20 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
-from pathlib import Path
 
 import openai
 import psutil
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-SELFRIGHT = str(Path(sys.executable).with_name("selfright"))
+from support.commands import PATIENCE_S, start
+from support.commands import SELFRIGHT as SELFRIGHT
+
 SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PATIENCE_S = 240  # only ever reached by a test that fails
 
 
 def wait_for(condition, what="a condition"):
@@ -39,17 +38,12 @@ def is_gone(pid):
 
 
 class Server:
-    """Use it in a `with`. `is_ready=False` returns as soon as the port is open."""
+    """Use it in a `with`. `is_ready=False` returns as soon as the port is open. The rest is for `start`."""
 
-    def __init__(self, model, *flags, env=None, is_ready=True, key=None, port=0):
-        # One thread, since tests run side by side and OpenMP's threads wait for each other by spinning.
-        environment = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
-        self.process = subprocess.Popen(
-            [SELFRIGHT, "serve", *map(str, [model, *flags]), "--port", str(port)],
-            stderr=subprocess.PIPE,
-            env=environment,
-            cwd=tempfile.gettempdir(),
-            text=True,
+    def __init__(self, model, *flags, is_ready=True, key=None, port=0, **options):
+        arguments = ["serve", model, *flags, "--port", port]
+        self.process = start(
+            *arguments, stderr=subprocess.PIPE, cwd=tempfile.gettempdir(), text=True, **options
         )
         self.lines = []
         self.key = key
