@@ -18,8 +18,10 @@ from ..engine.planning.config import EngineConfig
 from ..engine.planning.files import commit_of, fetch_weights
 from ..engine.planning.footprint import Footprint
 from ..engine.planning.sizing import bytes_per_slot
+from ..guards.loading import load_guard
+from ..guards.model_facts import ModelFacts
 from .launcher.conflicts import Conflict, divides_heads, find_conflicts, size_text
-from .launcher.loading import guard_for
+from .launcher.loading import facts_for
 from .settings.sources import read_settings
 from .settings.values import read_size
 
@@ -38,7 +40,8 @@ _ROWS = {
 def run(namespace: argparse.Namespace) -> int:
     settings, notices = read_settings(vars(namespace), os.environ)
     config = EngineConfig.read(settings, _described_cards(namespace.gpu_memory, settings))
-    conflicts = find_conflicts(config) + _problems_with_files(config)
+    facts = facts_for(config)
+    conflicts = find_conflicts(facts, config) + _problems_with_files(facts, config)
 
     console = Console(markup=False, highlight=False, emoji=False)
     dtype = str(config.dtype).removeprefix("torch.")
@@ -74,10 +77,10 @@ def _described_cards(text: str | None, settings: Settings) -> Gpus | None:
     return Gpus([size] * max(_CARDS_A_REPLICA, settings.tensor_parallel_size) * settings.data_parallel_size)
 
 
-def _problems_with_files(config: EngineConfig) -> list[Conflict]:
+def _problems_with_files(facts: ModelFacts, config: EngineConfig) -> list[Conflict]:
     problems = []
     try:
-        guard_for(config)
+        load_guard(facts, config.limits)
     except StartupError as error:
         problems.append(Conflict(str(error)))
     model, folder = config.settings.model, config.target.folder

@@ -1,6 +1,6 @@
 """Facts about the served model that hold for the server's life."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -67,3 +67,12 @@ class ModelCard(msgspec.Struct, frozen=True):
     warnings: tuple[str, ...]
     draft_commit: str | None = None
     files: tuple[ServedFile, ...] = ()  # all that the first launcher read
+
+
+def context_length_of(text_config: Any) -> int | None:
+    """The positions that a transformers configuration allows. None if it states no limit, as for Mamba."""
+    length: int | None = getattr(text_config, "max_position_embeddings", None)
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    if length and rope.get("rope_type") == "yarn":
+        return max(length, int(rope.get("original_max_position_embeddings", length) * rope["factor"]))
+    return length

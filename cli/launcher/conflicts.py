@@ -10,8 +10,8 @@ from ...contract.errors import shown
 from ...contract.settings import AUTO
 from ...engine.planning.config import EngineConfig, ModelConfig
 from ...engine.planning.footprint import Footprint
-from ...guards.loading import load_tokenizer
-from ...guards.text.template import RESERVED_VARIABLES, find_template
+from ...guards.model_facts import ModelFacts, load_tokenizer
+from ...guards.text.template import RESERVED_VARIABLES
 from .cures import can_start, find_cure, tensor_parallel_sizes
 
 
@@ -20,11 +20,16 @@ class Conflict(NamedTuple):
     is_fatal: bool = True  # otherwise the server starts, but is slow or refuses some requests
 
 
-def find_conflicts(config: EngineConfig) -> list[Conflict]:
-    checks = [_ranks, _context, _draft, _precision, _step_budget, _image_context, _template_variables]
+def find_conflicts(facts: ModelFacts, config: EngineConfig) -> list[Conflict]:
+    checks = [_ranks, _draft, _precision, _step_budget, _image_context]
     if config.gpus is not None:
         checks += [_cards, _memory]
-    return [conflict for check in checks for conflict in check(config)]
+    return model_conflicts(facts) + [conflict for check in checks for conflict in check(config)]
+
+
+def model_conflicts(facts: ModelFacts) -> list[Conflict]:
+    """Those that hold whichever engine runs the model."""
+    return [*_context(facts), *_template_variables(facts)]
 
 
 def divides_heads(config: EngineConfig) -> bool:
@@ -38,6 +43,25 @@ def size_text(num_bytes: float) -> str:
     return f"{num_bytes / 2**10:.2f} KiB"
 
 
+def _context(facts: ModelFacts) -> Iterator[Conflict]:
+    asked, trained = facts.settings.max_model_len, facts.context_length
+    if asked and trained and asked > trained:
+        yield Conflict(
+            f"--max-model-len {asked} is beyond the model's {trained} positions; pass at most {trained}."
+        )
+
+
+def _template_variables(facts: ModelFacts) -> Iterator[Conflict]:
+    for name in facts.settings.default_chat_template_kwargs:
+        subject = f"--default-chat-template-kwargs sets {shown(name)}"
+        if name in RESERVED_VARIABLES:
+            yield Conflict(f"{subject}, which each request gives for itself; remove it.")
+        elif not re.search(rf"\b{re.escape(name)}\b", facts.template_source or ""):
+            yield Conflict(
+                f"{subject}, which the chat template never reads; check its spelling.", is_fatal=False
+            )
+
+
 def _ranks(config: EngineConfig) -> Iterator[Conflict]:
     if not divides_heads(config):
         yield Conflict(
@@ -47,17 +71,9 @@ def _ranks(config: EngineConfig) -> Iterator[Conflict]:
         )
 
 
-def _context(config: EngineConfig) -> Iterator[Conflict]:
-    asked, trained = config.limits.max_model_len, config.target.context_length
-    if asked > trained:
-        yield Conflict(
-            f"--max-model-len {asked} is beyond the model's {trained} positions; pass at most {trained}."
-        )
-
-
 def _draft(config: EngineConfig) -> Iterator[Conflict]:
     def ordinary_tokens(model: ModelConfig) -> dict[str, int]:
-        # Siblings differ in their markers, such as the image token, and that only costs a wrong guess.
+        # Related models may differ in special tokens, which at worst makes the draft guess wrong.
         tokenizer = load_tokenizer(model.folder, config.settings)
         markers = tokenizer.get_added_vocab()
         return {token: token_id for token, token_id in tokenizer.get_vocab().items() if token not in markers}
@@ -106,24 +122,6 @@ def _image_context(config: EngineConfig) -> Iterator[Conflict]:
             f"{cure}.",
             is_fatal=False,
         )
-
-
-def _template_variables(config: EngineConfig) -> Iterator[Conflict]:
-    settings, target = config.settings, config.target
-    if not settings.default_chat_template_kwargs:
-        return
-    tokenizer = load_tokenizer(target.folder, settings)
-    source = find_template(
-        target.folder, tokenizer, settings.chat_template, has_processor=bool(target.vision)
-    )
-    for name in settings.default_chat_template_kwargs:
-        subject = f"--default-chat-template-kwargs sets {shown(name)}"
-        if name in RESERVED_VARIABLES:
-            yield Conflict(f"{subject}, which each request gives for itself; remove it.")
-        elif not re.search(rf"\b{re.escape(name)}\b", source or ""):
-            yield Conflict(
-                f"{subject}, which the chat template never reads; check its spelling.", is_fatal=False
-            )
 
 
 def _cards(config: EngineConfig) -> Iterator[Conflict]:

@@ -10,6 +10,7 @@ from ...contract.model import Limits
 from ...contract.settings import Settings
 from ..apis.openai import Conversation, Message, Part
 from ..images.attachments import Announce, Attachment, MissingImages, lay_out, place
+from ..model_facts import ModelFacts
 from ..structure import StructureGuard
 from .codec import Codec, check_token_ids
 from .prompts import Prompt
@@ -26,13 +27,19 @@ _OTHER_CONTENT = {
 
 @dataclass
 class ChatGuard:
-    settings: Settings
+    facts: ModelFacts
     limits: Limits
     codec: Codec
     template: ChatTemplate | None
     structure: StructureGuard
-    planner: ImagePlanner | None
-    bos_token: str | None
+
+    @property
+    def settings(self) -> Settings:
+        return self.facts.settings
+
+    @property
+    def planner(self) -> ImagePlanner | None:
+        return self.facts.image_planner
 
     def prompt(self, request: Conversation, fetched: dict[str, bytes], announce: Announce) -> Prompt:
         attachments: list[Attachment] = []
@@ -48,8 +55,9 @@ class ChatGuard:
             raise MissingImages(missing)
         layouts = self._lay_out(attachments, fetched, announce)
 
-        # A processor adds the tokenizer's first token where the template has not; a text template is whole.
-        adds_bos = self.planner is not None and not (self.bos_token and text.startswith(self.bos_token))
+        # As in transformers: a vision model's processor adds a missing BOS token, and a tokenizer does not.
+        bos_token = self.facts.tokenizer.bos_token
+        adds_bos = self.facts.has_vision and not (bos_token and text.startswith(bos_token))
         add_special_tokens = adds_bos if request.add_special_tokens is None else request.add_special_tokens
         token_ids = self.codec.encode(self._expand(text, layouts), add_special_tokens=add_special_tokens)
         check_token_ids(token_ids, self.codec.vocabulary.num_embeddings, "messages")
@@ -62,7 +70,8 @@ class ChatGuard:
 
     def _check_count(self, attachments: list[Attachment]) -> None:
         if attachments and self.planner is None:
-            message = f"{self.settings.model_names[0]} is a text model and cannot see images; send only text."
+            kind = "served without its vision tower" if self.facts.has_vision else "a text model"
+            message = f"{self.settings.model_names[0]} is {kind} and cannot see images; send only text."
             raise Refusal(Code.INVALID_IMAGE, message, attachments[0].param)
         if attachments and self.settings.language_model_only:
             message = (

@@ -18,7 +18,7 @@ from selfright.contract.errors import StartupError
 from selfright.contract.launching import Prepare
 from selfright.contract.settings import Settings
 from selfright.engine.planning.files import fetch_weights
-from selfright.guards.loading import load_tokenizer
+from selfright.guards.model_facts import load_tokenizer
 from selfright.supervisor.hosts.ray.placement import differing_file, for_node
 from selfright.supervisor.processes.held_files import HeldFiles
 from support.model_files import copy_of, other_weights, overwrite_in_place

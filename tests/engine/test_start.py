@@ -8,7 +8,7 @@ import msgspec
 import pytest
 import torch
 
-from selfright.cli.launcher.loading import guard_for
+from selfright.cli.launcher.loading import facts_for
 from selfright.contract.faults import Fault, FaultKind
 from selfright.contract.frames import Channel
 from selfright.contract.messages import CannotStart, FromEngine, Ready, Start
@@ -24,6 +24,7 @@ from selfright.engine.models.weights import Weights
 from selfright.engine.planning.files import fetch_weights
 from selfright.engine.planning.footprint import Footprint
 from selfright.engine.runner import Runner
+from selfright.guards.loading import load_guard
 from support.checkpoints import VISION_MODELS
 from support.decoders import CPU, config_of
 from support.model_files import copy_of, other_weights, overwrite_in_place
@@ -37,7 +38,7 @@ def keep_this_process_as_it_is(monkeypatch):
 
 
 def first_message(config, baseline=None):
-    codec = guard_for(config).codec
+    codec = load_guard(facts_for(config), config.limits).codec
     template = main.EngineTemplate(config, codec.vocabulary, codec.tokenizer)
     ours, theirs = socket.socketpair()
     engine = threading.Thread(target=template.run, args=[theirs], daemon=True)

@@ -3,15 +3,16 @@
 import socket
 import threading
 
-from selfright.cli.launcher.loading import guard_for
+from selfright.cli.launcher.loading import facts_for
 from selfright.contract.frames import Channel
 from selfright.contract.messages import FromEngine, Start
 from selfright.engine import main
+from selfright.guards.loading import load_guard
 from support.server import PATIENCE_S
 
 
 def first_message(config, baseline=None):
-    codec = guard_for(config).codec
+    codec = load_guard(facts_for(config), config.limits).codec
     template = main.EngineTemplate(config, codec.vocabulary, codec.tokenizer)
     ours, theirs = socket.socketpair()
     engine = threading.Thread(target=template.run, args=[theirs], daemon=True)
