@@ -12,7 +12,7 @@ import huggingface_hub.constants
 import pytest
 import torch
 
-from selfright.cli.launcher import loading
+from selfright.cli.launcher import files, loading
 from selfright.cli.main import main, parser_for
 from selfright.cli.settings.sources import read_settings
 from selfright.cli.settings.values import read_size
@@ -67,7 +67,7 @@ def check(capsys, monkeypatch):
 @pytest.fixture
 def refusal_of_serve(monkeypatch):
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    monkeypatch.setattr(loading, "fetch_weights", lambda *_: pytest.fail("it went on to the weights"))
+    monkeypatch.setattr(files, "fetch_weights", lambda *_: pytest.fail("it went on to the weights"))
 
     def run(*arguments):
         settings, _ = read_settings(vars(parser_for("serve").read(list(map(str, arguments)))), {})
