@@ -36,7 +36,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ] = False
     dtype: Annotated[
         Literal["auto", "float32", "float", "float16", "half", "bfloat16"],
-        _about("model", "Precision. auto is the fastest faithful path; float32 is exact."),
+        _about("model", "Precision. auto computes in float32 on CPU and in 16 bits on CUDA."),
     ] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], _about("model", "auto is CUDA if there is a GPU.")] = (
         "auto"
@@ -107,6 +107,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         Annotated[int, Meta(ge=1)] | None,
         _about("capacity", "The size of each rank's cache, such as 4GiB. Default: from the memory there is."),
     ] = None
+    kv_cache_tokens: Annotated[
+        Count | None,
+        _about("capacity", "The cache's size in tokens, unless --kv-cache-memory-bytes is given."),
+    ] = None
     enforce_eager: Annotated[bool, _about("capacity", "Do not use CUDA graphs.")] = False
     max_queued_requests: Annotated[
         int, Meta(ge=0), _about("capacity", "Requests that may wait beyond those that run; more get 429.")
@@ -131,7 +135,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ] = ()
 
     enable_auto_tool_choice: Annotated[
-        bool, _about("tools", "Accepted for vLLM's sake: tool_choice auto is always on.")
+        bool, _about("tools", "Accepted for compatibility with vLLM: tool_choice auto is always on.")
     ] = False
     tool_call_parser: Annotated[
         Literal["hermes", "llama3_json", "mistral"] | None,
@@ -181,6 +185,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     @property
     def draft_model(self) -> str | None:
         return None if self.speculative_model == NGRAM else self.speculative_model
+
+    @property
+    def fixed_cache_tokens(self) -> int | None:
+        return None if self.kv_cache_memory_bytes else self.kv_cache_tokens
 
     def limits_within(self, limits: Limits, capacity: Capacity) -> Limits:
         """The limits that callers are told. Under AUTO they depend on the cache, which an engine measures."""

@@ -86,7 +86,9 @@ def _smaller_images(config: EngineConfig) -> list[Changes]:
 
 def _exact_cache(config: EngineConfig) -> list[Changes]:
     # Left to itself, a card's cache already takes all that --gpu-memory-utilization allows.
-    if config.device == "cuda" and config.settings.kv_cache_memory_bytes is None:
+    if config.device == "cuda" and not (
+        config.settings.kv_cache_memory_bytes or config.settings.kv_cache_tokens
+    ):
         return []
     return [{"kv_cache_memory_bytes": math.ceil(bytes_for_one_request(config) / _MIB) * _MIB}]
 

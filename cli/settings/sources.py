@@ -12,10 +12,11 @@ import yaml
 from ...contract.errors import StartupError, shown
 from ...contract.settings import Settings
 from .flags import FIELDS, flag_of, suggestion
-from .values import convert, read_vllm_value, unfold_speculative_config, with_member
+from .values import convert, read_count, read_vllm_value, unfold_speculative_config, with_member
 from .vllm_flags import VLLM_OBJECTS, VLLM_SWITCHES, VLLM_VALUES, notice_for, our_settings_for
 
 _PREFIX = "SELFRIGHT_"
+_VLLM_BLOCK_SIZE = 16
 _NAMES = (*FIELDS, "speculative_config", *VLLM_SWITCHES, *VLLM_VALUES)
 _OBJECTS = (*(name for name, field in FIELDS.items() if field.is_object), "speculative_config", *VLLM_OBJECTS)
 # Kubernetes makes such variables for every Service whose name begins with ours.
@@ -42,6 +43,7 @@ def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> t
         _from_flags(flags),
     ]
     values = {}
+    _convert_blocks_to_tokens(layers)
     for layer in map(_fold_members, layers):
         if folded := layer.pop("speculative_config", None):
             unfolded = unfold_speculative_config(folded.value, folded.origin)
@@ -55,8 +57,24 @@ def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> t
                 values |= {each: ours[each] for each in ours.keys() - layer.keys()}
             else:
                 notices.append(notice_for(name, value))
+    if values.get("kv_cache_tokens") and values.get("kv_cache_memory_bytes"):
+        notices.append(
+            "--kv-cache-tokens and --num-gpu-blocks-override have no effect beside --kv-cache-memory-bytes"
+        )
     _refuse_swallowed_model(flags, has_model="model" in values)
     return msgspec.convert(values, Settings), notices
+
+
+def _convert_blocks_to_tokens(layers: list[dict[str, Given]]) -> None:
+    """vLLM counts its cache in blocks. Their size may come from another source than their number."""
+    counted = [layer for layer in layers if "num_gpu_blocks_override" in layer]
+    if not counted:
+        return
+    sizes = [read_count(*layer.pop("block_size")) for layer in layers if "block_size" in layer]
+    block_size = sizes[-1] if sizes else _VLLM_BLOCK_SIZE
+    for layer in counted:
+        value, origin = layer.pop("num_gpu_blocks_override")
+        layer.setdefault("kv_cache_tokens", Given(read_count(value, origin) * block_size, origin))
 
 
 def _is_known(name: str) -> bool:

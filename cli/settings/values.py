@@ -8,7 +8,7 @@ from typing import Any, get_args
 import msgspec
 
 from ...contract.errors import StartupError, shown
-from ...contract.settings import AUTO, NGRAM, SECRETS
+from ...contract.settings import AUTO, NGRAM, SECRETS, Count
 from .flags import Field, choices_of
 from .vllm_flags import VLLM_SWITCHES
 
@@ -63,6 +63,14 @@ def read_size(text: str) -> int | str:
     number, prefix, binary, unit = match.groups()
     base = 1024 if binary or (prefix.isupper() and not unit) else 1000
     return int(Decimal(number) * base ** ("kmgt".index(prefix.lower()) + 1))
+
+
+def read_count(value: Any, origin: str) -> int:
+    try:
+        count: int = msgspec.convert(value, Count, strict=False)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{origin} is {shown(value)}: {_in_plain_words(str(error))}.") from None
+    return count
 
 
 def unfold_speculative_config(value: Any, origin: str) -> dict[str, Any]:

@@ -4,8 +4,8 @@ from typing import Any
 
 from ...contract.errors import StartupError, shown
 
-# These change neither a reply nor who is served: they tune vLLM's insides, or ask for what is always on.
-_NEEDLESS_SWITCHES = (
+# These change neither a reply nor who is served: they tune vLLM's internals, or ask for what is always on.
+_IGNORED_SWITCHES = (
     "async_scheduling",
     "disable_async_output_proc",
     "disable_cascade_attn",
@@ -25,7 +25,7 @@ _NEEDLESS_SWITCHES = (
     "use_tqdm_on_load",
     "use_v2_block_manager",
 )
-_NEEDLESS_VALUES = (
+_IGNORED_VALUES = (
     "api_server_count",
     "attention_backend",
     "attention_config",
@@ -69,7 +69,7 @@ _RENAMED: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "worker_use_ray": (("true",), {"distributed_executor_backend": "ray"}),
 }
 _RENAMED_SWITCHES = ("disable_uvicorn_access_log", "enable_log_requests", "worker_use_ray")
-# These would change what is served: each with its way out.
+# These would change what is served: each with what to do instead.
 _UNSUPPORTED_SWITCHES = {
     "allow_credentials": "have pages send the key in the Authorization header",
     "enable_force_include_usage": "have requests send stream_options.include_usage",
@@ -83,7 +83,7 @@ _UNSUPPORTED_SWITCHES = {
     "skip_tokenizer_init": "send token ids, and ask for return_token_ids",
     "trust_request_chat_template": "use --chat-template",
 }
-# Likewise, with the values that ask for nothing.
+# The same for flags with a value. Each lists first the values that change nothing, which are accepted.
 _UNSUPPORTED_VALUES: dict[str, tuple[tuple[str, ...], str]] = {
     "allowed_local_media_path": ((), "send local images as data: URLs"),
     "config_format": (("auto", "hf"), "use the model in transformers' format"),
@@ -111,7 +111,6 @@ _UNSUPPORTED_VALUES: dict[str, tuple[tuple[str, ...], str]] = {
     "middleware": ((), "put that work in a proxy in front of the server"),
     "model_impl": (("auto", "vllm"), "choose a model from docs/models.md"),
     "nnodes": (("1",), "use --distributed-executor-backend ray"),
-    "num_gpu_blocks_override": ((), "use --kv-cache-memory-bytes"),
     "otlp_traces_endpoint": ((), "follow a request through the logs by its X-Request-Id"),
     "override_generation_config": (("{}",), "edit generation_config.json in a copy of the model's folder"),
     "pipeline_parallel_size": (("1",), "use --tensor-parallel-size"),
@@ -136,8 +135,8 @@ _UNSUPPORTED_VALUES: dict[str, tuple[tuple[str, ...], str]] = {
     "uds": ((), "use --host and --port"),
 }
 
-VLLM_SWITCHES = (*_NEEDLESS_SWITCHES, *_RENAMED_SWITCHES, *_UNSUPPORTED_SWITCHES)
-VLLM_VALUES = (*_NEEDLESS_VALUES, "uvicorn_log_level", *_UNSUPPORTED_VALUES)
+VLLM_SWITCHES = (*_IGNORED_SWITCHES, *_RENAMED_SWITCHES, *_UNSUPPORTED_SWITCHES)
+VLLM_VALUES = (*_IGNORED_VALUES, "uvicorn_log_level", "num_gpu_blocks_override", *_UNSUPPORTED_VALUES)
 # The others take one value.
 VLLM_LISTS = ("cuda_graph_sizes", "cudagraph_capture_sizes", "logits_processors", "lora_modules")
 VLLM_OBJECTS = (
@@ -153,7 +152,7 @@ def our_settings_for(name: str, value: object) -> dict[str, Any]:
 
 
 def notice_for(name: str, value: object) -> str:
-    """Raises StartupError if the flag asks for something that is not there."""
+    """Raises StartupError if the flag asks for a feature that Selfright lacks."""
     flag, text = "--" + name.replace("_", "-"), str(value).lower()
     if name in _UNSUPPORTED_SWITCHES and text != "false":
         raise StartupError(f"{flag} is not supported: {_UNSUPPORTED_SWITCHES[name]}.")
@@ -171,7 +170,7 @@ def notice_for(name: str, value: object) -> str:
 
 
 def _check_structured_outputs(config: dict[str, Any]) -> None:
-    """Its options are all off by default, and two of its members are also flags."""
+    """Any option that is set is refused, but for two that are checked like the flags of the same name."""
     flags = {"backend": "guided_decoding_backend", "reasoning_parser": "reasoning_parser"}
     for member, value in config.items():
         neutral_values, way_out = _UNSUPPORTED_VALUES[flags.get(member, "structured_outputs_config")]

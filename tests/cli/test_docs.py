@@ -47,7 +47,8 @@ def test_vllm_flags_are_listed_by_what_happens_to_them():
 
     renamed, ignored, refused = set(), set(), set()
     for name in (*VLLM_SWITCHES, *VLLM_VALUES):
-        if any(our_settings_for(name, value) for value in (True, False, "error")):
+        is_converted = name == "num_gpu_blocks_override"
+        if is_converted or any(our_settings_for(name, value) for value in (True, False, "error")):
             renamed.add(flag_of(name))
             continue
         try:

@@ -136,7 +136,7 @@ def test_vllm_lines(line, expected, ignored):
         ("--enable-lora", "--enable-lora is not supported: merge"),
         ("--load-format dummy", "--load-format is not supported"),
         ("--ssl-cert-reqs 2", "--ssl-cert-reqs is not supported"),
-        ("--num-gpu-blocks-override 100", "use --kv-cache-memory-bytes"),
+        ("--num-gpu-blocks-override 0", "--num-gpu-blocks-override is .0.: expected a whole number >= 1"),
         ("--reasoning-parser openai_gptoss", "--reasoning-parser is not supported"),
         ("--guided-decoding-backend xgrammar:disable-any-whitespace", "send such options"),
         ("--structured-outputs-config.disable_any_whitespace true", "'disable_any_whitespace' in --struc"),
