@@ -1,4 +1,4 @@
-"""The kinds of fault that an engine can have. Diagnosis, injection and the chaos suite all read this table."""
+"""The kinds of fault that an engine can have: one table for diagnosis, injection and the chaos suite."""
 
 from enum import Enum, StrEnum, auto
 from signal import SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV

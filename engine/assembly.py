@@ -13,9 +13,8 @@ from .models.weights import Weights
 from .planning.config import EngineConfig
 from .runner import Runner
 from .sampling.grammar import GrammarRuntime
-from .scheduling.budget import Budget
-from .scheduling.intake import Intake
-from .scheduling.scheduler import Scheduler, SchedulerConfig
+from .scheduling.intake import JobIntake
+from .scheduling.scheduler import Budget, Scheduler, SchedulerConfig
 from .speculation import DraftProposer, NgramProposer, Proposer
 
 
@@ -51,15 +50,15 @@ def assemble(
 
     scheduler_config = SchedulerConfig(
         max_num_seqs=limits.max_num_seqs,
-        pictures_per_step=config.pictures_per_step,
+        images_per_step=config.images_per_step,
         splits_prompts=settings.enable_chunked_prefill,
         caches_prefixes=settings.enable_prefix_caching,
         num_draft_tokens=proposer.num_tokens,
     )
     budget = Budget(limits.max_num_batched_tokens, limits.max_num_seqs)
     scheduler = Scheduler(capacity, FIRST_JOB_PAGE, budget, scheduler_config)
-    intake = Intake(config.target.family, grammars, config.cross_slots_per_image > 0)
-    return EngineLoop(channel, intake, scheduler, runner, canary), canary.expected
+    intake = JobIntake(config.target.family, grammars, config.cross_slots_per_image > 0)
+    return EngineLoop(channel, intake, scheduler, runner, canary, injector), canary.expected
 
 
 def _proposer(config: EngineConfig, draft: LanguageModel | None, vocabulary: Vocabulary) -> Proposer:

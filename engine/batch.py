@@ -4,31 +4,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..contract.arrays import Array
 from ..contract.images import ImageSpan
 from .device.forward_batch import CrossSegment, ForwardBatch, Segment, cross_order, cross_segments
 from .device.tensors import to_tensor, upload
 from .models.model import LanguageModel
-from .scheduling.scheduler import Chunk
 from .scheduling.sequence import Sequence
+from .scheduling.step import Chunk, Step
 
 
 def token_ids_of(chunks: list[Chunk]) -> list[int]:
     token_ids: list[int] = []
-    for sequence, start, stop in chunks:
-        token_ids += sequence.token_ids[start:stop] + sequence.draft_ids[: max(0, stop - len(sequence))]
+    for chunk in chunks:
+        token_ids += chunk.sequence.token_ids[chunk.start : chunk.stop] + chunk.draft_ids
     return token_ids
 
 
-def reads_of(chunks: list[Chunk]) -> list[Segment]:
+def segments_of(chunks: list[Chunk]) -> list[Segment]:
     return [Segment(sequence.pages, start, stop) for sequence, start, stop in chunks]
 
 
 def pack(
-    model: LanguageModel, chunks: list[Chunk], fresh_pages: list[int], cross_slots_per_image: int
+    model: LanguageModel, step: Step, new_features: dict[str, Array], cross_slots_per_image: int
 ) -> tuple[ForwardBatch, Tensor, Tensor | None]:
-    """The arguments of `Decoder.run`."""
+    """The arguments of `LanguageModel.run`. `new_features` are those of the images that this step encoded."""
+    chunks = step.chunks
     inputs = model.embed(token_ids_of(chunks))
-    reads: list[CrossSegment] = []
+    cross: list[CrossSegment] = []
     loads: list[Segment] = []
     image_states: list[Tensor] = []
     row = 0
@@ -37,26 +39,27 @@ def pack(
         if not sequence.cross_attends:
             for span in sequence.spans_within(start, stop):
                 first, last = max(start, span.start), min(stop, span.stop)
-                features = _features(
-                    sequence, span, slice(first - span.start, last - span.start), span.length
-                )
+                rows = slice(first - span.start, last - span.start)
+                features = _features(new_features, sequence, span, rows, span.length)
                 inputs = _widen(inputs, features.shape[1])
                 inputs[row + first - start : row + last - start] = upload(features, model.device)
         else:
-            reads += cross_segments(
+            cross += cross_segments(
                 spans, cross_slots_per_image, sequence.cross_pages, row, range(start, stop)
             )
             if not sequence.has_cross_states:
                 loads.append(Segment(sequence.cross_pages, 0, len(spans) * cross_slots_per_image))
                 order = cross_order(spans, cross_slots_per_image)
-                image_states += [_features(sequence, *part, cross_slots_per_image) for part in order]
+                image_states += [
+                    _features(new_features, sequence, *part, cross_slots_per_image) for part in order
+                ]
         row += stop - start
 
-    layout = ForwardBatch(reads_of(chunks), _positions(chunks), fresh_pages, reads, loads)
+    batch = ForwardBatch(segments_of(chunks), _positions(chunks), step.fresh_pages, cross, loads)
     states = (
         upload(torch.cat([part.to(inputs.dtype) for part in image_states]), model.device) if loads else None
     )
-    return layout, inputs, states
+    return batch, inputs, states
 
 
 def _positions(chunks: list[Chunk]) -> list[list[int]]:
@@ -66,10 +69,12 @@ def _positions(chunks: list[Chunk]) -> list[list[int]]:
     return positions
 
 
-def _features(sequence: Sequence, span: ImageSpan, rows: slice, num_expected: int) -> Tensor:
-    features = sequence.pictures[span.key].features
+def _features(
+    new_features: dict[str, Array], sequence: Sequence, span: ImageSpan, rows: slice, num_expected: int
+) -> Tensor:
+    features = new_features.get(span.key, sequence.images[span.key].features)
     assert features is not None
-    # Checked on the host: on a device, a mismatch would be an assertion that kills the context.
+    # Checked on the host: on a device, a mismatch would fail an assertion and leave the device unusable.
     if features.shape[0] != num_expected:
         raise ValueError(f"an image gave {features.shape[0]} features for {num_expected} placeholders")
     return to_tensor(features, rows)

@@ -80,6 +80,6 @@ def _largest_layout(config: EngineConfig) -> ForwardBatch:
     positions = [position for each in reads for position in range(each.start, each.stop)]
     loads, cross_segments = [], []
     if config.takes_images and config.cross_slots_per_image:
-        loads = [read(0, config.pictures_per_step * config.cross_slots_per_image)]
+        loads = [read(0, config.images_per_step * config.cross_slots_per_image)]
         cross_segments = [CrossSegment(0, num_rows, loads[0].pages, 0, loads[0].stop, False)]
     return ForwardBatch(reads, [positions], [NULL_PAGE], cross_segments, loads, _DEPTH)

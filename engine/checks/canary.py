@@ -1,16 +1,14 @@
-"""A known-answer test. It is also the control request: it takes the path that every job takes."""
+"""A known-answer test that takes the same path as every job. It tells a broken engine from a bad request."""
 
 import math
 
 import torch
 
 from ...contract.jobs import Job, Sampling
-from ...contract.messages import Tally
 from ...contract.model import Capacity
 from ..kernels.kv_pool import CANARY_PAGE
 from ..runner import Runner
-from ..scheduling.budget import Budget
-from ..scheduling.scheduler import Scheduler, SchedulerConfig
+from ..scheduling.scheduler import Budget, Scheduler, SchedulerConfig
 from ..scheduling.sequence import Sequence
 
 CANARY_JOB_ID = -1
@@ -38,7 +36,7 @@ class Canary:
             raise CanaryError(f"known log-probabilities are off by {error:.3g}")
 
     def _check_arithmetic(self) -> None:
-        """A truth from outside the device. These small integers are exact in every dtype."""
+        """Compare a matrix product with the CPU's. These small integers are exact in every dtype."""
         matrix = (torch.arange(64 * 64) * 7 % 5 - 2).view(64, 64)
         on_device = matrix.to(self._runner.model.device, self._runner.model.dtype)
         if not torch.equal((on_device @ on_device).cpu().long(), matrix @ matrix):
@@ -60,9 +58,7 @@ class Canary:
         )
         scheduler.add(sequence)
         while not sequence.finish_reason:
-            step = scheduler.schedule()
-            if self._runner.run(step, scheduler.fresh_pages, Tally()):
+            if scheduler.update(self._runner.run(scheduler.schedule())):
                 raise CanaryError("a known prompt gave logits that are not finite")
-            scheduler.advance(step.chunks[0])
         output = sequence.take_output()
         return [math.nan if s.logprob is None else s.logprob for s in output.prompt_scores + output.scores]

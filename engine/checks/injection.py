@@ -7,8 +7,8 @@ from msgspec import UNSET
 from torch import Tensor
 
 from ...contract.faults import INJECTABLE_KINDS, FaultKind, Injection, Symptom
-from ..scheduling.scheduler import Chunk
 from ..scheduling.sequence import Sequence
+from ..scheduling.step import Chunk
 from . import faults
 from .canary import CANARY_JOB_ID
 

@@ -199,7 +199,7 @@ class EngineConfig:
         return 32 if self.device == "cpu" else 256
 
     @property
-    def pictures_per_step(self) -> int:
+    def images_per_step(self) -> int:
         return 1 if self.device == "cpu" else 8
 
     @property

@@ -114,7 +114,7 @@ class GrammarRuntime:
         usable[list(grammar.marker_ids)] = True
         walker, num_bytes = self._walker(grammar)
         start = Matcher(walker, usable, self._end_ids)
-        # The first mask is the dearest, so it is paid for here, once for all choices.
+        # The first mask is the slowest, so it is computed here, once for all choices.
         if not start.is_finished:
             start.allowed()
         with self._cache_lock:
@@ -131,7 +131,7 @@ class GrammarRuntime:
         return matcher
 
     def _walker(self, grammar: Grammar) -> tuple[_Walker, int]:
-        """Neither library tells its memory, so the sizes are generous estimates."""
+        """Neither library reports its memory use, so the sizes are generous estimates."""
         source = grammar.source.decode()
         if grammar.backend == "llguidance":
             walker = _GuidanceWalker(self._backends.llguidance_matcher(source))
@@ -179,7 +179,7 @@ class _OutlinesWalker:
         self._index = index
         self._guide = outlines_core.Guide(index, max_rollback=0)
         self._width = width
-        self._masks = masks  # by state, shared by all who walk this index; the guards bound the states
+        self._masks = masks  # by state, shared by all walkers of this index; the guards bound the states
 
     def fresh(self) -> "_OutlinesWalker":
         return _OutlinesWalker(self._index, self._width, self._masks)

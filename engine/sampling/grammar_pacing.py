@@ -2,7 +2,7 @@
 
 Following a grammar is work between two steps, and everybody waits for it. An ordinary token is dealt with
 at once. A request whose tokens take longer is marked as costly. Its matchers then fall behind, its sequences
-sit out steps, and they catch up in a share of the engine's time that all costly requests divide among them.
+skip steps, and they catch up in a share of the engine's time that all costly requests divide among them.
 """
 
 import time
@@ -18,10 +18,10 @@ MAX_ALLOWANCE_S = 1.0
 _LEAST_ALLOWANCE_PER_TOKEN_S = 0.001  # for each of very many choices
 _ORDINARY_S = 0.0005  # most tokens take a fraction of this; what one takes beyond it is its excess
 _SLICE_S = 0.025
-_SHARE = 0.25  # of the engine's other time, for excess
+_SHARE = 0.25  # excess may take this much for each second that the engine spends on other work
 
 
-class Account:
+class TimeAccount:
     """One request's use of time, over all its choices."""
 
     def __init__(self, num_choices: int) -> None:
@@ -47,15 +47,15 @@ class Account:
             )
 
 
-class Pacer:
+class GrammarPacer:
     def __init__(
         self,
         clock: Callable[[], float] = time.monotonic,
-        cpu_clock: Callable[[], float] = time.thread_time,  # so that a busy machine fails nobody
+        cpu_clock: Callable[[], float] = time.thread_time,  # so that waiting for a core is not charged
     ) -> None:
         self._clock = clock
         self._cpu_clock = cpu_clock
-        # By `is_costly`. The others have credit of their own, for a mask that is slow now and then.
+        # The time left for excess, by `is_costly`. Ordinary requests have their own, for a rare slow mask.
         self._credit_s = {False: _SLICE_S, True: _SLICE_S}
         self._turn_s = 0.0
         self._refilled_at = clock()
@@ -70,15 +70,15 @@ class Pacer:
         self._refilled_at, self._busy_s = now, 0.0
         return now + _SLICE_S
 
-    def has_time(self, account: Account, until: float | None) -> bool:
+    def has_time(self, account: TimeAccount, until: float | None) -> bool:
         """Within a step `until` is None, and a costly request waits for its turn after the step."""
         has_credit = self._credit_s[account.is_costly] > 0
         if until is None:
             return has_credit and not account.is_costly
-        # A request with no excess must not wait for others to pay off theirs.
+        # A request with no excess goes on even when others have used up the credit.
         return (has_credit or not account.excess_s) and self._clock() < until
 
-    def spend(self, account: Account, work: Callable[[], None]) -> float:
+    def spend(self, account: TimeAccount, work: Callable[[], None]) -> float:
         """Returns the processor time that it took."""
         began_at, began_at_cpu = self._clock(), self._cpu_clock()
         try:
@@ -95,23 +95,34 @@ class Pacer:
 
 
 class PacedMatcher:
-    """A matcher that may be behind its sequence's tokens. Meanwhile it has no mask and no verdict."""
+    """A matcher that may be behind its sequence's tokens. Until it catches up, it has no mask and no end."""
 
-    _matcher: Matcher  # once it has been copied
+    _matcher: Matcher  # a copy of the compiled matcher, made when there is time
 
     def __init__(
-        self, start: Matcher, output_ids: Iterable[int], max_tokens: int, account: Account, pacer: Pacer
+        self,
+        start: Matcher,
+        output_ids: Iterable[int],
+        max_tokens: int,
+        account: TimeAccount,
+        pacer: GrammarPacer,
     ) -> None:
         self.account = account
-        self.is_finished = False
-        self._start: Matcher | None = start
-        self._backlog = deque(output_ids)
-        self._num_tokens_left = max_tokens
+        self._compiled = start
+        self._max_tokens = max_tokens
         self._pacer = pacer
+        self.rewind(output_ids)
+
+    def rewind(self, output_ids: Iterable[int]) -> None:
+        """Start over with these tokens. The back ends cannot take a token back."""
+        self.is_finished = False
+        self._needs_copy = True
+        self._backlog = deque(output_ids)
+        self.num_tokens = len(self._backlog)  # that it has been given, the backlog included
 
     @property
     def is_behind(self) -> bool:
-        return self._start is not None or bool(self._backlog)
+        return self._needs_copy or bool(self._backlog)
 
     @property
     def rank(self) -> tuple[bool, float, int]:
@@ -129,31 +140,30 @@ class PacedMatcher:
 
     def accept(self, token_id: int) -> None:
         self._backlog.append(token_id)
+        self.num_tokens += 1
         self.catch_up(None)
 
     def catch_up(self, until: float | None) -> None:
         """As far as there is time. Raises GrammarError."""
         self.account.check()
         while self.is_behind and self._pacer.has_time(self.account, until):
-            if self._start is not None:
+            if self._needs_copy:
                 self._pacer.spend(self.account, self._copy)
             else:
                 self.account.charge(self._pacer.spend(self.account, self._advance))
                 self.account.check()
 
     def _copy(self) -> None:
-        assert self._start is not None
-        self._matcher, self._start = self._start.fresh(), None
+        self._matcher, self._needs_copy = self._compiled.fresh(), False
         self._look_ahead()
 
     def _advance(self) -> None:
         self._matcher.accept(self._backlog.popleft())
-        self._num_tokens_left -= 1
         self._look_ahead()
 
     def _look_ahead(self) -> None:
         """Compute the next mask now, so that the step finds it ready."""
         if not self._backlog:
             self.is_finished = self._matcher.is_finished
-            if not self.is_finished and self._num_tokens_left:
+            if not self.is_finished and self.num_tokens < self._max_tokens:
                 self._matcher.allowed()

@@ -1,4 +1,4 @@
-"""Sampling noise with no generator to lose: a pure function of seed, choice and position."""
+"""Sampling noise is a pure function of seed, choice and position, so a new engine draws the same tokens."""
 
 import hashlib
 from collections.abc import Iterable

@@ -1,13 +1,12 @@
 """Logits in, tokens out, with one wait for the device.
 
-Sampling is Gumbel-max, as a race: the largest weight divided by an exponential draw wins. It is run twice,
+Sampling is Gumbel-max: each weight is divided by an exponential draw, and the largest wins. It is done twice,
 among blocks of the vocabulary and then inside the winning block. The distribution is exactly the same, and
 a token costs a few hundred draws instead of one for each entry of the vocabulary.
 """
 
 import math
-from enum import Enum, auto
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -15,50 +14,38 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...contract.jobs import Sampling, Score
-from ..device.tensors import upload
-from ..scheduling.sequence import Sequence
 from .constraints import constrain
 from .grammar import GrammarError
 from .noise import exponentials
+from .outcomes import NoToken, Outcome, Sampled
+from .state import SamplingState
+from .upload import upload
 
 _BLOCK = 128
 _FIRST_NUCLEUS_GUESS = 256
 
 
-class Sampled(NamedTuple):
-    token_id: int
-    score: Score | None
-
-
-class NoToken(Enum):
-    NOT_FINITE = auto()
-    NONE_ALLOWED = auto()
-
-
-Outcome = Sampled | NoToken | GrammarError
-
-
-def sample(logits: Tensor, sequences: list[Sequence], num_sampleable: int) -> list[Outcome]:
-    """Each sequence's next token, from its row of float32 `logits`, which are overwritten."""
+def sample(logits: Tensor, states: Sequence[SamplingState], num_sampleable: int) -> list[Outcome]:
+    """Each choice's next token, from its row of float32 `logits`, which are overwritten."""
     is_finite = logits.sum(-1).isfinite()
-    scored = [row for row, sequence in enumerate(sequences) if sequence.job.num_top_logprobs is not None]
+    scored = [row for row, state in enumerate(states) if state.job.num_top_logprobs is not None]
     if scored:
         scored_rows = upload(np.array(scored), logits.device)
         logprobs = logits[scored_rows].log_softmax(-1)
 
     errors: dict[int, GrammarError] = {}
     logits[:, num_sampleable:] = -math.inf
-    for row, sequence in enumerate(sequences):
+    for row, state in enumerate(states):
         try:
-            constrain(logits[row], sequence)
+            constrain(logits[row], state)
         except GrammarError as error:
             errors[row] = error
 
-    token_ids, peaks = choose(logits, sequences)
+    token_ids, peaks = choose(logits, states)
     tokens, finite, possible = torch.stack([token_ids, is_finite, peaks.isfinite()]).tolist()
     scores: dict[int, Score] = {}
     if scored:
-        counts = [sequences[row].job.num_top_logprobs or 0 for row in scored]
+        counts = [states[row].job.num_top_logprobs or 0 for row in scored]
         scores = dict(zip(scored, score(logprobs, [tokens[row] for row in scored], counts), strict=True))
 
     def outcome(row: int) -> Outcome:
@@ -68,7 +55,7 @@ def sample(logits: Tensor, sequences: list[Sequence], num_sampleable: int) -> li
             return errors[row]
         return Sampled(tokens[row], scores.get(row)) if possible[row] else NoToken.NONE_ALLOWED
 
-    return [outcome(row) for row in range(len(sequences))]
+    return [outcome(row) for row in range(len(states))]
 
 
 def score(logprobs: Tensor, token_ids: list[int], num_top: list[int]) -> list[Score]:
@@ -89,21 +76,21 @@ def score(logprobs: Tensor, token_ids: list[int], num_top: list[int]) -> list[Sc
     ]
 
 
-def choose(logits: Tensor, sequences: list[Sequence], ahead: int = 0) -> tuple[Tensor, Tensor]:
-    """The ids chosen for `ahead` positions past each sequence's next one, and each row's largest logit."""
+def choose(logits: Tensor, states: Sequence[SamplingState], ahead: int = 0) -> tuple[Tensor, Tensor]:
+    """The ids chosen for `ahead` positions past each choice's next one, and each row's largest logit."""
     if padding := -logits.shape[1] % _BLOCK:
         logits = F.pad(logits, (0, padding), value=-math.inf)
     blocks = logits.view(len(logits), -1, _BLOCK)
     peaks, best_block = blocks.amax(-1).max(-1)
     greedy = best_block * _BLOCK + _rows_of(blocks, best_block).argmax(-1)
-    samplings = [sequence.job.sampling for sequence in sequences]
+    samplings = [state.job.sampling for state in states]
     if all(sampling.temperature == 0 for sampling in samplings):
         return greedy, peaks
 
     temperatures = _column([sampling.temperature for sampling in samplings], logits)
     weights = logits.sub_(peaks[:, None]).div_(temperatures.where(temperatures > 0, 1)).exp_()
     _truncate(weights, samplings)
-    keys = ((sequence.job.seed, sequence.job.choice_index, len(sequence) + ahead) for sequence in sequences)
+    keys = ((state.job.seed, state.job.choice_index, len(state) + ahead) for state in states)
     draws = upload(exponentials(keys, _BLOCK + blocks.shape[1]), logits.device)
     block = (blocks.sum(-1) / draws[:, _BLOCK:]).argmax(-1)
     drawn = block * _BLOCK + (_rows_of(blocks, block) / draws[:, :_BLOCK]).argmax(-1)
@@ -128,7 +115,7 @@ def _floors(weights: Tensor, samplings: list[Sampling]) -> Tensor:
     width = weights.shape[1]
     top_k = _column([min(sampling.top_k or width, width) for sampling in samplings], weights)
     top_p = _column([sampling.top_p for sampling in samplings], weights)
-    # A CPU sorts slowly, and the nucleus is seldom large. A GPU would rather sort than stop to look.
+    # A CPU sorts slowly, so it tries the few largest weights first. On a GPU, each try would mean a wait.
     count = max(_FIRST_NUCLEUS_GUESS, *(s.top_k for s in samplings)) if weights.is_cpu else width
     while True:
         count = min(count, width)

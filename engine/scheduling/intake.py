@@ -9,28 +9,28 @@ from ...contract.messages import Submit
 from ...contract.structure import Grammar
 from ..families.base import Family
 from ..sampling.grammar import GrammarError, GrammarRuntime, Matcher
-from ..sampling.grammar_pacing import Account, PacedMatcher, Pacer
-from .sequence import Picture, Sequence
+from ..sampling.grammar_pacing import GrammarPacer, PacedMatcher, TimeAccount
+from .sequence import ImageInput, Sequence
 
-# The guards compiled each grammar in a fraction of this.
+# The guards have already compiled each grammar in much less time, so only a stuck thread takes this long.
 _GRAMMAR_TIMEOUT_S = 120
 _COMPILER_THREADS = 4
 
 
-class Intake:
+class JobIntake:
     def __init__(
-        self, family: Family, grammars: GrammarRuntime, cross_attends: bool, pacer: Pacer | None = None
+        self, family: Family, grammars: GrammarRuntime, cross_attends: bool, pacer: GrammarPacer | None = None
     ) -> None:
         self._family = family
         self._grammars = grammars
         self._cross_attends = cross_attends
-        self._pacer = pacer or Pacer()
-        self._pictures: WeakValueDictionary[str, Picture] = WeakValueDictionary()
+        self._pacer = pacer or GrammarPacer()
+        self._images: WeakValueDictionary[str, ImageInput] = WeakValueDictionary()
         self._compiler = ThreadPoolExecutor(_COMPILER_THREADS, "grammar")
         self._builds: WeakValueDictionary[Grammar, Future[Matcher]] = WeakValueDictionary()
         self._live: dict[Sequence, None] = {}
         self._pending: dict[Sequence, None] = {}  # those that the scheduler has not had yet
-        self._compiling: dict[Sequence, tuple[Future[Matcher], Account]] = {}
+        self._compiling: dict[Sequence, tuple[Future[Matcher], TimeAccount]] = {}
         self._progressed_at = time.monotonic()
 
     @property
@@ -41,17 +41,17 @@ class Intake:
         return len(self._pending)
 
     def accept(self, submit: Submit) -> Iterator[Sequence]:
-        pictures = {
-            key: self._pictures.setdefault(key, Picture(key, unit, unit.features))
+        images = {
+            key: self._images.setdefault(key, ImageInput(key, unit, unit.features))
             for key, unit in submit.units.items()
         }
         if not self._compiling:
             self._progressed_at = time.monotonic()
-        account = Account(len(submit.jobs) or 1)
+        account = TimeAccount(len(submit.jobs) or 1)
         for job_id, job in submit.jobs.items():
             positions = self._family.positions(job.image_spans, len(job.prompt_ids))
             sequence = Sequence(
-                job_id, job, pictures, positions, self._cross_attends, submit.fingerprint, submit.request_id
+                job_id, job, images, positions, self._cross_attends, submit.fingerprint, submit.request_id
             )
             self._live[sequence] = self._pending[sequence] = None
             if job.grammar:
@@ -76,7 +76,7 @@ class Intake:
                 yield sequence, None
 
     def _build(self, grammar: Grammar) -> Future[Matcher]:
-        """One for all who want this grammar. One that is compiled already waits for no thread."""
+        """Jobs with the same grammar share one build. A cached grammar does not wait for a thread."""
         build = self._builds.get(grammar)
         if build is not None and not build.cancelled():
             return build
@@ -122,5 +122,5 @@ class Intake:
 
 
 def _runs_freely(sequence: Sequence) -> bool:
-    is_held = sequence.matcher and (sequence.matcher.is_behind or sequence.matcher.account.is_costly)
-    return bool(sequence.pages) and not is_held
+    is_paced = sequence.matcher and (sequence.matcher.is_behind or sequence.matcher.account.is_costly)
+    return sequence.is_running and not is_paced

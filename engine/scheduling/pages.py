@@ -1,4 +1,4 @@
-"""Who holds which page of the cache, and which pages hold a known prefix."""
+"""Allocates the pages of the KV cache, and finds those that hold a known prefix."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 
 class PagePool:
-    """A page is blank, held by some sequences, or idle: held by none but still worth finding."""
+    """A page is blank, held by some sequences, or idle: held by none, but kept for the prefix in it."""
 
     def __init__(self, pages: range) -> None:
         self.size = len(pages)

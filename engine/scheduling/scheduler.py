@@ -1,4 +1,4 @@
-"""Decides what each step computes. It handles integers, never tensors.
+"""Decides what each step computes, and records its result. It handles integers, never tensors.
 
 There is no prefill or decode phase. A step spends one token budget closing the gap between each sequence's
 computed and known tokens, so chunking, prefix hits, speculation, preemption and replay share one path.
@@ -7,43 +7,32 @@ computed and known tokens, so chunking, prefix hits, speculation, preemption and
 import bisect
 import math
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
 from ...contract.messages import Load, Tally
 from ...contract.model import Capacity
-from .budget import Budget
+from ..sampling.grammar import GrammarError
+from ..sampling.outcomes import SamplingError
 from .pages import PagePool
-from .sequence import Picture, Sequence
+from .sequence import Sequence
+from .step import Chunk, ChunkResult, Result, Step
 
-_REQUEST_SHARE = 1 / 4  # of the slots
-
-
-class Chunk(NamedTuple):
-    """Positions `start` to `stop` of a sequence. Those past its known tokens are drafts."""
-
-    sequence: Sequence
-    start: int
-    stop: int
+_REQUEST_SHARE = 1 / 4  # of `max_num_seqs`, which one request may keep while others wait
 
 
-@dataclass
-class Step:
-    sequences: list[Sequence] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)
-    pictures: list[Picture] = field(default_factory=list)  # to encode before the chunks run
-    num_tokens: int = 0
+class Budget(NamedTuple):
+    """How large a step may be."""
 
-    @property
-    def has_prompts(self) -> bool:
-        return any(chunk.sequence.num_uncomputed_tokens > 1 for chunk in self.chunks)
+    num_tokens: int
+    num_sequences: int
 
 
 @dataclass(frozen=True)
 class SchedulerConfig:
     max_num_seqs: int
-    pictures_per_step: int = 1
+    images_per_step: int = 1
     splits_prompts: bool = True
     caches_prefixes: bool = False
     num_draft_tokens: int = 0
@@ -51,10 +40,10 @@ class SchedulerConfig:
 
 class Scheduler:
     def __init__(self, capacity: Capacity, first_page: int, budget: Budget, config: SchedulerConfig) -> None:
-        self.budget = budget
+        self.full_budget = budget
+        self.budget = budget  # the recovery policy lowers it when memory runs out
         self.tally = Tally()
-        # Newly allocated, and so to be zeroed: a stale NaN would pass any attention mask.
-        self.fresh_pages: list[int] = []
+        self._fresh_pages: list[int] = []  # allocated since the last forward pass
         self._capacity = capacity
         self._config = config
         self._pages = PagePool(range(first_page, first_page + capacity.num_pages))
@@ -71,8 +60,16 @@ class Scheduler:
     def is_idle(self) -> bool:
         return not self._running and not self._waiting
 
+    @property
+    def _is_short_of_memory(self) -> bool:
+        return self.budget != self.full_budget
+
+    def take_tally(self) -> Tally:
+        tally, self.tally = self.tally, Tally()
+        return tally
+
     def add(self, sequence: Sequence) -> None:
-        """Streams that a fault has paused go first, and the shortest replay before longer ones."""
+        """Replies that a restart interrupted go before new prompts, the shortest first."""
         bisect.insort(
             self._waiting, sequence, key=lambda each: len(each) if each.num_output_tokens else math.inf
         )
@@ -83,40 +80,82 @@ class Scheduler:
         elif sequence in self._waiting:
             self._waiting.remove(sequence)
 
-    def distrust(self, sequence: Sequence) -> None:
-        """Compute this sequence again, and let nobody reuse its pages."""
+    def recompute(self, sequence: Sequence) -> None:
+        """Compute this sequence and its images again, and let no other reuse its pages."""
         self._pages.forget(sequence.pages)
         self._requeue(sequence)
+        for image in sequence.images.values():
+            if image.unit.pixels is not None:
+                image.features = None
 
     def schedule(self) -> Step:
         self._num_steps += 1
         self._share_slots()
         self._grow_running()
         step = Step()
-        may_overtake = not self.budget.is_shrunk
-        for sequence in sorted(self._running, key=self._turn):
+        may_overtake = not self._is_short_of_memory
+        for sequence in sorted(self._running, key=self._priority):
             if (
                 may_overtake
                 and sequence.num_uncomputed_tokens >= self.budget.num_tokens - step.num_tokens > 1
             ):
                 may_overtake = False
                 self._admit_short_prompts(step)
-            self._spend(step, sequence)
+            self._add_to_step(step, sequence)
         while self._waiting and self._has_room(step) and self._admit(self._waiting[0], step):
-            self._spend(step, self._waiting.popleft())
-        is_held = any(sequence.waits_for_grammar for sequence in self._running)
-        assert step.sequences or self.is_idle or is_held, (
+            self._add_to_step(step, self._waiting.popleft())
+        awaits_grammar = any(sequence.waits_for_grammar for sequence in self._running)
+        assert step.sequences or self.is_idle or awaits_grammar, (
             "a job that the guards admitted does not fit the cache"
         )
+        step.fresh_pages = self._fresh_pages.copy()
         return step
 
-    def advance(self, chunk: Chunk) -> None:
-        """Record that a chunk was computed and gave finite results."""
+    def update(self, result: Result) -> dict[Sequence, SamplingError]:
+        """Record what a step gave. Returns the sequences that could not get their next token."""
+        step, errors = result.step, {}
+        for image in step.images:
+            image.features = result.features[image.key]
+        if step.chunks:
+            self._fresh_pages.clear()
+        for chunk, chunk_result in zip(step.chunks, result.chunks, strict=True):
+            if error := self._record(chunk, chunk_result):
+                errors[chunk.sequence] = error
+            else:
+                chunk.sequence.note_computed(chunk.start, chunk.stop)
+                self._publish_full_pages(chunk.sequence)
+        return errors
+
+    def set_drafts(self, drafts: dict[Sequence, list[int]]) -> None:
+        for sequence, draft_ids in drafts.items():
+            sequence.draft_ids = draft_ids
+
+    def abandon(self, step: Step) -> None:
+        """For a step that raised an error. Its work will be scheduled again, without the drafts."""
+        for sequence in step.sequences:
+            sequence.draft_ids = []
+            if sequence.matcher and sequence.matcher.num_tokens > sequence.num_output_tokens:
+                sequence.matcher.rewind(sequence.token_ids[len(sequence.job.prompt_ids) :])
+
+    def _record(self, chunk: Chunk, result: ChunkResult) -> SamplingError | None:
         sequence = chunk.sequence
-        sequence.note_computed(chunk.start, chunk.stop)
-        # The recomputation itself proves nothing of a NaN that only decode steps give.
-        if sequence.nan_at is not None and chunk.start >= sequence.nan_at:
-            sequence.nan_at, sequence.nan_strikes = None, 0
+        if sequence.draft_ids:
+            self.tally.draft_tokens += len(chunk.draft_ids)
+            self.tally.accepted_tokens += len(result.tokens[1:])
+            sequence.draft_ids = []
+        sequence.has_cross_states = True
+        if result.prompt_scores:
+            sequence.add_prompt_scores(result.prompt_scores)
+        if result.tokens:
+            try:
+                sequence.extend(result.tokens)
+            except GrammarError as error:
+                return error
+        elif sequence.job.max_tokens == 0 and chunk.stop == len(sequence) and not result.error:
+            sequence.finish_reason = "length"
+        return result.error
+
+    def _publish_full_pages(self, sequence: Sequence) -> None:
         num_full = sequence.num_computed_tokens // self._capacity.page_size
         if self._config.caches_prefixes and num_full > sequence.num_published_pages:
             digests = sequence.digests(num_full, self._capacity.page_size)
@@ -124,22 +163,9 @@ class Scheduler:
                 self._pages.publish(sequence.pages[index], digests[index])
             sequence.num_published_pages = num_full
 
-    def note_out_of_memory(self, step: Step) -> None:
-        self.budget.shrink_below(step.num_tokens, len(step.sequences))
-        for sequence in step.sequences:
-            sequence.ran_out_of_memory = True
-            sequence.num_ooms_alone += len(step.sequences) == 1 and step.num_tokens <= 1
-
-    def note_fit(self, step: Step) -> None:
-        for sequence in step.sequences:
-            sequence.ran_out_of_memory, sequence.num_ooms_alone = False, 0
-        # If its mates' steps made the budget grow, one that never fits would never be tried in the smallest.
-        if not any(sequence.ran_out_of_memory for sequence in self._running):
-            self.budget.note_success()
-
-    def _turn(self, sequence: Sequence) -> tuple[bool, int]:
-        # Live streams first. When steps are too small for everyone, the longest unserved first.
-        if self.budget.is_shrunk or len(self._running) > self.budget.num_tokens:
+    def _priority(self, sequence: Sequence) -> tuple[bool, int]:
+        # Decoding goes first. If a step cannot hold every sequence, the one that has waited longest does.
+        if self._is_short_of_memory or len(self._running) > self.budget.num_tokens:
             return False, sequence.last_step
         return sequence.num_uncomputed_tokens > 1, 0
 
@@ -154,7 +180,7 @@ class Scheduler:
     def _allocate(self, sequence: Sequence) -> None:
         pages = self._pages.allocate(self._pages_missing(sequence))
         sequence.pages += pages
-        self.fresh_pages += pages
+        self._fresh_pages += pages
 
     def _share_slots(self) -> None:
         """A request with many choices or prompts runs more than its share only while no other is waiting."""
@@ -216,57 +242,60 @@ class Scheduler:
         return True
 
     def _admit_short_prompts(self, step: Step) -> None:
-        """They get up to half of a step that a long prompt or replay would fill, but nobody else's slot."""
+        """Give short prompts up to half of a step that a long one would fill.
+
+        Only those are considered that `max_num_seqs` has room for, counting all who wait before them.
+        """
         limit = (step.num_tokens + self.budget.num_tokens) // 2
         for sequence in list(islice(self._waiting, self._config.max_num_seqs - len(self._running))):
             is_short = step.num_tokens + len(sequence) <= limit and not sequence.job.image_spans
             if is_short and self._has_room(step) and self._admit(sequence, step):
                 self._waiting.remove(sequence)
-                self._spend(step, sequence)
+                self._add_to_step(step, sequence)
 
     def _reusable_digests(self, sequence: Sequence) -> list[bytes]:
-        if not self._config.caches_prefixes or sequence.nan_at is not None:
+        if not self._config.caches_prefixes or not sequence.may_reuse_pages:
             return []
         # The token before the first one to score or sample must be computed: its logits are needed.
         length = (sequence.next_to_score or len(sequence)) - 1
         return sequence.digests(length // self._capacity.page_size, self._capacity.page_size)
 
     def _is_computing(self, step: Step, page: int, digest: bytes) -> bool:
-        """Whether a twin, such as another choice of the request, is about to publish this very page."""
+        """Whether this step computes the same page for another sequence, such as another choice."""
         size = self._capacity.page_size
         return any(
-            start < (page + 1) * size <= min(stop, len(twin) - 1)
-            and twin.digests(page + 1, size)[-1] == digest
-            for twin, start, stop in step.chunks
+            start < (page + 1) * size <= min(stop, len(other) - 1)
+            and other.digests(page + 1, size)[-1] == digest
+            for other, start, stop in step.chunks
         )
 
-    def _spend(self, step: Step, sequence: Sequence) -> None:
+    def _add_to_step(self, step: Step, sequence: Sequence) -> None:
         room = self.budget.num_tokens - step.num_tokens
         gap = sequence.num_uncomputed_tokens
         waits_for_room = not self._config.splits_prompts and room < gap <= self.budget.num_tokens
-        # Other prompts will make room, but live streams may never.
+        # An unsplit prompt waits for other prompts to finish, but not for decoding, which may never end.
         if (waits_for_room and step.has_prompts) or sequence.waits_for_grammar or not self._has_room(step):
             return
         start = sequence.num_computed_tokens
-        num_pictures = len(step.pictures)
-        stop = self._encode_within(step, sequence, start, start + min(gap + len(sequence.draft_ids), room))
+        num_images = len(step.images)
+        stop = self._add_images(step, sequence, start, start + min(gap + len(sequence.draft_ids), room))
         if stop > start:
             step.chunks.append(Chunk(sequence, start, stop))
             step.num_tokens += stop - start
-        if stop > start or len(step.pictures) > num_pictures:
+        if stop > start or len(step.images) > num_images:
             step.sequences.append(sequence)
             sequence.last_step = self._num_steps
 
-    def _encode_within(self, step: Step, sequence: Sequence, start: int, stop: int) -> int:
-        """Plan the encoding that these positions need; return how far they can go with it."""
+    def _add_images(self, step: Step, sequence: Sequence, start: int, stop: int) -> int:
+        """Add the images that these positions need. Returns the position up to which all are covered."""
         spans = sequence.job.image_spans if sequence.cross_attends else sequence.spans_within(start, stop)
         for span in spans:
-            picture = sequence.pictures[span.key]
-            if picture.features is not None or picture in step.pictures:
+            image = sequence.images[span.key]
+            if image.features is not None or image in step.images:
                 continue
-            if len(step.pictures) >= (1 if self.budget.is_shrunk else self._config.pictures_per_step):
+            if len(step.images) >= (1 if self._is_short_of_memory else self._config.images_per_step):
                 return start if sequence.cross_attends else span.start
-            step.pictures.append(picture)
+            step.images.append(image)
         return stop
 
     def _requeue(self, sequence: Sequence) -> None:

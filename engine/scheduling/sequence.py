@@ -1,29 +1,22 @@
-"""A job in progress. All of it derives from the job, so losing it loses nothing."""
+"""A job in progress. A new engine can rebuild all of it from the job."""
 
 import hashlib
 from array import array
-from collections import Counter, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...contract.arrays import Array
-from ...contract.faults import LONG_RUN_STEPS
 from ...contract.images import ImageSpan, ImageUnit
 from ...contract.jobs import FinishReason, Job, Output, Score
-
-if TYPE_CHECKING:
-    from ..sampling.grammar_pacing import PacedMatcher
-
-_NANS_IN_SHORT_RUNS = 8
+from ..sampling.outcomes import Sampled
+from ..sampling.state import SamplingState
 
 
 @dataclass(eq=False)
-class Picture:
+class ImageInput:
     """An image unit, shared by the sequences that show it."""
 
     key: str
@@ -31,28 +24,25 @@ class Picture:
     features: Array | None
 
 
-class Sequence:
+class Sequence(SamplingState):
     def __init__(
         self,
         job_id: int,
         job: Job,
-        pictures: Mapping[str, Picture] | None = None,
+        images: Mapping[str, ImageInput] | None = None,
         prompt_positions: NDArray[np.int64] | None = None,
         cross_attends: bool = False,
         fingerprint: str = "",
         request_id: str = "",
     ) -> None:
+        super().__init__(job)
         self.id = job_id
-        self.job = job
         self.request_id = request_id
         self.request = request_id, fingerprint  # callers may give two requests one id
-        self.pictures = pictures or {}
+        self.images = images or {}
         self.prompt_positions = prompt_positions
         self.cross_attends = cross_attends and bool(job.image_spans)
-        self.token_ids = job.prompt_ids + job.output_ids
-        self.output_counts = Counter(job.output_ids)
         self.draft_ids: list[int] = []
-        self.matcher: PacedMatcher | None = None
         self.next_to_score = job.next_to_score
         self.finish_reason: FinishReason | None = None
 
@@ -61,23 +51,16 @@ class Sequence:
         self.num_computed_tokens = 0
         self.num_cached_tokens = 0
         self.num_published_pages = 0
-        self.has_cross_states = False
+        self.has_cross_states = False  # whether `cross_pages` hold its images' keys and values yet
+        self.may_reuse_pages = True  # from the prefix cache
         self.last_step = 0
-        self.ran_out_of_memory = False  # in its last step, whoever caused it
-        self.num_ooms_alone = 0  # in a row, in the smallest of steps
-        self.nan_at: int | None = None  # where its logits were not finite, until it has run on from there
-        self.nan_strikes = 0  # since then, in steps whose other requests were sound
-        self.nan_positions: deque[int] = deque(maxlen=_NANS_IN_SHORT_RUNS)  # of its last strikes
 
         self._digests: list[bytes] = []
         self._unreported = Output(job_id, 0)
 
-    def __len__(self) -> int:
-        return len(self.token_ids)
-
     @property
-    def num_output_tokens(self) -> int:
-        return len(self.token_ids) - len(self.job.prompt_ids)
+    def is_running(self) -> bool:
+        return bool(self.pages)
 
     @property
     def num_uncomputed_tokens(self) -> int:
@@ -85,37 +68,27 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        """Its prompt and any replay are behind it."""
+        """Whether its prompt, and any tokens replayed after a restart, have been computed."""
         return self.num_uncomputed_tokens == 1 and self.num_output_tokens > len(self.job.output_ids)
-
-    @property
-    def causes_nan(self) -> bool:
-        """Twice at one place, or again and again after a few tokens."""
-        runs = [later - earlier for earlier, later in pairwise(self.nan_positions)]
-        is_habit = len(self.nan_positions) == _NANS_IN_SHORT_RUNS and max(runs) < LONG_RUN_STEPS
-        return self.nan_strikes > 1 or is_habit
-
-    @property
-    def waits_for_grammar(self) -> bool:
-        return self.matcher is not None and self.matcher.is_behind
 
     def spans_within(self, start: int, stop: int) -> list[ImageSpan]:
         if start >= len(self.job.prompt_ids):
             return []
         return [span for span in self.job.image_spans if span.start < stop and start < span.stop]
 
-    def append(self, token_id: int, score: Score | None) -> None:
-        """Take a sampled token. Raises GrammarError if the grammar cannot go on."""
-        self.token_ids.append(token_id)
-        self.output_counts[token_id] += 1
-        self._unreported.token_ids.append(token_id)
-        if score is not None:
-            self._unreported.scores.append(score)
-        if token_id in self.job.stop_token_ids:
+    def extend(self, tokens: list[Sampled]) -> None:
+        """Take a step's tokens, one or more. Raises GrammarError if the grammar cannot go on."""
+        for token_id, score in tokens:
+            self.add_token(token_id)
+            self._unreported.token_ids.append(token_id)
+            if score is not None:
+                self._unreported.scores.append(score)
+        if self.token_ids[-1] in self.job.stop_token_ids:
             self.finish_reason = "stop"
             return
-        if self.matcher:
-            self.matcher.accept(token_id)
+        # The matcher has already seen the tokens that were drafts.
+        if self.matcher and self.matcher.num_tokens < self.num_output_tokens:
+            self.matcher.accept(self.token_ids[-1])
         self.finish_if_complete()
 
     def finish_if_complete(self) -> None:

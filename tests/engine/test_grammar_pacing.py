@@ -7,17 +7,18 @@ import pytest
 from selfright.contract.jobs import Job
 from selfright.contract.messages import Submit
 from selfright.contract.model import Capacity
-from selfright.engine.sampling.grammar import GrammarError, Matcher
-from selfright.engine.sampling.grammar_pacing import Pacer
-from selfright.engine.scheduling.budget import Budget
-from selfright.engine.scheduling.intake import Intake
-from selfright.engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from selfright.engine.sampling.grammar import Matcher
+from selfright.engine.sampling.grammar_pacing import GrammarPacer
+from selfright.engine.sampling.outcomes import Sampled
+from selfright.engine.scheduling.intake import JobIntake
+from selfright.engine.scheduling.scheduler import Budget, Scheduler, SchedulerConfig
+from selfright.engine.scheduling.step import ChunkResult, Result
 from support.structure import rig
 
 STEP_S = 0.01
 
 
-class Engine:
+class PacedEngine:
     """Its model writes "a" in every step, and a grammar takes `slow_s` for each "b"."""
 
     def __init__(self, monkeypatch, slow_s):
@@ -31,7 +32,9 @@ class Engine:
 
         monkeypatch.setattr(Matcher, "accept", timed)
         family = SimpleNamespace(positions=lambda spans, length: None)
-        self.intake = Intake(family, self.model.runtime, False, Pacer(lambda: self.now, lambda: self.now))
+        self.intake = JobIntake(
+            family, self.model.runtime, False, GrammarPacer(lambda: self.now, lambda: self.now)
+        )
         self.scheduler = Scheduler(Capacity(16, 4000), 1, Budget(8192, 128), SchedulerConfig(128))
 
     def submit(self, lark, n=1, max_tokens=100, output_ids=()):
@@ -54,21 +57,15 @@ class Engine:
                 else:
                     self.scheduler.add(sequence)
             self.now += STEP_S
-            for chunk in self.scheduler.schedule().chunks:
-                self.sample(chunk)
+            step = self.scheduler.schedule()
+            errors = self.scheduler.update(Result(step, [self.sample(each) for each in step.sequences]))
+            for sequence in step.sequences:
+                if sequence in errors or sequence.finish_reason:
+                    self.end(sequence, errors.get(sequence))
 
-    def sample(self, chunk):
-        sequence = chunk.sequence
-        try:
-            sequence.append(
-                self.b if sequence.matcher and sequence.matcher.allowed()[self.b] else self.a, None
-            )
-        except GrammarError as error:
-            self.end(sequence, error)
-            return
-        self.scheduler.advance(chunk)
-        if sequence.finish_reason:
-            self.end(sequence, None)
+    def sample(self, sequence):
+        token_id = self.b if sequence.matcher and sequence.matcher.allowed()[self.b] else self.a
+        return ChunkResult(tokens=[Sampled(token_id, None)])
 
     def end(self, sequence, error):
         if error:
@@ -80,7 +77,7 @@ class Engine:
 @pytest.mark.parametrize(("num_requests", "n"), [(1, 63), (63, 1)])
 @pytest.mark.parametrize("num_replayed", [0, 50])
 def test_others_keep_their_pace_beside_slow_grammars(monkeypatch, num_requests, n, num_replayed):
-    engine = Engine(monkeypatch, slow_s=0.02)
+    engine = PacedEngine(monkeypatch, slow_s=0.02)
     for _ in range(num_requests):
         engine.submit("/[ab]/+", n, output_ids=[engine.b] * num_replayed)
     others = engine.submit(None, max_tokens=500) + engine.submit('"a"+', max_tokens=200)
@@ -90,7 +87,7 @@ def test_others_keep_their_pace_beside_slow_grammars(monkeypatch, num_requests, 
 
 
 def test_the_allowance_is_for_all_choices_together(monkeypatch):
-    engine = Engine(monkeypatch, slow_s=0.02)
+    engine = PacedEngine(monkeypatch, slow_s=0.02)
     alone, many = engine.submit("/[ab]/+"), engine.submit("/[ab]/+", n=63)
     engine.run_until_done(alone + many)
     assert alone[0].finish_reason == "length"
@@ -99,7 +96,7 @@ def test_the_allowance_is_for_all_choices_together(monkeypatch):
 
 @pytest.mark.parametrize(("lark", "reason"), [("/[ab]{10}/", "stop"), ("/[ab]{11}/", "length")])
 def test_a_reply_that_sat_out_steps_ends_where_it_would_have(monkeypatch, lark, reason):
-    engine = Engine(monkeypatch, slow_s=0.02)
+    engine = PacedEngine(monkeypatch, slow_s=0.02)
     engine.submit(None, max_tokens=500)
     slow = engine.submit(lark, max_tokens=10) + engine.submit(lark, max_tokens=10, output_ids=[engine.b] * 10)
     engine.run_until_done(slow)

@@ -1,22 +1,25 @@
 """The sampler draws from the distribution that transformers' processors give, keyed by position alone."""
 
 import math
+import random
 
 import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from selfright.contract.jobs import Job, Sampling
-from selfright.engine.sampling.sampler import NoToken, sample
-from selfright.engine.scheduling.sequence import Sequence
+from selfright.engine.sampling.constraints import constrain
+from selfright.engine.sampling.outcomes import NoToken
+from selfright.engine.sampling.sampler import sample
+from selfright.engine.sampling.state import SamplingState
 
 WIDTH = 700  # several blocks, and not a whole number of them
 LOGITS = 2.5 * torch.randn(WIDTH, generator=torch.Generator().manual_seed(0))
 
 
 def sequence(seed, sampling, length=1, choice_index=0):
-    return Sequence(
-        0, Job(prompt_ids=[0] * length, seed=seed, max_tokens=9, sampling=sampling, choice_index=choice_index)
+    return SamplingState(
+        Job(prompt_ids=[0] * length, seed=seed, max_tokens=9, sampling=sampling, choice_index=choice_index)
     )
 
 
@@ -79,3 +82,16 @@ def test_a_row_that_is_not_finite_gives_no_token_and_spoils_no_other(value):
     spoiled, sound = sample(logits, sequences, WIDTH)
     assert spoiled is NoToken.NOT_FINITE
     assert [sound.token_id] == draw(sequences[1:])
+
+
+def test_bad_words_ban_exactly_the_tokens_that_would_complete_one_in_the_reply():
+    chance = random.Random(0)
+    for _ in range(300):
+        words = tuple(tuple(chance.choices(range(4), k=chance.randint(1, 4))) for _ in range(6))
+        prompt, reply = chance.choices(range(4), k=3), chance.choices(range(4), k=chance.randint(0, 4))
+        job = Job(
+            prompt_ids=prompt, output_ids=reply, seed=0, max_tokens=9, sampling=Sampling(bad_words=words)
+        )
+        constrain(logits := torch.zeros(4), SamplingState(job))
+        expected = [any((*reply, token_id)[-len(word) :] == word for word in words) for token_id in range(4)]
+        assert logits.isinf().tolist() == expected

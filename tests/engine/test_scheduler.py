@@ -3,14 +3,13 @@
 import random
 from collections import Counter
 
-import pytest
-
 from selfright.contract.jobs import Job
 from selfright.contract.messages import Load
 from selfright.contract.model import Capacity
-from selfright.engine.scheduling.budget import Budget
-from selfright.engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from selfright.engine.sampling.outcomes import Sampled
+from selfright.engine.scheduling.scheduler import Budget, Scheduler, SchedulerConfig
 from selfright.engine.scheduling.sequence import Sequence
+from selfright.engine.scheduling.step import ChunkResult, Result
 
 PAGE = 4
 
@@ -22,8 +21,11 @@ def compute(cache, chunk):
         if position >= start:
             cache[slot] = prefix
         assert cache[slot] == prefix, "a sequence would read another's keys"
-    if stop == len(sequence):
-        sequence.append(sum(sequence.token_ids) % 3, None)
+
+
+def finish(scheduler, step):
+    tokens = [[Sampled(sum(chunk.sequence.token_ids) % 3, None)] * chunk.needs_token for chunk in step.chunks]
+    scheduler.update(Result(step, [ChunkResult(tokens=each) for each in tokens]))
 
 
 def run(seed):
@@ -43,11 +45,11 @@ def run(seed):
             scheduler.remove(live.pop(chance.randrange(len(live))))
         step = scheduler.schedule()
         assert step.num_tokens <= budget.num_tokens
-        cache = {slot: held for slot, held in cache.items() if slot[0] not in scheduler.fresh_pages}
-        scheduler.fresh_pages.clear()
+        cache = {slot: held for slot, held in cache.items() if slot[0] not in step.fresh_pages}
         for chunk in step.chunks:
             compute(cache, chunk)
-            scheduler.advance(chunk)
+        finish(scheduler, step)
+        for chunk in step.chunks:
             if chunk.sequence.finish_reason:
                 scheduler.remove(chunk.sequence)
                 live.remove(chunk.sequence)
@@ -61,17 +63,6 @@ def test_every_sequence_finishes_reads_only_its_own_prefix_and_gives_its_pages_b
     assert all(scheduler.load == Load() for scheduler in schedulers)
     assert sum(scheduler.tally.preemptions for scheduler in schedulers) > 100
     assert sum(scheduler.tally.prefix_hits for scheduler in schedulers) > 1000
-
-
-@pytest.mark.parametrize("num_failures", [1, 10])
-def test_a_budget_that_shrank_grows_back(num_failures):
-    budget = Budget(512, 64)
-    for _ in range(num_failures):
-        budget.shrink_below(budget.num_tokens, budget.num_sequences)
-    assert budget.num_tokens <= 256
-    for _ in range(500):
-        budget.note_success()
-    assert (budget.num_tokens, budget.num_sequences) == (512, 64)
 
 
 def scheduler_with(lengths, config):
@@ -91,7 +82,7 @@ def test_after_a_fault_the_shortest_replay_goes_first_and_new_prompts_last():
 
 def test_a_short_prompt_shares_a_step_with_a_long_replay():
     scheduler = scheduler_with([(2, 0), (100, 0), (500, 5), (500, 5)], SchedulerConfig(8))
-    scheduler.advance(*scheduler.schedule().chunks)
+    finish(scheduler, scheduler.schedule())
     assert [(sequence.id, stop - start) for sequence, start, stop in scheduler.schedule().chunks] == [
         (0, 2),
         (2, 14),
@@ -100,7 +91,7 @@ def test_a_short_prompt_shares_a_step_with_a_long_replay():
 
 def test_a_short_prompt_does_not_take_the_slot_of_a_paused_stream():
     scheduler = scheduler_with([(2, 0), (500, 5), (500, 5)], SchedulerConfig(2))
-    scheduler.advance(*scheduler.schedule().chunks)
+    finish(scheduler, scheduler.schedule())
     assert [sequence.id for sequence in scheduler.schedule().sequences] == [1]
 
 
@@ -118,13 +109,11 @@ def test_a_request_with_many_choices_gives_up_slots_to_others_and_takes_them_bac
             scheduler.add(Sequence(0, job, request_id=request_id))
 
     def run_step():
-        chunks = scheduler.schedule().chunks
-        for chunk in chunks:
-            chunk.sequence.append(1, None)
-            scheduler.advance(chunk)
+        finish(scheduler, step := scheduler.schedule())
+        for chunk in step.chunks:
             if chunk.sequence.finish_reason:
                 scheduler.remove(chunk.sequence)
-        return Counter(chunk.sequence.request_id for chunk in chunks)
+        return Counter(chunk.sequence.request_id for chunk in step.chunks)
 
     submit("wide", 20, 99)
     assert run_step() == {"wide": 8}

@@ -1,0 +1,54 @@
+"""What passes between the scheduler and the runner: a `Step` one way, and its `Result` the other."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...contract.arrays import Array
+from ...contract.jobs import Score
+from ..sampling.outcomes import Sampled, SamplingError
+from .sequence import ImageInput, Sequence
+
+
+class Chunk(NamedTuple):
+    """Positions `start` to `stop` of a sequence. Those past its known tokens are drafts."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+
+    @property
+    def draft_ids(self) -> list[int]:
+        return self.sequence.draft_ids[: max(0, self.stop - len(self.sequence))]
+
+    @property
+    def needs_token(self) -> bool:
+        """False if it ends inside a prompt or a replay, or if the job only scores its prompt."""
+        return self.stop >= len(self.sequence) and self.sequence.job.max_tokens > 0
+
+
+@dataclass
+class Step:
+    sequences: list[Sequence] = field(default_factory=list)  # those with a chunk or an image in this step
+    chunks: list[Chunk] = field(default_factory=list)
+    images: list[ImageInput] = field(default_factory=list)  # to encode before the chunks run
+    # To be zeroed first: a NaN left by their last holder would get through any attention mask.
+    fresh_pages: list[int] = field(default_factory=list)
+    num_tokens: int = 0
+
+    @property
+    def has_prompts(self) -> bool:
+        return any(chunk.sequence.num_uncomputed_tokens > 1 for chunk in self.chunks)
+
+
+@dataclass
+class ChunkResult:
+    prompt_scores: list[Score] = field(default_factory=list)
+    tokens: list[Sampled] = field(default_factory=list)  # more than one if drafts were right
+    error: SamplingError | None = None  # why there are no more
+
+
+@dataclass
+class Result:
+    step: Step
+    chunks: list[ChunkResult] = field(default_factory=list)  # in the order of `step.chunks`
+    features: dict[str, Array] = field(default_factory=dict)  # of `step.images`, by key
