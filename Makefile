@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.13.0
+# One more than two cores can run, since tests often wait for a timeout or for another process.
+WORKERS ?= 3
 BIN := $(VENV)/bin
 # Set TORCH_INDEX_URL to take another build of torch than the default one, such as the CPU's.
 INSTALL_TORCH := $(if $(TORCH_INDEX_URL),$(BIN)/pip install --index-url "$(TORCH_INDEX_URL)" "torch==$(TORCH)")
@@ -14,7 +16,7 @@ serve: $(VENV)/.installed
 	@$(BIN)/selfright serve $(ARGS)
 
 test: lint types layers
-	$(BIN)/pytest -q -rsfE -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -q -rsfE -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)

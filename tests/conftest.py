@@ -3,3 +3,11 @@ import os
 # One thread, since tests run side by side and OpenMP's threads wait for each other by spinning.
 # It is read when torch is imported, here and in every process that a test starts.
 os.environ["OMP_NUM_THREADS"] = "1"
+
+# Workers take files in this order, and then the rest. With short files last, they all end together.
+SLOW_FOLDERS = ("chaos", "scaling", "recovery", "docs", "serving", "operations", "engine", "api", "cli")
+
+
+def pytest_collection_modifyitems(items):
+    places = {folder: place for place, folder in enumerate(SLOW_FOLDERS)}
+    items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))

@@ -12,9 +12,14 @@ import safetensors.torch
 import torch
 
 from support.checkpoints import checkpoint
-from support.replies import disturbed, outcome_of, outcome_of_events
+from support.replies import outcome_of, outcome_of_events
 from support.server import Server, is_gone, wait_for
 from support.streams import endless, sampled
+
+SHORT_WAITS = {
+    "supervisor.policy.lifecycle._FIRST_BACKOFF_S": 0.08,
+    "gateway.service._MIN_RESTART_ALLOWANCE_S": 0.5,
+}
 
 
 def children_of(server):
@@ -78,7 +83,7 @@ def test_a_drain_waits_until_a_large_reply_has_been_read():
 
 def test_a_server_that_can_no_longer_check_requests_says_so(tmp_path):
     model = shutil.copytree(checkpoint("llama"), tmp_path / "model")
-    with Server(model) as server:
+    with Server(model, constants=SHORT_WAITS) as server:
         status = server.status
         os.kill(status["launcher_pid"], signal.SIGKILL)
         model.rename(tmp_path / "moved")
@@ -123,7 +128,7 @@ def damage_the_embeddings(launcher):
 )
 def test_a_server_whose_engines_keep_dying_turns_unhealthy_answers_503_and_exits(spoil, kind):
     flags = ["--kv-cache-memory-bytes", "512MiB"]
-    with Server(checkpoint("llama"), *flags) as server, ThreadPoolExecutor(1) as pool:
+    with Server(checkpoint("llama"), *flags, constants=SHORT_WAITS) as server, ThreadPoolExecutor(1) as pool:
         spoil(psutil.Process(server.status["launcher_pid"]))  # every later engine is forked from it
         server.kill_engine()
         waiting = pool.submit(server.generate, sampled(1))
@@ -134,9 +139,3 @@ def test_a_server_whose_engines_keep_dying_turns_unhealthy_answers_503_and_exits
         assert server.wait_for_exit() == 1
         assert "in a row" in server.logged("cannot serve")[0]["reason"]
         assert {fault["kind"] for fault in server.logged("engine fault")[1:]} == {kind}
-
-
-def test_where_fork_is_unsafe_engines_are_spawned():
-    with Server(checkpoint("llama"), "--dtype", "float32", "--start-method", "spawn") as server:
-        expected = outcome_of(server.answer(sampled(1)))
-        assert disturbed(server, [sampled(1)], server.kill_engine) == [expected]

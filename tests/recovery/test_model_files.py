@@ -9,7 +9,9 @@ import psutil
 import pytest
 
 from support.model_files import copy_of, other_weights, overwrite_in_place, replace_by_renaming
+from support.replies import disturbed, outcome_of
 from support.server import Server, is_gone, wait_for
+from support.streams import sampled
 
 KEY, HUB_TOKEN = "sk-only-for-the-gateway", "hf_only_for_downloads"
 QUESTION = {
@@ -148,18 +150,19 @@ def test_weights_overwritten_in_place_are_not_served(forking, home):
     assert_says_that_it_changed(forking, "current/model.safetensors")
 
 
-def test_spawned_engines_load_the_old_files_until_those_are_overwritten(tmp_path):
+def test_spawned_engines_resume_streams_and_load_the_old_files_until_those_are_overwritten(tmp_path):
     weights = copy_of("llama", tmp_path / "model") / "model.safetensors"
     (served := tmp_path / "served-weights").hardlink_to(weights)
     other = other_weights(weights)
-    with Server(weights.parent, "--start-method", "spawn") as server:
-        first_reply = reply_of(server)
+    with Server(weights.parent, "--dtype", "float32", "--start-method", "spawn") as server:
+        first_reply, expected = reply_of(server), outcome_of(server.answer(sampled(1)))
         replace_by_renaming(weights, other)
         (old_pid,) = server.engine_pids()
         server.process.send_signal(signal.SIGHUP)
         wait_for(lambda: is_gone(old_pid))
         assert reply_of(server) == first_reply
         assert not server.logged("engine fault")
+        assert disturbed(server, [sampled(1)], server.kill_engine) == [expected]
 
         # After the check that comes before a start, and before the new engine reads the weights.
         server.kill_engine()

@@ -1,4 +1,4 @@
-"""A replica on Ray is held to the files that the server started with."""
+"""A replica on Ray is held to the files that the server started with. Its gateway stays small."""
 
 import os
 import signal
@@ -22,6 +22,8 @@ def test_a_node_keeps_its_files_and_a_new_placement_with_others_is_refused(tmp_p
         RayCluster(cpus_of_nodes=(1,)) as cluster,
         Server(weights.parent, *flags, env=cluster.env | environment, is_cold=True, key=KEY) as server,
     ):
+        libraries = {Path(region.path).name for region in psutil.Process(server.process.pid).memory_maps()}
+        assert not libraries & {"_raylet.so", "libtorch.so"}
         for child in psutil.Process(server.process.pid).children(recursive=True):
             assert KEY.encode() not in Path(f"/proc/{child.pid}/environ").read_bytes()
         choices = server.answer(QUESTION)["choices"]

@@ -19,12 +19,15 @@ import sys
 import threading
 from pathlib import Path
 
+from support.checkpoints import checkpoint
+
 SELFRIGHT = str(Path(sys.executable).with_name("selfright"))
 PATIENCE_S = 240  # only ever reached by a test that fails
 
 # A fork cannot honour a change to these variables, so a test that sets one gets a cold start.
 _READ_AT_IMPORT = ("PYTHON", "OMP_", "OPENBLAS_", "MKL_", "NUMBA_", "HF_", "TRANSFORMERS_", "SPT_", "LD_")
 _FIRST_ENVIRONMENT = dict(os.environ)
+_NO_BARS = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}  # as for a command whose output is captured
 _PR_SET_CHILD_SUBREAPER = 36
 _one_fork_at_a_time = threading.Lock()
 
@@ -86,8 +89,8 @@ def _fork(order, streams):
 def _preloaded():
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with theirs:
-        command = [sys.executable, "-P", Path(__file__).with_name("preloaded.py")]
-        process = subprocess.Popen(command, stdin=theirs, env=_FIRST_ENVIRONMENT)
+        command = [sys.executable, "-P", Path(__file__).with_name("preloaded.py"), checkpoint("idefics3")]
+        process = subprocess.Popen(command, stdin=theirs, env=_FIRST_ENVIRONMENT | _NO_BARS)
     atexit.register(process.wait)
     atexit.register(ours.close)
     assert ours.recv(32) == b"ready", "the preloaded process failed; see its standard error"

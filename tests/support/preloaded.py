@@ -26,21 +26,21 @@ from unittest import mock
 
 import setproctitle
 
-_MAIN = "selfright.cli.main"
-_LAUNCHER = "selfright.cli.launcher.main"
-_COMMANDS = ("serve", "check", "chaos", "replay")
-_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "idefics3", "llava", "llava_next", "mllama")
+from selfright.cli.launcher.main import prepare
+from selfright.cli.main import COMMANDS, main
+from selfright.contract.launching import Prepare
+from selfright.contract.settings import Settings
+
+_MAIN, _LAUNCHER = main.__module__, prepare.__module__
 _MAX_ORDER_BYTES = 2**20
 
 
-def _import_everything():
+def _preload(model):
+    """Loads one model as a launcher does, since transformers and the kernels import much on first use."""
     setproctitle.getproctitle()  # it finds the room for a title only while the environment is untouched
-    os.environ.update(importlib.import_module(_LAUNCHER)._FORK_SAFE_ENVIRONMENT)
-    os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
-    for name in (*_COMMANDS, "launcher.loading"):
+    prepare(Prepare(Settings(model=model, device="cpu"), ("guard", "engine")), lambda stage: None)
+    for name in COMMANDS:
         importlib.import_module(f"selfright.cli.{name}")
-    for name in _MODEL_TYPES:
-        importlib.import_module(f"transformers.models.{name}.modeling_{name}")
     gc.collect()
     gc.freeze()
 
@@ -134,7 +134,7 @@ def _run_as_main(module, arguments, environment, constants):
 
 
 if __name__ == "__main__":
-    _import_everything()
+    _preload(sys.argv[1])
     _fork_our_programs()
     _fork_on_request(socket.socket(fileno=0))
     os._exit(0)  # unloading torch takes a second
