@@ -13,15 +13,17 @@ import requests
 from selfright.cli.server import network
 from selfright.contract.errors import StartupError
 from selfright.contract.settings import Settings
+from support import commands
 from support.checkpoints import checkpoint
-from support.server import SELFRIGHT, Server
+from support.server import Server
 
 # The real command on loopback, told what kind of address it has, and stopped where the model would load.
 SERVE_AS_IF = """
 import sys
-from selfright.cli import main, network
+from selfright.cli import main
+from selfright.cli.server import network
 from selfright.contract.errors import StartupError
-from selfright.supervisor.launcher import Launcher
+from selfright.supervisor.processes.launcher import Launcher
 
 async def refuse(self):
     raise StartupError("far enough")
@@ -74,7 +76,7 @@ def test_listening_beyond_loopback_without_a_key_warns(line, warns):
 def test_a_taken_port_is_one_sentence():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        result = subprocess.run([SELFRIGHT, "serve", "--port", str(port)], capture_output=True, text=True)
+        result = commands.run("serve", "--port", port)
     assert result.returncode == 1
     assert (
         json.loads(result.stderr)["reason"]

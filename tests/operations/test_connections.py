@@ -14,8 +14,9 @@ from aiohttp import web
 from prometheus_client import Counter
 
 from selfright.gateway.http.connections import Connections
+from support.commands import PATIENCE_S
 from support.replies import chat
-from support.server import PATIENCE_S, wait_for
+from support.server import wait_for
 
 REQUEST = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
 HALF_A_REQUEST = REQUEST[:-2]

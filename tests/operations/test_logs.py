@@ -9,12 +9,13 @@ import re
 import subprocess
 import sys
 
+from support import commands
 from support.checkpoints import checkpoint
-from support.server import PATIENCE_S, SELFRIGHT
+from support.commands import PATIENCE_S
 
 SCRIPT = r"""
 import structlog
-from selfright.cli.logs import configure_logs
+from selfright.cli.server.logs import configure_logs
 
 configure_logs()
 structlog.get_logger().error("engine fault", cause="a\x1b]0;title\x07\nb", last_output=["one", "two\x1b[2J"])
@@ -78,9 +79,9 @@ def test_a_burst_just_before_the_exit_is_written_whole_and_in_order():
 
 
 def test_a_log_that_nobody_reads_stops_neither_requests_nor_the_exit_and_its_losses_are_counted():
-    command = [SELFRIGHT, "serve", checkpoint("llama"), "--port", "0", "--disable-log-requests"]
+    arguments = ["serve", checkpoint("llama"), "--port", "0", "--disable-log-requests"]
     with contextlib.ExitStack() as stack:
-        process = stack.enter_context(subprocess.Popen(command, stderr=subprocess.PIPE))
+        process = stack.enter_context(commands.start(*arguments, stderr=subprocess.PIPE))
         stack.callback(process.kill)
         records = map(json.loads, process.stderr)
         url = next(record["url"] for record in records if record["event"] == "listening")

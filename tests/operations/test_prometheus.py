@@ -11,8 +11,9 @@ import pytest
 import requests
 import yaml
 
+from support.commands import PATIENCE_S
 from support.replies import chat
-from support.server import PATIENCE_S, wait_for
+from support.server import wait_for
 
 ROOT = Path(__file__).parents[2]
 FOLDER = ROOT / "deploy" / "prometheus"

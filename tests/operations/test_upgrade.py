@@ -6,16 +6,17 @@ import json
 import os
 import signal
 import socket
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support import commands
 from support.checkpoints import checkpoint
+from support.commands import PATIENCE_S
 from support.replies import chat, outcome_of, outcome_of_events
-from support.server import PATIENCE_S, SELFRIGHT, Server, wait_for
+from support.server import Server, wait_for
 from support.streams import sampled
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the hand-over needs Linux")
@@ -63,8 +64,7 @@ def test_an_upgrade_under_load_loses_no_request():
             for names in (kept, fresh)
         ]
 
-        command = [SELFRIGHT, "serve", "/no/such/model", "--hand-over-port", "--port", str(port)]
-        failed = subprocess.run(command, capture_output=True, text=True)
+        failed = commands.run("serve", "/no/such/model", "--hand-over-port", "--port", port)
         assert (failed.returncode, "port inherited" in failed.stderr) == (1, True)
         assert set(kept + fresh) == {"old"}
 
@@ -119,7 +119,6 @@ def test_an_upgrade_under_load_loses_no_request():
 
 def test_a_port_that_is_not_handed_over_is_explained():
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        command = [SELFRIGHT, "serve", "--hand-over-port", "--port", str(taken.getsockname()[1])]
-        result = subprocess.run(command, capture_output=True, text=True)
+        result = commands.run("serve", "--hand-over-port", "--port", taken.getsockname()[1])
     assert result.returncode == 1
     assert "does not hand it over" in json.loads(result.stderr)["reason"]

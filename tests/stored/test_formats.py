@@ -1,6 +1,5 @@
 """What users have stored still opens. The files beside this one were written by the version in their name."""
 
-import subprocess
 from pathlib import Path
 
 import msgspec
@@ -9,7 +8,7 @@ import pytest
 from selfright.chaos.history import History
 from selfright.contract.errors import StartupError
 from selfright.supervisor import incident_files
-from support.server import SELFRIGHT
+from support import commands
 
 INCIDENT = Path(__file__).with_name("incident-v1.msgpack")
 
@@ -41,7 +40,7 @@ def test_a_history_opens_whole_and_is_judged_again(version):
         msgspec.json.decode(msgspec.json.encode(History.load(file))),
         msgspec.json.decode(file.read_bytes()),
     )
-    result = subprocess.run([SELFRIGHT, "chaos", "--history", file], capture_output=True, text=True)
+    result = commands.run("chaos", "--history", file)
     assert result.returncode == 0, result.stdout
 
 
