@@ -1,4 +1,4 @@
-"""The promises, each as a function from a history to what breaks it."""
+"""The checkers. Each reads a history and yields the violations of one promise, which is its name."""
 
 import statistics
 from collections import Counter
@@ -11,7 +11,7 @@ from .differences import differences, is_tie, references
 from .history import DOUBLE_NAN, Attempt, History, Said
 from .liveness import harmless_callers_make_progress, poison_is_convicted_soon
 
-_LONGEST_EXCUSED_OUTAGE_S = 8.0  # the server's five seconds, and time for the samples
+_LONGEST_EXCUSED_OUTAGE_S = 8.0  # /health allows 5 s without an engine; the rest is for sampling
 _MEMORY_GROWTH, _MEMORY_SLACK_BYTES = 1.1, 16 * 2**20
 _IDLE_GAUGES = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
 _CURED_IN_PLACE = (FaultKind.OOM, FaultKind.NAN)
@@ -20,7 +20,7 @@ _CURED_IN_PLACE = (FaultKind.OOM, FaultKind.NAN)
 def every_request_ends_once(history: History) -> Iterator[str]:
     for name, attempt in history.named_attempts():
         num_choices = history.cases[attempt.case].body.get("n", 1)
-        counts = [len(said.finish_reasons) for said in attempt.choices.values()]
+        counts = [len(choice.finish_reasons) for choice in attempt.choices.values()]
         if len(attempt.endings) != 1 or attempt.endings[0] in ("cut off", "timed out"):
             yield f"{name} ended with {attempt.endings}"
         elif attempt.endings == ["done"] and counts != [1] * num_choices:
@@ -32,9 +32,9 @@ def answers_equal_the_undisturbed(history: History) -> Iterator[str]:
     tied = {(each.attempt, each.choice) for each in differences(history) if is_tie(history, each)}
     for number, (name, attempt) in enumerate(history.named_attempts()):
         if attempt.purpose == "reference":
-            deserved = history.cases[attempt.case].refusal or "done"
-            if attempt.endings != [deserved]:
-                yield f"undisturbed, {name} ended with {attempt.endings} and not {deserved}"
+            expected_ending = history.cases[attempt.case].refusal or "done"
+            if attempt.endings != [expected_ending]:
+                yield f"undisturbed, {name} ended with {attempt.endings} and not {expected_ending}"
         elif attempt.purpose == "load":
             excused = {index for index in attempt.choices if (number, index) in tied}
             yield from (f"{name} {how}" for how in _deviations(attempt, undisturbed[attempt.case], excused))
@@ -47,16 +47,16 @@ def only_poison_is_quarantined(history: History) -> Iterator[str]:
             continue
         if (attempt.purpose in ("poison", "retry")) != (Code.REQUEST_QUARANTINED in attempt.endings):
             yield f"{name} ended with {attempt.endings}"
-    for blow in history.blows:
+    for operation in history.blows:
         endings = [
             attempt.endings
             for attempt in history.attempts
-            if attempt.purpose == "evaluation" and blow.at <= attempt.began_at < blow.ended_at
+            if attempt.purpose == "evaluation" and operation.at <= attempt.began_at < operation.ended_at
         ]
         # A request that is alone when it meets its second NaN cannot be told from poison.
-        excused = [[Code.REQUEST_QUARANTINED]] if blow.num_met == 1 else []
+        excused = [[Code.REQUEST_QUARANTINED]] if operation.num_met == 1 else []
         if [each for each in endings if each != ["done"]] not in ([], excused):
-            yield f"the requests that shared a seed at {blow.at} s ended with {endings}"
+            yield f"the requests that shared a seed at {operation.at} s ended with {endings}"
 
 
 def health_tells_the_truth(history: History) -> Iterator[str]:
@@ -64,7 +64,7 @@ def health_tells_the_truth(history: History) -> Iterator[str]:
     num_restarts = num_draining = 0
     for sample in history.samples:
         if history.draining_at is not None and sample.at >= history.draining_at:
-            num_draining += 1  # the first may have asked before the signal, however late its answer came
+            num_draining += 1  # the first sample may have been requested before the signal
             if sample.health == 200 and num_draining > 1 and sample.at > history.draining_at + 1:
                 yield f"/health said 200 at {sample.at} s, during the drain"
             continue
@@ -136,7 +136,7 @@ class Results(NamedTuple):
 
 
 def analyze(history: History) -> Results:
-    """A run in which no fault met a request has proved nothing."""
+    """The outcome is "unknown" if no request had to resume, since such a run proves nothing."""
     findings = {checker.__name__.replace("_", " "): list(checker(history)) for checker in CHECKERS}
     metrics = history.after.metrics if history.after else {}
     num_resumed = _total(metrics, "selfright_requests_resumed_total")
@@ -163,7 +163,7 @@ def memory_trend(history: History) -> dict[str, tuple[int, int]]:
             statistics.median_low(sample.gateway_bytes for sample in early),
             statistics.median_low(sample.gateway_bytes for sample in late),
         ),
-        # It is small while it loads again, so its median would mislead.
+        # The peak, since a restarted launcher is small until it has loaded the model.
         "launcher": (
             max(sample.launcher_bytes for sample in ready[: 2 * quarter]),
             max(sample.launcher_bytes for sample in late),
@@ -177,16 +177,16 @@ def _deviations(attempt: Attempt, reference: Attempt, excused: set[int]) -> Iter
         yield f"ended with {attempt.endings} and not {reference.endings}"
         return
     for index in reference.choices.keys() & attempt.choices.keys() - excused:
-        said, expected = attempt.choices[index], reference.choices[index]
-        if not (_is_start(said, expected) if has_hung_up else said == expected):
-            yield f"said {said.texts} and not {expected.texts}"
+        choice, expected = attempt.choices[index], reference.choices[index]
+        if not (_is_start(choice, expected) if has_hung_up else choice == expected):
+            yield f"said {choice.texts} and not {expected.texts}"
     if not has_hung_up and not excused and attempt.usage != reference.usage:
         yield f"has the usage {attempt.usage} and not {reference.usage}"
 
 
-def _is_start(said: Said, whole: Said) -> bool:
-    return whole.token_ids[: len(said.token_ids)] == said.token_ids and all(
-        whole.texts.get(part, "").startswith(text) for part, text in said.texts.items()
+def _is_start(choice: Said, whole: Said) -> bool:
+    return whole.token_ids[: len(choice.token_ids)] == choice.token_ids and all(
+        whole.texts.get(part, "").startswith(text) for part, text in choice.texts.items()
     )
 
 
@@ -201,10 +201,10 @@ def _expected_counts(history: History) -> dict[str, tuple[float, float]]:
     assert history.census_at is not None
     metrics = history.after.metrics
     attempts = [attempt for attempt in history.attempts if attempt.began_at < history.census_at]
-    blows = [blow for blow in history.blows if blow.at < history.census_at]
+    operations = [operation for operation in history.blows if operation.at < history.census_at]
     expected: dict[str, tuple[float, float]] = {}
     for kind in FaultKind:
-        bounds = [blow.causes[kind] for blow in blows if kind in blow.causes]
+        bounds = [operation.causes[kind] for operation in operations if kind in operation.causes]
         expected[f"selfright_engine_faults_total/{kind}"] = (
             sum(b[0] for b in bounds),
             sum(b[1] for b in bounds),
@@ -223,17 +223,17 @@ def _expected_counts(history: History) -> dict[str, tuple[float, float]]:
         _total(metrics, f"selfright_engine_faults_total/{k}") for k in FaultKind if k not in _CURED_IN_PLACE
     )
     num_engines = sum(series.startswith("selfright_engine_up/") for series in metrics)
-    num_restarts = num_fatal + num_engines * sum(blow.name == "reload" for blow in blows)
-    num_double_nans = sum(blow.name == DOUBLE_NAN for blow in blows)  # each may cost an engine
+    num_restarts = num_fatal + num_engines * sum(operation.name == "reload" for operation in operations)
+    num_double_nans = sum(operation.name == DOUBLE_NAN for operation in operations)  # each may cost an engine
     num_convicted = len({attempt.case for attempt in attempts if Code.REQUEST_QUARANTINED in attempt.endings})
-    heard = sum(len(said.token_ids) for attempt in attempts for said in attempt.choices.values())
+    num_received = sum(len(choice.token_ids) for attempt in attempts for choice in attempt.choices.values())
     bodies = [history.cases[attempt.case].body for attempt in attempts if attempt.endings == ["hung up"]]
-    unheard = sum(body["max_tokens"] * body.get("n", 1) for body in bodies)
+    num_unreceived = sum(body["max_tokens"] * body.get("n", 1) for body in bodies)
     return expected | {
         "selfright_engine_up": (num_engines, num_engines),
         "selfright_engine_restarts_total": (num_restarts, num_restarts + num_double_nans),
         "selfright_requests_quarantined_total": (num_convicted, num_convicted),
-        "vllm:generation_tokens_total": (heard, heard + unheard),
+        "vllm:generation_tokens_total": (num_received, num_received + num_unreceived),
     }
 
 

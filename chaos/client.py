@@ -1,4 +1,4 @@
-"""Sends one case, in one manner, and writes down all that comes back. It judges nothing."""
+"""The client: sends one case and records the reply in the history. The checkers read it later."""
 
 import asyncio
 import json
@@ -31,9 +31,9 @@ class Client:
                 self._server.url + route, json=body, timeout=self._timeout
             ) as reply:
                 if reply.content_type == "text/event-stream":
-                    await self._listen(attempt, reply)
+                    await self._read_stream(attempt, reply)
                 else:
-                    self._hear(attempt, await reply.json())
+                    self._record(attempt, await reply.json())
                     attempt.endings += ["done"] if reply.status == 200 else []
         except TimeoutError:
             attempt.endings.append("timed out")
@@ -46,7 +46,7 @@ class Client:
             attempt.ended_at = self._server.now()
         return attempt
 
-    async def _listen(self, attempt: Attempt, reply: aiohttp.ClientResponse) -> None:
+    async def _read_stream(self, attempt: Attempt, reply: aiohttp.ClientResponse) -> None:
         async for line in reply.content:
             if not (data := line.removeprefix(b"data: ").strip()):
                 continue
@@ -54,7 +54,7 @@ class Client:
                 has_failed = attempt.endings and attempt.endings[-1] != "done"
                 attempt.endings += [] if has_failed else ["done"]
                 continue
-            self._hear(attempt, json.loads(data))
+            self._record(attempt, json.loads(data))
             if attempt.manner == "slow":
                 await asyncio.sleep(_SLOW_READ_S)
             if (
@@ -66,7 +66,7 @@ class Client:
                 reply.close()
                 return
 
-    def _hear(self, attempt: Attempt, event: dict[str, Any]) -> None:
+    def _record(self, attempt: Attempt, event: dict[str, Any]) -> None:
         if is_progress(event):
             attempt.heard_at.append(self._server.now())
         if "error" in event:

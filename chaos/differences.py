@@ -1,4 +1,4 @@
-"""Where an attempt's tokens first leave the undisturbed answer, and whether that is a proven near-tie."""
+"""Where an attempt's tokens first differ from the undisturbed answer, and whether that is a near-tie."""
 
 from typing import NamedTuple
 

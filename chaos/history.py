@@ -12,7 +12,7 @@ import msgspec
 from ..contract.errors import StartupError
 
 VERSION = 2
-DOUBLE_NAN = "inject nan twice into requests that share a seed"  # the name of a blow
+DOUBLE_NAN = "inject nan twice into requests that share a seed"  # the name of a nemesis operation
 
 Manner = Literal["whole", "stream", "slow", "hang_up", "impatient"]
 Purpose = Literal["reference", "load", "evaluation", "poison", "retry", "probe"]
@@ -24,11 +24,11 @@ class Case(msgspec.Struct, frozen=True):
     name: str
     route: str
     body: dict[str, Any]
-    refusal: str | None = None  # the error code that it deserves
+    refusal: str | None = None  # the error code that it must get
 
 
 class Said(msgspec.Struct):
-    """One choice."""
+    """What the server sent for one choice of a request."""
 
     text: str = ""  # the content; in version 1, the other parts too
     token_ids: list[int] = []
@@ -42,10 +42,12 @@ class Said(msgspec.Struct):
 
 
 class Attempt(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """One client operation: a case sent once, from invocation to completion."""
+
     case: int
     purpose: Purpose
     manner: Manner
-    lane: int
+    lane: int  # the user that sent it, which Jepsen calls the process
     began_at: float
     ended_at: float = 0.0
     # In order, each of: "done", an error code, "hung up", "cut off", "timed out".
@@ -57,17 +59,19 @@ class Attempt(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class Blow(msgspec.Struct, frozen=True):
-    """One act of the nemesis, with the fewest and most faults of each kind that it may cause."""
+    """One operation of the nemesis, with the fewest and most faults of each kind that it may cause."""
 
     name: str
     at: float
     ended_at: float
     causes: dict[str, tuple[int, int]] = {}
     num_restarts: int = 0  # while it lasted
-    num_met: int = 0  # the requests that the latest fault had met when it ended
+    num_met: int = 0  # how many requests the operation's last fault affected
 
 
 class Sample(msgspec.Struct, frozen=True):
+    """One poll of the server's health, status and memory."""
+
     at: float
     live: int  # the statuses of /health/live and /health; 0 if there was no answer
     health: int
@@ -75,11 +79,11 @@ class Sample(msgspec.Struct, frozen=True):
     num_restarts: int
     gateway_bytes: int
     launcher_bytes: int
-    is_idle: bool = False  # the engines were ready with nothing to run, and no worker wanted a core
+    is_idle: bool = False  # the engines were ready with nothing to run, and no child process was busy
 
 
 class Census(msgspec.Struct, frozen=True):
-    """What an idle server holds."""
+    """The resources that an idle server holds, counted to find leaks."""
 
     num_descriptors: int  # the gateway's, but for connections and those of its children
     stray_processes: list[int]
@@ -87,6 +91,8 @@ class Census(msgspec.Struct, frozen=True):
 
 
 class Remains(msgspec.Struct, frozen=True):
+    """What is left once the server has exited."""
+
     exit_code: int | None
     processes: list[int]
     files: list[str]  # temporary, or shared memory
@@ -106,7 +112,7 @@ class History(msgspec.Struct, kw_only=True):
     after: Census | None = None
     census_at: float | None = None  # of `after`
     remains: Remains | None = None
-    mishaps: list[str] = []  # whatever cut the run short
+    mishaps: list[str] = []  # the errors that aborted the run
 
     def add_case(self, case: Case) -> int:
         self.cases.append(case)
@@ -123,7 +129,7 @@ class History(msgspec.Struct, kw_only=True):
     def load(cls, path: Path) -> "History":
         try:
             data = path.read_bytes()
-            if (version := msgspec.json.decode(data, type=_Header).version) > VERSION:
+            if (version := msgspec.json.decode(data, type=_HistoryHeader).version) > VERSION:
                 raise StartupError(f"{path} has format version {version}; upgrade Selfright to read it.")
             return msgspec.json.decode(data, type=cls)
         except (OSError, msgspec.DecodeError) as error:
@@ -132,5 +138,5 @@ class History(msgspec.Struct, kw_only=True):
             ) from error
 
 
-class _Header(msgspec.Struct):
+class _HistoryHeader(msgspec.Struct):
     version: int

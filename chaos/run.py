@@ -1,4 +1,4 @@
-"""One run: start a server, learn its undisturbed answers, break it under load, heal it, and drain it."""
+"""One run: start a server, record its undisturbed answers, inject faults under load, heal, and drain."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ class RunOptions(NamedTuple):
     duration_s: float
     num_users: int
     timeout_s: float  # the longest that anything is waited for
-    num_rounds: int = 0  # the faults go on past the duration until each has been dealt so often
+    num_rounds: int = 0  # the faults go on past the duration until each has been injected this often
 
 
 class Run:
@@ -77,7 +77,7 @@ class Run:
         return ServedModel(status["accepts_images"], answer["max_model_len"], answer["tokens"])
 
     async def _record_references(self, workload: Workload) -> None:
-        self._phase = "learning the undisturbed answers"
+        self._phase = "recording the undisturbed answers"
         cases, stop_at = self._history.cases, self._server.now() + _REFERENCE_SHARE * self._options.duration_s
         for case in workload.cases():
             if len(cases) >= _MAX_CASES or (
@@ -100,10 +100,10 @@ class Run:
             load.cancel()
 
     async def _probe_ties(self, status: dict[str, Any]) -> None:
-        """If a difference is a near-tie, the least nudge turns the undisturbed answer into the other."""
-        nudge = _TIE_IN_FLOAT32 if "float32" in status["engines"][0]["device"] else _TIE_IN_HALF_PRECISION
+        """A difference is a near-tie if a tiny logit bias turns the undisturbed answer into the other."""
+        margin = _TIE_IN_FLOAT32 if "float32" in status["engines"][0]["device"] else _TIE_IN_HALF_PRECISION
         for difference in differences(self._history)[:_MAX_PROBES]:
-            bias = {str(difference.got): nudge, str(difference.expected): -nudge}
+            bias = {str(difference.got): margin, str(difference.expected): -margin}
             case = self._history.attempts[difference.attempt].case
             probe = await self._client.send(case, "probe", "whole", 0, logit_bias=bias)
             probe.probe_of = difference.attempt, difference.choice
@@ -130,7 +130,7 @@ class Run:
         history.remains = await server.remains(self._options.timeout_s)
 
     async def _settle(self) -> dict[str, Any]:
-        """Wait until the server is whole and idle, and its processes have stopped coming and going."""
+        """Wait until every engine is ready, and the server's load and processes have stopped changing."""
         seen: list[object] = []
 
         async def look() -> dict[str, Any] | None:

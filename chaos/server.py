@@ -84,7 +84,7 @@ class ServerUnderTest:
             return 0, ""
 
     def own(self, pid: int | None) -> psutil.Process | None:
-        """The process, if it is the server's own. A pid from another machine means nothing here."""
+        """The server's child with this pid, if any. Under Ray a pid may belong to another machine."""
         return next((process for process in self._descendants() if process.pid == pid), None)
 
     def note_processes(self) -> None:

@@ -1,4 +1,4 @@
-"""The harmless callers. Each sends one known case after another, in every manner."""
+"""The generator of load. Each user sends known cases in turn: streamed, whole, slowly or hanging up."""
 
 import asyncio
 import random
@@ -34,11 +34,11 @@ class Users:
             yield
 
     async def _use(self, lane: int) -> None:
-        chance = random.Random(f"user {self._seed} {lane}")
+        rng = random.Random(f"user {self._seed} {lane}")
         while not self._is_over:
             # Some prompts are found in the prefix cache, and some are not.
-            salt = chance.choice(["", f"{chance.random()}"])
+            salt = rng.choice(["", f"{rng.random()}"])
             async with self._turns[lane]:
                 await self._client.send(
-                    chance.randrange(self._num_cases), "load", chance.choice(_MANNERS), lane, cache_salt=salt
+                    rng.randrange(self._num_cases), "load", rng.choice(_MANNERS), lane, cache_salt=salt
                 )

@@ -15,7 +15,7 @@ CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 POISON_SEEDS = 2**40  # and above; ordinary cases have lower ones
 
 _LONG_PROMPT_TOKENS = (1100, 1300)  # three steps of a CPU engine
-_POISON_TOKENS = 64  # each replay yields a token, and replays alone must not finish a poison request
+_POISON_TOKENS = 64  # enough that it cannot finish on the one token that each restart yields
 _WORDS = ("boat", "keel", "storm", "crew", "harbour", "wave", "rope", "tide", "lantern", "café", "海", "⛵")
 TEXT = " ".join(_WORDS)
 _VESSEL = {

@@ -75,8 +75,8 @@ def _settings(namespace: argparse.Namespace) -> Settings:
     settings, notices = read_settings(vars(namespace), os.environ)
     for notice in notices:
         print(notice, file=sys.stderr)
-    # With the usual ten seconds, waiting for hangs would take up most of a run.
-    # And a starved machine may need more than the usual time to drain.
+    # With the default hang timeout, waiting for hangs would take up most of a run.
+    # A busy machine may need more than the default shutdown timeout to drain.
     timeouts = {"hang_timeout": 1.0, "shutdown_timeout": namespace.patience}
     defaults = {name: seconds for name, seconds in timeouts.items() if name not in namespace}
     return msgspec.structs.replace(settings, **_FIXED, **defaults)
@@ -87,7 +87,7 @@ async def _perform(config: Path, history: History, options: RunOptions, log: Pat
         name: value for name, value in os.environ.items() if not name.startswith(("SELFRIGHT_", "VLLM_"))
     }
     command = [sys.executable, "-P", "-m", f"{__package__}.main", "serve", "--config", str(config)]
-    # The server has a process group of its own, so it ends only if this process gets to end it.
+    # The server is in another process group and misses our signals, so catch them and stop it first.
     task = asyncio.current_task()
     assert task is not None
     for ending in (signal.SIGTERM, signal.SIGHUP):

@@ -84,7 +84,7 @@ def _problems_with_files(facts: ModelFacts, config: EngineConfig) -> list[Confli
     except StartupError as error:
         problems.append(Conflict(str(error)))
     model, folder = config.settings.model, config.target.folder
-    if commit_of(model, folder) is None:  # a folder, for which fetching only looks at the files' names
+    if commit_of(model, folder) is None:  # a local folder, so this only checks that the weights are there
         try:
             fetch_weights(model, folder, None)
         except StartupError as error:

@@ -24,12 +24,38 @@ def _add_check_arguments(parser: Parser) -> None:
 
 def _add_chaos_arguments(parser: Parser) -> None:
     add = parser.add_argument_group("chaos", "--seed picks the requests and the faults.").add_argument
-    add("--duration", type=_positive, default=60, metavar="SECONDS", help="Of faults. Default: 60.")
-    add("--rounds", type=int, choices=range(100), default=0, metavar="N", help="Deal each fault N times.")
-    add("--users", type=int, choices=range(1, 65), default=8, metavar="N", help="At once. Default: 8.")
-    add("--patience", type=_positive, default=600, metavar="SECONDS", help="For anything. Default: 600.")
-    add("--out", metavar="FOLDER", help="For the timeline, history and log. Default: chaos-SEED.")
-    add("--history", metavar="FILE", help="Run nothing, and judge this saved history again.")
+    add(
+        "--duration",
+        type=_positive,
+        default=60,
+        metavar="SECONDS",
+        help="How long to inject faults. Default: 60.",
+    )
+    add(
+        "--rounds",
+        type=int,
+        choices=range(100),
+        default=0,
+        metavar="N",
+        help="Inject each fault at least N times.",
+    )
+    add(
+        "--users",
+        type=int,
+        choices=range(1, 65),
+        default=8,
+        metavar="N",
+        help="Concurrent clients. Default: 8.",
+    )
+    add(
+        "--patience",
+        type=_positive,
+        default=600,
+        metavar="SECONDS",
+        help="The longest wait for a reply or a restart. Default: 600.",
+    )
+    add("--out", metavar="FOLDER", help="Where the timeline, history and log go. Default: chaos-SEED.")
+    add("--history", metavar="FILE", help="Run nothing, and check this saved history again.")
     add_settings(parser)
 
 
@@ -44,7 +70,9 @@ def _add_replay_arguments(parser: Parser) -> None:
     parser.add_argument("file", metavar="FILE", help="A file from --incident-dir.")
     parser.add_argument("--model", help="The model, if it is not where it was.")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], help="Another device than the server's.")
-    parser.add_argument("--trust-remote-code", action="store_true", help="As for serve.")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="Run code that comes with the model."
+    )
 
 
 COMMANDS = {

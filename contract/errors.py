@@ -79,7 +79,7 @@ class StartupError(Exception):
 
 class _Abbreviator(reprlib.Repr):
     def repr1(self, x: object, level: int) -> str:
-        # As the caller wrote them.
+        # Spelled as in JSON (null, true, false), which is what the caller sent.
         return json.dumps(x) if x is None or isinstance(x, bool) else super().repr1(x, level)
 
 

@@ -1,4 +1,4 @@
-"""The files that a server was started with, known by their content."""
+"""The files that a server was started with, identified by a hash of their content."""
 
 import hashlib
 import os
@@ -10,7 +10,7 @@ import xxhash
 
 
 class Stamp(NamedTuple):
-    """While a file keeps its stamp, it need not be read to know that its content is the same."""
+    """The parts of `stat` that change with a file's content. If they are equal, it is not hashed again."""
 
     inode: int
     size: int

@@ -96,7 +96,7 @@ class AsyncChannel:
     def send(self, message: object) -> None:
         # Admission bounds what is ever buffered here, and a peer that stops reading is killed.
         if not self._writer.is_closing():
-            # asyncio can spin for ever on an empty last part.
+            # Empty parts are left out: asyncio's writelines can loop for ever if the last one is empty.
             self._writer.writelines([part for part in _parts_of(message) if part])
 
     async def receive(self, on_size: Callable[[int], None] = lambda num_bytes: None) -> Any:

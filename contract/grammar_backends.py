@@ -3,17 +3,19 @@
 The gateway process does not import this. Nothing here starts a thread, so a fork may follow.
 """
 
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable
+from operator import itemgetter
 from typing import Generic, NamedTuple, TypeVar
 
 import outlines_core  # type: ignore[import-untyped]
+from cachetools import LRUCache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
 from .model import Vocabulary
 
-# llguidance's own budgets, which hold one mask to some tens of milliseconds. Verbose errors quote the reply.
+# The default limits keep a mask to tens of milliseconds. Verbose errors are off because they quote the reply.
 LIMITS = LLParserLimits(verbose_errors=False)
 
 _BYTES = outlines_core.Vocabulary(256, {bytes([byte]): [byte] for byte in range(256)})
@@ -38,7 +40,7 @@ class Backends:
         self._llguidance = LLTokenizer(TokenizerWrapper(_Encoder(self.text_tokens, self.end_id, tokenizer)))
 
     def llguidance_matcher(self, source: str) -> LLMatcher:
-        """Never raises: ask the matcher `is_error`."""
+        """Never raises. Check `is_error()` on the result."""
         return LLMatcher(self._llguidance, source, log_level=0, limits=LIMITS)
 
     def automaton(self, regex: str) -> Automaton:
@@ -108,23 +110,19 @@ class _Encoder:
 
 
 class CompileCache(Generic[Value]):
-    """Forgets the least recently used entries once their stated sizes pass the limit."""
+    """An LRU cache whose callers estimate each entry's size, since compiled objects do not report theirs."""
 
     def __init__(self, max_bytes: int) -> None:
-        self.num_bytes = 0
-        self._max_bytes = max_bytes
-        self._entries: OrderedDict[Hashable, tuple[Value, int]] = OrderedDict()
+        self._entries: LRUCache[Hashable, tuple[Value, int]] = LRUCache(max_bytes, getsizeof=itemgetter(1))
+
+    @property
+    def num_bytes(self) -> float:
+        return self._entries.currsize
 
     def get(self, key: Hashable) -> Value | None:
-        if key not in self._entries:
-            return None
-        self._entries.move_to_end(key)
-        return self._entries[key][0]
+        entry = self._entries.get(key)
+        return entry[0] if entry else None
 
     def put(self, key: Hashable, value: Value, num_bytes: int) -> None:
-        if key in self._entries or num_bytes > self._max_bytes:
-            return
-        self._entries[key] = value, num_bytes
-        self.num_bytes += num_bytes
-        while self.num_bytes > self._max_bytes:
-            self.num_bytes -= self._entries.popitem(last=False)[1][1]
+        if num_bytes <= self._entries.maxsize:
+            self._entries[key] = value, num_bytes

@@ -44,7 +44,7 @@ class ImageLayout(NamedTuple):
 
 
 class ImagePlanner(Protocol):
-    """The part of a model family that the guards use. It needs no weights and no device."""
+    """Cuts images into units and counts their tokens, for the guards. It needs no weights and no device."""
 
     image_token: str  # what the chat template writes for an image
     feature_width: int

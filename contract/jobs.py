@@ -46,7 +46,7 @@ class Job(msgspec.Struct, kw_only=True):
 
 
 class Score(msgspec.Struct, frozen=True, array_like=True):
-    """A token's log-probability under the model, before any sampling value, with its likeliest rivals."""
+    """A token's logprob under the model, before sampling parameters apply, and the top logprobs."""
 
     logprob: float | None  # None where the token has no logit
     top: list[tuple[int, float]]

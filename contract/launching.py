@@ -1,4 +1,4 @@
-"""Everything that the supervisor and the launcher say to each other."""
+"""The messages between the supervisor and the launcher."""
 
 from typing import Literal
 
@@ -22,7 +22,7 @@ class Prepare(msgspec.Struct, frozen=True, tag=True):
 
 
 class Fork(msgspec.Struct, frozen=True, tag=True):
-    """The child's descriptors travel beside this, on a socket of their own."""
+    """Asks for a child process. Its file descriptors are sent on a separate socket."""
 
     role: Role
 

@@ -14,8 +14,8 @@ class Vocabulary(msgspec.Struct, frozen=True):
     Only ids below `num_sampleable` are ever sampled.
     """
 
-    token_bytes: list[bytes]  # what each of the tokenizer's entries spells
-    special_ids: frozenset[int]  # markers, the image token among them: never ordinary text
+    token_bytes: list[bytes]  # the bytes of each token in the tokenizer
+    special_ids: frozenset[int]  # special tokens, the image token included; user text never yields them
     end_ids: tuple[int, ...]  # the tokens with which the model ends a reply
     num_embeddings: int
     num_logits: int

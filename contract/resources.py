@@ -12,7 +12,7 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 def usable_cores(root: Path = _CGROUP_ROOT) -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # Two threads on one core would only contend for its arithmetic units.
+    # Physical cores only: hyperthreads share a core's arithmetic units.
     limits = [allowed, psutil.cpu_count(logical=False) or allowed]
     for group in _groups(root, "cpu"):
         quota = _numbers(group / "cpu.max") or [

@@ -6,7 +6,7 @@ import msgspec
 
 
 class Grammar(msgspec.Struct, frozen=True):
-    """A constraint that a guard has compiled once, so the engine knows that it can."""
+    """A constraint on the reply. A guard has already compiled it, so it will compile in the engine too."""
 
     backend: Literal["llguidance", "outlines"]
     source: bytes  # llguidance's list of grammars, or a regex for Outlines
@@ -14,7 +14,7 @@ class Grammar(msgspec.Struct, frozen=True):
 
 
 class Thinking(msgspec.Struct, frozen=True):
-    """A reply may begin with a thought between two markers."""
+    """A reply may begin with reasoning between two markers, such as <think> and </think>."""
 
     opener: str
     closer: str
@@ -29,7 +29,7 @@ class CallFormat(msgspec.Struct, frozen=True):
     closer: str = ""
     may_be_bare: bool = False  # a call that starts the answer needs no opener
     may_follow_text: bool = True
-    is_enforced: bool = False  # a grammar vouches for each call, so it can be streamed before it is whole
+    is_enforced: bool = False  # a grammar keeps each call valid, so it can be streamed before it ends
 
 
 class ReplyFormat(msgspec.Struct, frozen=True):
@@ -41,7 +41,7 @@ class ReplyFormat(msgspec.Struct, frozen=True):
 
 
 class Expectation(msgspec.Struct, frozen=True):
-    """What a reply that ends with `stop` must satisfy. One that calls tools owes no answer."""
+    """What a reply that ends with `stop` must satisfy. With tool calls, only they are checked."""
 
     param: str  # the field that constrains the answer
     answer_schema: str | None = None

@@ -9,7 +9,7 @@ from ..contract.settings import ALL, Settings
 from .apis.openai import ChatRequest, GenerationRequest
 from .text.prompts import Prompt
 
-# Beyond this, one step would keep the engine from every other request for seconds.
+# More would make one step take seconds, and stall every other request.
 _MAX_LOGPROBS_A_STEP = 2**21
 
 

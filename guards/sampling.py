@@ -8,7 +8,7 @@ from .apis.openai import GenerationRequest
 from .text.codec import Codec, check_token_ids
 
 DEFAULTED_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_COLDEST = 1e-5  # dividing by less would overflow, and the result is greedy anyway
+_MIN_TEMPERATURE = 1e-5  # dividing by less would overflow, and the result is greedy anyway
 
 
 def read_sampling(
@@ -16,7 +16,7 @@ def read_sampling(
 ) -> Sampling:
     given = {name: value for name in DEFAULTED_FIELDS if (value := getattr(request, name)) is not None}
     values = defaults | given
-    if values.get("temperature", 1) < _COLDEST:
+    if values.get("temperature", 1) < _MIN_TEMPERATURE:
         values["temperature"] = 0.0
     values["top_k"] = max(0, values.get("top_k", 0))
 

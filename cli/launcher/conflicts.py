@@ -1,4 +1,4 @@
-"""Settings that do not suit the model, the machine or each other, each with the change that cures it."""
+"""Settings that do not suit the model, the machine or each other, each with the change that fixes it."""
 
 import re
 from collections.abc import Iterator

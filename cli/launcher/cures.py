@@ -85,7 +85,7 @@ def _smaller_images(config: EngineConfig) -> list[Changes]:
 
 
 def _exact_cache(config: EngineConfig) -> list[Changes]:
-    # Left to itself, a card's cache already takes all that --gpu-memory-utilization allows.
+    # By default, a card's cache already takes all that --gpu-memory-utilization allows.
     if config.device == "cuda" and not (
         config.settings.kv_cache_memory_bytes or config.settings.kv_cache_tokens
     ):

@@ -110,13 +110,13 @@ class Parser(argparse.ArgumentParser):
         namespace, rest = self.parse_known_args(others)
         vars(namespace).update(members)
         flags = [re.split(r"[.=]", each)[0] for each in rest if each.startswith("-")]
-        # What has one dash and is longer than a short flag may be a key.
+        # A long word with one dash may be an API key, so it is not quoted.
         if flags := [each for each in flags if each.startswith("--") or len(each) <= len("-tp8")]:
             actions = self._option_string_actions
             working = [flag for flag, action in actions.items() if action.help != argparse.SUPPRESS]
             self.error(f"there is no flag {flags[0]}; {suggestion(flags[0], working)}")
         if rest:
-            # Not quoted, since it may be a key that has lost its flag.
+            # Not quoted, since it may be an API key given without its flag.
             self.error(f"{len(rest)} argument(s) belong to no flag. Give one MODEL; a switch takes no value.")
         return namespace
 

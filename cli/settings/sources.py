@@ -29,8 +29,10 @@ _YAML_HINTS = {
 
 
 class Given(NamedTuple):
+    """A value as it was typed."""
+
     value: Any
-    origin: str  # for messages
+    origin: str  # its flag, variable or line, for messages
 
 
 def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> tuple[Settings, list[str]]:
@@ -61,7 +63,7 @@ def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> t
         notices.append(
             "--kv-cache-tokens and --num-gpu-blocks-override have no effect beside --kv-cache-memory-bytes"
         )
-    _refuse_swallowed_model(flags, has_model="model" in values)
+    _refuse_model_read_as_value(flags, has_model="model" in values)
     return msgspec.convert(values, Settings), notices
 
 
@@ -114,7 +116,9 @@ def _from_flags(flags: Mapping[str, Any]) -> dict[str, Given]:
 
 def _from_environment(environment: Mapping[str, str], notices: list[str]) -> dict[str, Given]:
     layer = {}
-    if key := environment.get("VLLM_API_KEY"):  # ignoring it would leave a moved server open
+    if key := environment.get(
+        "VLLM_API_KEY"
+    ):  # ignoring it would leave a server migrated from vLLM without a key
         layer["api_key"] = Given([key], "VLLM_API_KEY")
     for variable, value in environment.items():
         name = variable.removeprefix(_PREFIX).lower()
@@ -139,7 +143,7 @@ def _from_file(path: Path, notices: list[str]) -> dict[str, Given]:
         name = head.replace("-", "_") + dot + members
         if not _is_known(name):
             known = [each.replace("_", "-") for each in FIELDS]
-            word = re.split(r"[\s:=.]", key)[0]  # the rest may be a value, and so a key
+            word = re.split(r"[\s:=.]", key)[0]  # the rest may be an API key
             raise StartupError(f"{path} sets {shown(word)}, which is no setting; {suggestion(word, known)}")
         if dot or value not in ("", "null", "~"):
             layer[name] = Given(value, f"{key} in {path}")
@@ -169,22 +173,22 @@ def _read_yaml(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise StartupError(f"--config {path} cannot be read ({error.strerror}); check the path.") from None
     except yaml.YAMLError as error:
-        raise StartupError(f"{path} is not valid YAML{_describe_flaw(error, content)}.") from None
+        raise StartupError(f"{path} is not valid YAML{_describe_yaml_error(error, content)}.") from None
     if not isinstance(document, dict):
         raise StartupError(f"{path} must hold lines such as `max-model-len: 8192`.")
     return document
 
 
-def _describe_flaw(error: yaml.YAMLError, content: bytes) -> str:
-    """Not YAML's own message, which quotes the line, and so perhaps a key."""
+def _describe_yaml_error(error: yaml.YAMLError, content: bytes) -> str:
+    """Not YAML's own message, which quotes the line and so might show an API key."""
     if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
         return ": save it as UTF-8 text"
     problem = re.sub(r" '[^']{3,}'", "", error.problem or "")
-    hints = [hint for telltale, hint in _YAML_HINTS.items() if telltale.encode() in content]
+    hints = [hint for text, hint in _YAML_HINTS.items() if text.encode() in content]
     return "; ".join([f" at line {error.problem_mark.line + 1}: {problem}", *hints])
 
 
-def _refuse_swallowed_model(flags: Mapping[str, Any], *, has_model: bool) -> None:
+def _refuse_model_read_as_value(flags: Mapping[str, Any], *, has_model: bool) -> None:
     """In `--api-key KEY owner/model`, the model would become a second key, and one that anyone can guess."""
     if "model" in flags or "model_argument" in flags:
         return

@@ -33,8 +33,8 @@ _SPECULATIVE_NAMES = {
 }
 
 
-class Typed(dict[str, Any]):
-    """An object whose scalars have their types, so that its strings stay strings."""
+class TypedObject(dict[str, Any]):
+    """An object whose values are already converted, so that a string like "1" is not converted again."""
 
 
 def convert(field: Field, value: Any, origin: str) -> Any:
@@ -50,7 +50,7 @@ def convert(field: Field, value: Any, origin: str) -> Any:
 
 
 def _in_plain_words(complaint: str) -> str:
-    """Of msgspec's, such as "Expected `int | null`, got `str`" and "Expected `float` <= 1.0"."""
+    """Rewords msgspec's errors, such as "Expected `int | null`, got `str`" and "Expected `float` <= 1.0"."""
     if not (match := re.match(r"Expected `(\w+)[^`]*`( [<>]=? \S+)?", complaint)):
         return complaint
     return f"expected {_PLAIN_TYPES.get(match[1], match[1])}{match[2] or ''}"
@@ -93,7 +93,7 @@ def unfold_speculative_config(value: Any, origin: str) -> dict[str, Any]:
 
 
 def read_vllm_value(name: str, value: Any, origin: str) -> Any:
-    """The value of a flag that is only vLLM's, read as far as it takes to judge it."""
+    """The value of a flag that is only vLLM's, parsed just enough to accept or refuse it."""
     try:
         if name in VLLM_SWITCHES:
             return msgspec.convert(_read_switch(value), bool, strict=False)
@@ -102,7 +102,7 @@ def read_vllm_value(name: str, value: Any, origin: str) -> Any:
         raise StartupError(f"{origin} is {shown(value)}: {_in_plain_words(str(error))}.") from None
 
 
-def with_member(whole: Any, path: str, value: Any) -> Typed:
+def with_member(whole: Any, path: str, value: Any) -> TypedObject:
     """An object with one more member. As in vLLM, `a.b` nests, and `a+` adds items to a list."""
     document = _read_object(whole)
     *parents, last = path.split(".")
@@ -118,7 +118,7 @@ def with_member(whole: Any, path: str, value: Any) -> Typed:
         items += _typed(value.split(",") if isinstance(value, str) else value)
     else:
         inner[last] = _typed(value)
-    return Typed(document)
+    return TypedObject(document)
 
 
 def _read(field: Field, value: Any) -> Any:
@@ -162,13 +162,13 @@ def _read_list(field: Field, value: Any) -> Any:
 def _read_object(value: Any) -> dict[str, Any]:
     """JSON, `a=1,b.c=2`, or a YAML mapping whose scalars are still text."""
     if isinstance(value, str) and "=" in value and not value.lstrip().startswith("{"):
-        pairs, value = value.split(","), Typed()
+        pairs, value = value.split(","), TypedObject()
         for pair in pairs:
             path, is_pair, member = pair.partition("=")
             if not is_pair:
                 raise ValueError("a comma separates NAME=VALUE pairs; use JSON for a value that holds one")
             value = with_member(value, path.strip(), member.strip())
-    if isinstance(value, Typed):
+    if isinstance(value, TypedObject):
         return dict(value)
     document = _read_json(value) if isinstance(value, str) else _typed(value)
     if not isinstance(document, dict):

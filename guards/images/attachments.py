@@ -1,4 +1,4 @@
-"""A request's images: decoded, tiled and counted before the engine hears of them."""
+"""A request's images: decoded, tiled and counted before they reach the engine."""
 
 import hashlib
 from collections.abc import Callable
@@ -51,8 +51,8 @@ def lay_out(
             return planner.lay_out_features(*read_embeds(part.image_embeds, param))
         url = attachment.remote_url
         data = fetched[url] if url else decode_base64(part.image_url.url, param)
-        picture = open_image(data, param, announce_if_large)
-        return planner.lay_out(picture, cheapest=part.image_url.detail == "low")
+        image = open_image(data, param, announce_if_large)
+        return planner.lay_out(image, cheapest=part.image_url.detail == "low")
     except ValueError as error:
         raise Refusal(Code.INVALID_IMAGE, f"{param} does not suit this model: {error}", param) from error
 
@@ -60,7 +60,7 @@ def lay_out(
 def place(
     layouts: list[ImageLayout], token_ids: list[int], image_token_id: int
 ) -> tuple[tuple[ImageSpan, ...], dict[str, ImageUnit]]:
-    """Find each unit's placeholders. No caller's text can spell one, so they are all the template's."""
+    """Find each unit's placeholders. User text is escaped, so all of them come from the template."""
     positions = [position for position, token_id in enumerate(token_ids) if token_id == image_token_id]
     assert len(positions) == sum(sum(layout.lengths) for layout in layouts)
     spans: list[ImageSpan] = []

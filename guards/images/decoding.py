@@ -1,4 +1,4 @@
-"""From whatever a caller calls an image to RGB pixels, upright and opaque, as a person would see them."""
+"""Decodes an image to RGB as a viewer would show it: rotated by its EXIF tag, and on a white background."""
 
 import binascii
 import contextlib
@@ -35,7 +35,7 @@ _MISTAKEN_FOR_IMAGES = (
     (rb"data:|/9j/|iVBORw0KGg", "base64 text", "Encode the file once, not twice"),
 )
 
-# Templates double the header, and Python's f"{b64encode(data)}" wraps the payload in b'...'.
+# Some clients send the data: header twice, and Python's f"{b64encode(data)}" wraps the payload in b'...'.
 _HEADERS = re.compile(r"""\s*(?:b?["'])?((?:data:[^,]{0,200},\s*){0,2})(?:b?["'])?""", re.IGNORECASE)
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _PADDING_AND_WRAPPING = b"=\"' \t\r\n"
@@ -56,7 +56,7 @@ Image.MAX_IMAGE_PIXELS = MAX_IMAGE_PIXELS
 
 def decode_base64(text: str, param: str) -> bytes:
     """The bytes of a data URL or of bare base64: wrapped, unpadded, URL-safe, percent-encoded or quoted."""
-    # Twice the limit leaves room for line breaks and escapes, and spares a hopeless text every copy below.
+    # Twice the limit leaves room for line breaks and escapes, and a longer text is refused before any copy.
     if len(text) > 2 * MAX_IMAGE_BYTES:
         raise _too_many_bytes(len(text) * 3 // 4, param)
     headers = _HEADERS.match(text)
@@ -89,12 +89,12 @@ def open_image(
     format_name = _identify(data, param)
     try:
         with warnings.catch_warnings(action="ignore"):  # odd metadata is not the operator's concern
-            picture: Image.Image = Image.open(io.BytesIO(data), formats=[format_name.upper()])
-            if picture.width * picture.height > MAX_IMAGE_PIXELS:
-                raise _too_many_pixels(f"{picture.width}x{picture.height}", param)
-            before_decoding(picture.width * picture.height)
-            picture.load()
-            rgb = _as_rgb(_upright(picture))
+            image: Image.Image = Image.open(io.BytesIO(data), formats=[format_name.upper()])
+            if image.width * image.height > MAX_IMAGE_PIXELS:
+                raise _too_many_pixels(f"{image.width}x{image.height}", param)
+            before_decoding(image.width * image.height)
+            image.load()
+            rgb = _as_rgb(_upright(image))
     except Refusal:
         raise
     except Image.DecompressionBombError:
@@ -124,39 +124,39 @@ def _identify(data: bytes, param: str) -> str:
     raise _refusal(param, f"has an unknown format: it begins with {head[:12]!r}. {formats}. {_CONVERT}")
 
 
-def _upright(picture: Image.Image) -> Image.Image:
+def _upright(image: Image.Image) -> Image.Image:
     # ImageOps.exif_transpose also rewrites the metadata, and raises if an unrelated tag is broken.
     try:
-        turn = _TURN_FOR_ORIENTATION[picture.getexif()[ExifTags.Base.Orientation]]
+        turn = _TURN_FOR_ORIENTATION[image.getexif()[ExifTags.Base.Orientation]]
     except Exception:  # absent or broken EXIF, which viewers ignore too
-        return picture
-    return picture.transpose(turn)
+        return image
+    return image.transpose(turn)
 
 
-def _as_rgb(picture: Image.Image) -> Image.Image:
-    if picture.mode == "F" or picture.mode.startswith("I"):
-        picture = _as_8_bits(picture)
-    elif picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
-        # Inks mean little without their profile, but a broken profile is no reason to refuse.
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _as_8_bits(image)
+    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        # CMYK colours depend on the ICC profile. If that is broken, Pillow's plain conversion is used.
         with contextlib.suppress(ImageCms.PyCMSError):
             screen = ImageCms.createProfile("sRGB")
-            managed = ImageCms.profileToProfile(picture, io.BytesIO(profile), screen, outputMode="RGB")
-            picture = managed or picture
-    if picture.has_transparency_data:
+            managed = ImageCms.profileToProfile(image, io.BytesIO(profile), screen, outputMode="RGB")
+            image = managed or image
+    if image.has_transparency_data:
         # Dropping alpha would show the colour that hides under it, often black on black.
-        layer = picture if picture.mode == "RGBA" else picture.convert("RGBA")
-        page = Image.new("RGB", picture.size, "white")
+        layer = image if image.mode == "RGBA" else image.convert("RGBA")
+        page = Image.new("RGB", image.size, "white")
         page.paste(layer, mask=layer)
         return page
-    return picture if picture.mode == "RGB" else picture.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _as_8_bits(picture: Image.Image) -> Image.Image:
+def _as_8_bits(image: Image.Image) -> Image.Image:
     """Scale deep gray, which Pillow's own conversion clips to white."""
-    samples = np.asarray(picture)
+    samples = np.asarray(image)
     levels = np.nan_to_num(samples.astype(np.float32), copy=False, posinf=0, neginf=0)
     black, white = min(0.0, float(levels.min())), float(levels.max())
-    if picture.mode.startswith("I;16"):
+    if image.mode.startswith("I;16"):
         white = 65535
     elif black == 0:
         # 32-bit samples declare no range, so take the smallest usual one that holds them.
@@ -165,7 +165,7 @@ def _as_8_bits(picture: Image.Image) -> Image.Image:
     levels *= scale
     levels += 0.5 - black * scale
     gray = Image.fromarray(levels.clip(0, 255, out=levels).astype(np.uint8))
-    if (clear := picture.info.get("transparency")) is not None:
+    if (clear := image.info.get("transparency")) is not None:
         gray.putalpha(Image.fromarray(samples != clear))
     return gray
 

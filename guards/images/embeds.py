@@ -1,7 +1,7 @@
 """Precomputed image features, in the forms of vLLM's `image_embeds` content part.
 
-A tensor file describes memory, and may lie about it. Nothing touches a tensor's values until its layout and
-size have been checked.
+A tensor file can declare shapes and strides that its data does not have. So no value is read until the
+tensor's layout and size have been checked.
 """
 
 import io

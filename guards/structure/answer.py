@@ -8,7 +8,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 from ...contract.errors import Code, Refusal, shown
 from ..apis.structure_fields import GuidedFields, ResponseFormat, StructuredOutputs
 from . import lark
-from .schemas.enforcement import Demands
+from .schemas.enforcement import SchemaOptions
 from .schemas.schema import MAX_SCHEMA_BYTES, schema_text
 
 _BACKENDS = ("auto", "guidance", "llguidance", "lm-format-enforcer", "outlines", "xgrammar")
@@ -18,20 +18,20 @@ _LARK_NOISE = re.compile(r'"(?:\\.|[^"\\\n])*"|//.*|#.*|/(?:\\.|[^/\\\n])+/')
 _LARK_TOKEN = re.compile(r"<[^\s<>]+>")
 
 
-class Answer(NamedTuple):
+class AnswerConstraint(NamedTuple):
     kind: Literal["schema", "regex", "grammar"]
     text: str  # JSON, a regex or Lark
     param: str
-    demands: Demands = Demands(needs_patterns=True)
+    options: SchemaOptions = SchemaOptions(needs_patterns=True)
 
 
-class Preferences(NamedTuple):
+class BackendPreferences(NamedTuple):
     backend: str
     may_fall_back: bool
     closes_objects: bool
 
 
-def read_preferences(request: GuidedFields) -> Preferences:
+def read_preferences(request: GuidedFields) -> BackendPreferences:
     backend, _, listed = (request.guided_decoding_backend or "auto").partition(":")
     options = listed.split(",") if listed else []
     if backend not in _BACKENDS or not set(options) <= set(_BACKEND_OPTIONS):
@@ -42,14 +42,14 @@ def read_preferences(request: GuidedFields) -> Preferences:
             "guided_decoding_backend",
         )
     outputs = request.structured_outputs or StructuredOutputs.model_validate({})
-    return Preferences(
+    return BackendPreferences(
         backend,
         may_fall_back=not (outputs.disable_fallback or "no-fallback" in options),
         closes_objects=outputs.disable_additional_properties or "no-additional-properties" in options,
     )
 
 
-def read_answer(request: GuidedFields) -> Answer | None:
+def read_answer(request: GuidedFields) -> AnswerConstraint | None:
     outputs = request.structured_outputs or StructuredOutputs.model_validate({})
     _refuse_unsupported(request, outputs)
     fields: list[tuple[Any, str, Any]] = [
@@ -64,7 +64,7 @@ def read_answer(request: GuidedFields) -> Answer | None:
         (_from_choices, "guided_choice", request.guided_choice),
         (_from_grammar, "guided_grammar", request.guided_grammar),
     ]
-    answers: list[Answer] = [
+    answers: list[AnswerConstraint] = [
         answer for read, param, given in fields if given is not None and (answer := read(given, param))
     ]
     # Clients that must work with several servers say json_object and give the schema in vLLM's field.
@@ -96,7 +96,7 @@ def _refuse_unsupported(request: GuidedFields, outputs: StructuredOutputs) -> No
         raise Refusal(Code.UNSUPPORTED_PARAMETER, message, param)
 
 
-def _from_response_format(given: ResponseFormat, param: str) -> Answer | None:
+def _from_response_format(given: ResponseFormat, param: str) -> AnswerConstraint | None:
     named = given.json_schema
     if given.type == "text":
         if named is None and given.body is None:
@@ -105,7 +105,7 @@ def _from_response_format(given: ResponseFormat, param: str) -> Answer | None:
         raise Refusal(Code.INVALID_VALUE, message, f"{param}.type")
     if named is not None:
         answer = _from_schema(named.body, f"{param}.json_schema.schema")
-        return answer._replace(demands=answer.demands._replace(is_strict=named.strict))
+        return answer._replace(options=answer.options._replace(is_strict=named.strict))
     if given.body is not None:
         return _from_schema(given.body, f"{param}.schema")
     if given.type == "json_object":
@@ -114,19 +114,19 @@ def _from_response_format(given: ResponseFormat, param: str) -> Answer | None:
     raise Refusal(Code.INVALID_VALUE, message, f"{param}.json_schema")
 
 
-def _from_schema(given: Any, param: str) -> Answer:
-    return Answer("schema", schema_text(given, param), param)
+def _from_schema(given: Any, param: str) -> AnswerConstraint:
+    return AnswerConstraint("schema", schema_text(given, param), param)
 
 
-def _from_regex(given: str, param: str) -> Answer:
-    return Answer("regex", _bounded(given, param), param)
+def _from_regex(given: str, param: str) -> AnswerConstraint:
+    return AnswerConstraint("regex", _bounded(given, param), param)
 
 
-def _from_choices(given: list[str], param: str) -> Answer:
+def _from_choices(given: list[str], param: str) -> AnswerConstraint:
     return _from_regex("|".join(map(_escaped, given)), param)
 
 
-def _from_grammar(given: str, param: str) -> Answer:
+def _from_grammar(given: str, param: str) -> AnswerConstraint:
     text = _bounded(given, param)
     try:
         grammar = any_to_lark(text)
@@ -136,10 +136,10 @@ def _from_grammar(given: str, param: str) -> Answer:
     if token := _LARK_TOKEN.search(_LARK_NOISE.sub("", grammar)):
         message = f"{param} names the token {shown(token[0])}. A grammar may describe only text."
         raise Refusal(Code.INVALID_SCHEMA, message, param)
-    return Answer("grammar", grammar, param)
+    return AnswerConstraint("grammar", grammar, param)
 
 
-def as_lark(answer: Answer) -> str:
+def as_lark(answer: AnswerConstraint) -> str:
     """A regex or grammar as a Lark grammar that is known to compile."""
     grammar = f"start: {lark.regex(answer.text)}" if answer.kind == "regex" else answer.text
     if error := lark.compile_error(grammar):

@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls. To add one, describe it here and read it in gateway/parsing."""
+"""The ways in which models write tool calls. A new one also needs its parser in gateway/replies/parsing/."""
 
 import re
 from typing import NamedTuple
@@ -28,7 +28,7 @@ HERMES = CallStyle("<tool_call>", f"\n{_JSON_HEAD}", "}", closer="\n</tool_call>
 LLAMA = CallStyle("<|python_tag|>", '{"name": "NAME", "parameters": ', "}", separator="; ", may_be_bare=True)
 MISTRAL = CallStyle("[TOOL_CALLS]", _JSON_HEAD, "}", separator=", ", is_list=True)
 MISTRAL_ARGS = CallStyle("[TOOL_CALLS]", "NAME[ARGS]")
-# For a model that has learnt no style and must call anyway: the fewest tokens that still name the tool.
+# For a required call from a model that was not trained on tools: the shortest form that names the tool.
 BARE = CallStyle("<tool_call>", _JSON_HEAD, "}", separator="\n", may_be_bare=True)
 
 _BY_PARSER_NAME = {"hermes": HERMES, "llama3_json": LLAMA, "mistral": MISTRAL}

@@ -12,16 +12,16 @@ from ...contract.model import Vocabulary
 from ...contract.structure import CallFormat, Expectation, Grammar, ReplyFormat, Thinking, ToolCall
 from ..apis.structure_fields import GuidedFields, ToolFields
 from . import call_styles, history, lark
-from .answer import Answer, Preferences, as_lark, read_answer, read_preferences
+from .answer import AnswerConstraint, BackendPreferences, as_lark, read_answer, read_preferences
 from .call_styles import CallStyle
 from .reply_grammar import Calls, reply_grammar
 from .schemas import outlines
-from .schemas.enforcement import Demands, Enforced, enforce
+from .schemas.enforcement import EnforcedSchema, SchemaOptions, enforce
 from .schemas.schema import Schema, schema_text
 from .thinking import expected_thinking
 from .tools import (
     MAX_CALLS,
-    Offer,
+    ToolOffer,
     arguments_schema,
     parameters_field,
     read_offer,
@@ -78,7 +78,7 @@ class StructureGuard:
         if offer is None:
             return messages, None
         has_image = any(part["type"] == "image" for message in messages for part in message["content"])
-        # Llama's vision template has no sound place for tools beside an image.
+        # Llama's vision template has no sound index for tools beside an image.
         if self._shows_tools and not (has_image and style is call_styles.LLAMA):
             return messages, [history.tool_entry(function) for function in offer.functions.values()]
         return history.with_tools_described(messages, offer, style), None
@@ -115,7 +115,11 @@ class StructureGuard:
             raise _violation(f"The reply ended before it matched {param}", param)
 
     def _plan_with_tools(
-        self, offer: Offer, answer: Answer | None, thinking: Thinking | None, preferences: Preferences
+        self,
+        offer: ToolOffer,
+        answer: AnswerConstraint | None,
+        thinking: Thinking | None,
+        preferences: BackendPreferences,
     ) -> Structure:
         style = self._style_for(offer)
         is_enforced = offer.needs_call or offer.is_strict or offer.max_calls < MAX_CALLS or answer is not None
@@ -129,31 +133,31 @@ class StructureGuard:
         )
         reply_format = self._reply_format(thinking, call_format)
         arguments = {}
-        for place, function in offer.functions.items():
-            param = parameters_field(place)
+        for index, function in offer.functions.items():
+            param = parameters_field(index)
             text = schema_text(arguments_schema(function, param), param)
             if not (offer.needs_call or function.strict):
                 # As at OpenAI, a schema that is neither strict nor forced only advises the model.
                 self._cached(Schema.checked, text, param)
                 text = '{"type":"object"}'
-            demands = Demands(function.strict, preferences.closes_objects)
-            arguments[function.name] = self._cached(enforce, text, param, demands)
+            options = SchemaOptions(function.strict, preferences.closes_objects)
+            arguments[function.name] = self._cached(enforce, text, param, options)
         if not is_enforced:
             return Structure(None, reply_format, None)
 
         _refuse_fallback(preferences, "it does not serve tool calls")
-        answer_lark, owed = self._answer(answer, preferences) if answer else (None, Expectation("tools"))
+        answer_lark, expected = self._answer(answer, preferences) if answer else (None, Expectation("tools"))
         schemas = {name: without_invented_arguments(found.lowered) for name, found in arguments.items()}
         calls = Calls(style, schemas, offer.needs_call, offer.max_calls)
         grammar = reply_grammar(thinking, None if offer.needs_call else answer_lark, calls, self._special_ids)
-        self._cached(self._prove, grammar.source.decode(), "tools")
+        self._cached(self._check_compiles, grammar.source.decode(), "tools")
         saved = {name: found.saved_schema for name, found in arguments.items()}
         expectation = Expectation(
-            owed.param, owed.answer_schema, owed.answer_grammar, saved, offer.needs_call
+            expected.param, expected.answer_schema, expected.answer_grammar, saved, offer.needs_call
         )
         return Structure(grammar, reply_format, expectation)
 
-    def _answer(self, answer: Answer, preferences: Preferences) -> tuple[str, Expectation]:
+    def _answer(self, answer: AnswerConstraint, preferences: BackendPreferences) -> tuple[str, Expectation]:
         """The answer's Lark grammar, and what a finished answer is checked against."""
         if answer.kind == "schema":
             enforced = self._enforced(answer, preferences)
@@ -161,11 +165,13 @@ class StructureGuard:
         grammar = self._cached(as_lark, answer)
         return grammar, Expectation(answer.param, answer_grammar=grammar)
 
-    def _enforced(self, answer: Answer, preferences: Preferences) -> Enforced:
-        demands = answer.demands._replace(closes_objects=preferences.closes_objects)
-        return self._cached(enforce, answer.text, answer.param, demands)
+    def _enforced(self, answer: AnswerConstraint, preferences: BackendPreferences) -> EnforcedSchema:
+        options = answer.options._replace(closes_objects=preferences.closes_objects)
+        return self._cached(enforce, answer.text, answer.param, options)
 
-    def _answer_grammar(self, answer: Answer, thinking: Thinking | None, preferences: Preferences) -> Grammar:
+    def _answer_grammar(
+        self, answer: AnswerConstraint, thinking: Thinking | None, preferences: BackendPreferences
+    ) -> Grammar:
         answer_lark, _ = self._answer(answer, preferences)
         is_asked_for = preferences.backend == "outlines"
         if is_asked_for or (answer.kind == "regex" and "guidance" not in preferences.backend):
@@ -174,11 +180,11 @@ class StructureGuard:
                 return found
             _refuse_fallback(preferences, found)
         grammar = reply_grammar(thinking, answer_lark, None, self._special_ids)
-        self._cached(self._prove, grammar.source.decode(), answer.param)
+        self._cached(self._check_compiles, grammar.source.decode(), answer.param)
         return grammar
 
     def _by_outlines(
-        self, answer: Answer, thinking: Thinking | None, preferences: Preferences
+        self, answer: AnswerConstraint, thinking: Thinking | None, preferences: BackendPreferences
     ) -> Grammar | str:
         """The grammar, or the reason why there is none."""
         if thinking or answer.kind == "grammar":
@@ -189,11 +195,11 @@ class StructureGuard:
                 regex = outlines.schema_regex(self._enforced(answer, preferences).lowered)
             is_asked_for = preferences.backend == "outlines"
             source = outlines.compiled_regex(regex, self._backends, is_asked_for=is_asked_for)
-        except outlines.Unfit as unfit:
-            return str(unfit)
+        except outlines.OutlinesUnsupported as error:
+            return str(error)
         return Grammar("outlines", source.encode())
 
-    def _prove(self, source: str, param: str) -> bool:
+    def _check_compiles(self, source: str, param: str) -> bool:
         """Compiles with the model's own tokens, as the engine will, and takes the first step."""
         matcher = self._backends.llguidance_matcher(source)
         matcher.compute_bitmask()
@@ -203,7 +209,7 @@ class StructureGuard:
             raise Refusal(Code.INVALID_SCHEMA, message, param)
         return True
 
-    def _style_for(self, offer: Offer | None) -> CallStyle:
+    def _style_for(self, offer: ToolOffer | None) -> CallStyle:
         return self._style or (call_styles.BARE if offer and offer.needs_call else call_styles.HERMES)
 
     def _reply_format(self, thinking: Thinking | None, calls: CallFormat | None) -> ReplyFormat:
@@ -213,7 +219,7 @@ class StructureGuard:
         return ReplyFormat(visible, thinking, calls)
 
     def _cached(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        """What is kept grows with the text that it came from; parsed JSON takes some ten times as much."""
+        """An entry's size is estimated from its arguments: parsed JSON is about ten times its text."""
         spelled = repr((work.__name__, arguments)).encode()
         key = hashlib.sha256(spelled).digest()
         result: Result | None = self._cache.get(key)
@@ -223,7 +229,7 @@ class StructureGuard:
         return result
 
 
-def _refuse_fallback(preferences: Preferences, reason: str) -> None:
+def _refuse_fallback(preferences: BackendPreferences, reason: str) -> None:
     if preferences.backend == "outlines" and not preferences.may_fall_back:
         message = f"Outlines cannot serve this request: {reason}. Allow the fallback, or ask for guidance."
         raise Refusal(Code.INVALID_SCHEMA, message, "guided_decoding_backend")

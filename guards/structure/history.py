@@ -7,7 +7,7 @@ from typing import Any
 
 from ..apis.structure_fields import Function
 from .call_styles import CallStyle
-from .tools import NO_ARGUMENTS, Offer
+from .tools import NO_ARGUMENTS, ToolOffer
 
 Message = dict[str, Any]
 
@@ -15,7 +15,7 @@ _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 def tool_entry(function: Function) -> dict[str, Any]:
-    """Templates index these keys without asking whether they are there."""
+    """Every key is present, since templates read them without checking."""
     body = {
         "name": function.name,
         "description": function.description or "",
@@ -72,7 +72,7 @@ def with_plain_calls(messages: list[Message], style: CallStyle) -> list[Message]
     return shaped
 
 
-def with_tools_described(messages: list[Message], offer: Offer, style: CallStyle) -> list[Message]:
+def with_tools_described(messages: list[Message], offer: ToolOffer, style: CallStyle) -> list[Message]:
     """Adds no system message of its own: some templates forbid one, or forbid it beside an image."""
     entries = (tool_entry(function)["function"] for function in offer.functions.values())
     rule = "Reply with a call." if offer.needs_call else "If no function helps, answer in plain text."
@@ -114,7 +114,7 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
 
 
 def _parsed(arguments: str) -> Any:
-    """A call that was cut short stays text: the client is only sending back what it was given."""
+    """Arguments that are not JSON stay text, since a client may send back a call that we cut short."""
     try:
         parsed = json.loads(arguments or "{}")
     except (ValueError, RecursionError):

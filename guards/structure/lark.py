@@ -11,7 +11,7 @@ from ...contract.grammar_backends import LIMITS
 
 ANY_TEXT = "/(?s:.*)/"
 
-# The only whitespace is one optional space after a comma or colon, so a model cannot get lost in blank lines.
+# The only whitespace is one optional space after a comma or colon, so a model cannot loop on blank lines.
 _JSON_OPTIONS = {"item_separator": ", ?", "key_separator": ": ?", "whitespace_flexible": False}
 _BYTES = LLTokenizer("byte")
 

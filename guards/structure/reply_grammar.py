@@ -24,7 +24,7 @@ def reply_grammar(
     thinking: Thinking | None, answer: str | None, calls: Calls | None, special_ids: Mapping[str, int]
 ) -> Grammar:
     """`answer` is a Lark grammar, and None leaves the answer free. `special_ids` is by spelling."""
-    writer = _Writer(special_ids)
+    writer = _LarkWriter(special_ids)
     start = [writer.thought(thinking)] if thinking else []
     if calls is None:
         start.append("@answer")
@@ -41,7 +41,7 @@ def reply_grammar(
     return Grammar("llguidance", source.encode(), tuple(sorted(writer.marker_ids)))
 
 
-class _Writer:
+class _LarkWriter:
     """Each method adds the rules that it needs and returns an expression."""
 
     def __init__(self, special_ids: Mapping[str, int]) -> None:

@@ -12,8 +12,8 @@ MAX_CALLS = 32  # in one enforced reply, so that a model that repeats itself sti
 NO_ARGUMENTS: Node = {"type": "object", "properties": {}}
 
 
-class Offer(NamedTuple):
-    functions: dict[int, Function]  # those that may be called, by their place in `tools`
+class ToolOffer(NamedTuple):
+    functions: dict[int, Function]  # those that may be called, by their index in `tools`
     needs_call: bool
     max_calls: int
 
@@ -22,36 +22,36 @@ class Offer(NamedTuple):
         return any(function.strict for function in self.functions.values())
 
 
-def read_offer(request: GuidedFields) -> Offer | None:
+def read_offer(request: GuidedFields) -> ToolOffer | None:
     """None if the reply may call nothing."""
     if not isinstance(request, ToolFields):
         return None
     _refuse_legacy_fields(request)
-    places = _places(request)
+    indices = _indices(request)
     choice = request.tool_choice
     if isinstance(choice, NamedTool):
         mode, names = "named", [choice.function.name]
     elif isinstance(choice, ToolSubset):
         mode, names = choice.allowed_tools.mode, [tool.function.name for tool in choice.allowed_tools.tools]
     else:
-        mode, names = choice, [] if choice == "none" else list(places)
+        mode, names = choice, [] if choice == "none" else list(indices)
     needs_call = mode in ("named", "required")
     for name in names:
-        if name not in places:
+        if name not in indices:
             message = (
-                f"tool_choice names {shown(name)}, but tools has {shown(list(places))}. Choose from those."
+                f"tool_choice names {shown(name)}, but tools has {shown(list(indices))}. Choose from those."
             )
             raise Refusal(Code.INVALID_VALUE, message, "tool_choice")
     if not names and needs_call:
         message = "tool_choice requires a call, but there is no tool to call. List one in tools."
         raise Refusal(Code.INVALID_VALUE, message, "tool_choice")
-    functions = {places[name]: request.tools[places[name]].function for name in names}
+    functions = {indices[name]: request.tools[indices[name]].function for name in names}
     max_calls = MAX_CALLS if request.parallel_tool_calls and mode != "named" else 1
-    return Offer(functions, needs_call, max_calls) if functions else None
+    return ToolOffer(functions, needs_call, max_calls) if functions else None
 
 
-def parameters_field(place: int) -> str:
-    return f"tools[{place}].function.parameters"
+def parameters_field(index: int) -> str:
+    return f"tools[{index}].function.parameters"
 
 
 def arguments_schema(function: Function, param: str) -> dict[str, Any]:
@@ -64,20 +64,20 @@ def arguments_schema(function: Function, param: str) -> dict[str, Any]:
 
 
 def without_invented_arguments(lowered: Node) -> Node:
-    """A function cannot take arguments that it does not list, though its schema seldom says so."""
+    """Forbid arguments that the function does not list, even if its schema would allow them."""
     is_plain = lowered.keys() <= {"type", "properties", "required", "$defs"} and "properties" in lowered
     if is_plain and lowered["properties"].keys() >= set(lowered.get("required", ())):
         return {**lowered, "additionalProperties": False}
     return {**lowered, "type": "object"}
 
 
-def _places(request: ToolFields) -> dict[str, int]:
-    places: dict[str, int] = {}
-    for place, tool in enumerate(request.tools):
-        if places.setdefault(tool.function.name, place) != place:
+def _indices(request: ToolFields) -> dict[str, int]:
+    indices: dict[str, int] = {}
+    for index, tool in enumerate(request.tools):
+        if indices.setdefault(tool.function.name, index) != index:
             message = f"Two tools are named {shown(tool.function.name)}. Give each its own name."
-            raise Refusal(Code.INVALID_VALUE, message, f"tools[{place}].function.name")
-    return places
+            raise Refusal(Code.INVALID_VALUE, message, f"tools[{index}].function.name")
+    return indices
 
 
 def _refuse_legacy_fields(request: ToolFields) -> None:

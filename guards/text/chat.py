@@ -62,11 +62,11 @@ class ChatGuard:
         token_ids = self.codec.encode(self._expand(text, layouts), add_special_tokens=add_special_tokens)
         check_token_ids(token_ids, self.codec.vocabulary.num_embeddings, "messages")
         if not layouts:
-            return Prompt("messages", token_ids, self.codec.readable(text))
+            return Prompt("messages", token_ids, self.codec.unescape(text))
         assert self.planner is not None
         (image_token_id,) = self.codec.encode(self.planner.image_token, add_special_tokens=False)
         spans, units = place(layouts, token_ids, image_token_id)
-        return Prompt("messages", token_ids, self.codec.readable(text), spans, units, len(layouts))
+        return Prompt("messages", token_ids, self.codec.unescape(text), spans, units, len(layouts))
 
     def _check_count(self, attachments: list[Attachment]) -> None:
         if attachments and self.planner is None:
@@ -96,11 +96,11 @@ class ChatGuard:
         turns, tools = self.structure.for_template(request, turns)
         try:
             return self.template.render(
-                self.codec.defuse(turns),
+                self.codec.escape_markers(turns),
                 self.settings.default_chat_template_kwargs
-                | self.codec.defuse(_variables(request, self.template)),
+                | self.codec.escape_markers(_variables(request, self.template)),
                 self.settings.chat_template_content_format,
-                tools=self.codec.defuse(tools),
+                tools=self.codec.escape_markers(tools),
                 add_generation_prompt=request.add_generation_prompt is not False
                 and not request.continue_final_message,
                 continue_final_message=request.continue_final_message,
@@ -109,7 +109,7 @@ class ChatGuard:
             raise
         except Exception as error:  # a template is a program, and may raise anything
             message = (
-                f"The model's chat template refuses these messages: {self.codec.readable(str(error))[:500]}"
+                f"The model's chat template refuses these messages: {self.codec.unescape(str(error))[:500]}"
             )
             raise Refusal(Code.INVALID_VALUE, message, "messages") from error
 

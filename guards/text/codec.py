@@ -1,6 +1,6 @@
-"""Text to token ids, such that a marker spelled by a user stays text.
+"""Text to token ids, such that a marker (a special token like <|im_end|>) typed by a user stays text.
 
-A user's marker gets a random number inserted after its first character, so the tokenizer does not see it.
+Such a marker is escaped: a random number goes in after its first character, so the tokenizer misses it.
 The tokenizer's normaliser then removes the number, and the characters are tokenised like any others.
 """
 
@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 from ...contract.errors import Code, Refusal, shown
 from ...contract.model import Vocabulary
 
-_LONER = "\x02"  # a character that merges with no neighbour
+_SEPARATOR = "\x02"  # a character that merges with no neighbour
 
 
 class Codec:
@@ -27,7 +27,7 @@ class Codec:
         )
         self._longest_token = max(map(len, vocabulary.token_bytes))
         # Digits, because they pass unchanged through a template's filters.
-        self._wedge = str(10**30 + secrets.randbelow(10**30))
+        self._escape = str(10**30 + secrets.randbelow(10**30))
         markers = [vocabulary.spell(token_id).decode() for token_id in vocabulary.special_ids]
         markers = [marker for marker in markers + delimiters if len(marker) > 1]
         # A marker may also begin at the end of one text and go on in the next.
@@ -37,12 +37,12 @@ class Codec:
         self._lengths = sorted({len(marker) for marker in markers})
         self._first_characters = re.compile("|".join({re.escape(marker[0]) for marker in markers}) or "(?!)")
 
-        self._unwedging = Tokenizer.from_str(tokenizer.to_str())
-        removal = normalizers.Replace(self._wedge, "")
-        own = self._unwedging.normalizer
-        self._unwedging.normalizer = normalizers.Sequence([removal, own]) if own else removal
-        # A marker that is matched after normalising would be found again.
-        self._unwedging.add_special_tokens(
+        self._unescaping_tokenizer = Tokenizer.from_str(tokenizer.to_str())
+        removal = normalizers.Replace(self._escape, "")
+        own = self._unescaping_tokenizer.normalizer
+        self._unescaping_tokenizer.normalizer = normalizers.Sequence([removal, own]) if own else removal
+        # Match markers only before normalising, since afterwards the escape is gone.
+        self._unescaping_tokenizer.add_special_tokens(
             [
                 AddedToken(token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
                 for token in tokenizer.get_added_tokens_decoder().values()
@@ -50,30 +50,30 @@ class Codec:
             ]
         )
 
-    def defuse(self, value: Any) -> Any:
+    def escape_markers(self, value: Any) -> Any:
         """A copy of a JSON value in which no string spells a marker."""
         if isinstance(value, dict):
-            return {self.defuse(name): self.defuse(member) for name, member in value.items()}
+            return {self.escape_markers(name): self.escape_markers(member) for name, member in value.items()}
         if isinstance(value, list):
-            return [self.defuse(item) for item in value]
+            return [self.escape_markers(item) for item in value]
         if not isinstance(value, str):
             return value
         end = len(value.rstrip())
 
-        def wedge(match: re.Match[str]) -> str:
+        def escape(match: re.Match[str]) -> str:
             at = match.start()
             is_marker = any(value[at : at + length] in self._markers for length in self._lengths) or (
                 end - at < self._lengths[-1] and value[at:end] in self._beginnings
             )
-            return match[0] + self._wedge if is_marker else match[0]
+            return match[0] + self._escape if is_marker else match[0]
 
-        return self._first_characters.sub(wedge, value)
+        return self._first_characters.sub(escape, value)
 
-    def readable(self, text: str) -> str:
-        return text.replace(self._wedge, "")
+    def unescape(self, text: str) -> str:
+        return text.replace(self._escape, "")
 
     def refuse_if_hopeless(self, num_characters: int, max_tokens: int, param: str) -> None:
-        """Spare the work of tokenising a text that could not fit however it is cut."""
+        """Refuse, without tokenising it, a text that would not fit even if every token were the longest."""
         if num_characters > max_tokens * self._longest_token:
             raise Refusal(
                 Code.CONTEXT_LENGTH_EXCEEDED,
@@ -83,7 +83,7 @@ class Codec:
             )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        tokenizer = self._unwedging if self._wedge in text else self.tokenizer
+        tokenizer = self._unescaping_tokenizer if self._escape in text else self.tokenizer
         token_ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
             0
         ].ids
@@ -91,7 +91,9 @@ class Codec:
 
     def encode_within_text(self, text: str) -> list[int]:
         """Without the space that SentencePiece puts before a text."""
-        lead, joined = (self.encode(each, add_special_tokens=False) for each in (_LONER, _LONER + text))
+        lead, joined = (
+            self.encode(each, add_special_tokens=False) for each in (_SEPARATOR, _SEPARATOR + text)
+        )
         if joined[: len(lead)] == lead:
             return joined[len(lead) :]
         return self.encode(text, add_special_tokens=False)

@@ -88,7 +88,7 @@ class ChatTemplate:
         return [{"type": "text", "text": text}] if needs_parts else text
 
     def _understands(self, role: str, content: object) -> bool:
-        """Some templates print a list's repr, and some silently drop a string."""
+        """Whether the template renders this form of content. Some print a list's repr, or drop a string."""
         before, after = _TURNS_AROUND[role]
         for filler in ("text", [{"type": "text", "text": "text"}]):
             turns: list[Turn] = [{"role": other, "content": filler} for other in (*before, role, *after)]
@@ -96,7 +96,7 @@ class ChatTemplate:
             try:
                 text = self._render(turns)
             except jinja2.TemplateSyntaxError as error:
-                message = f"The chat template is not valid Jinja (line {error.lineno}: {error}); mend it."
+                message = f"The chat template is not valid Jinja (line {error.lineno}: {error}); fix it."
                 raise StartupError(message) from error
             except Exception:  # a template is a program, and may raise anything
                 continue

@@ -10,52 +10,52 @@ from .schema import Schema, invalid_schema
 _MAX_TRIAL_COMPILES = 32
 
 
-class Demands(NamedTuple):
+class SchemaOptions(NamedTuple):
     is_strict: bool = False
     closes_objects: bool = False  # an object that lists properties gets no others
-    needs_patterns: bool = False  # a model will hardly meet an unguided pattern by luck
+    needs_patterns: bool = False  # refuse a pattern that cannot be enforced, which a reply would rarely match
 
 
-class Enforced(NamedTuple):
+class EnforcedSchema(NamedTuple):
     saved_schema: str  # for the final check
     lowered: Node
 
 
-def enforce(text: str, param: str, demands: Demands) -> Enforced:
+def enforce(text: str, param: str, options: SchemaOptions) -> EnforcedSchema:
     schema = Schema.checked(text, param)
 
     def attempt(relaxed: Set[str]) -> Lowered:
-        return lower(schema, relaxed, closes_objects=demands.closes_objects)
+        return lower(schema, relaxed, closes_objects=options.closes_objects)
 
     def error_with(relaxed: Set[str]) -> str | None:
         return _compile_error(attempt(relaxed).root)
 
     lowered = attempt(set())
-    _refuse_gaps(lowered, param, demands)
+    _refuse_gaps(lowered, param, options)
     # Only a strict schema needs the proof that a oneOf's branches exclude each other.
-    relaxed = {path for path in lowered.doubtful if path.endswith("/oneOf") and not demands.is_strict}
+    relaxed = {path for path in lowered.doubtful if path.endswith("/oneOf") and not options.is_strict}
     root = attempt(relaxed).root if relaxed else lowered.root
     if (error := _compile_error(root)) is None:
-        return Enforced(schema.saved(), root)
+        return EnforcedSchema(schema.saved(), root)
 
     suspects = [path for path in dict.fromkeys(lowered.doubtful) if path not in relaxed]
     if error.startswith("Unsatisfiable") or error_with(relaxed.union(suspects)):
         raise invalid_schema(param, "#", f"no grammar can be made of it ({error})")
     culprits = _culprits(suspects, lambda dropped: error_with(relaxed | dropped) is None)
-    if demands.is_strict:
+    if options.is_strict:
         path = next(culprits)
         raise invalid_schema(param, path, _cannot_enforce(path))
-    return Enforced(schema.saved(), attempt(relaxed.union(culprits)).root)
+    return EnforcedSchema(schema.saved(), attempt(relaxed.union(culprits)).root)
 
 
-def _refuse_gaps(lowered: Lowered, param: str, demands: Demands) -> None:
-    if lowered.loose_patterns and (demands.needs_patterns or demands.is_strict):
+def _refuse_gaps(lowered: Lowered, param: str, options: SchemaOptions) -> None:
+    if lowered.loose_patterns and (options.needs_patterns or options.is_strict):
         reason = (
             "this pattern cannot be enforced token by token; "
             "write it without lookahead, lookbehind, word boundaries and backreferences"
         )
         raise invalid_schema(param, lowered.loose_patterns[0], reason)
-    if lowered.gaps and demands.is_strict:
+    if lowered.gaps and options.is_strict:
         raise invalid_schema(param, lowered.gaps[0], _cannot_enforce(lowered.gaps[0]))
 
 

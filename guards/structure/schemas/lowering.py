@@ -35,7 +35,7 @@ class Lowered(NamedTuple):
     doubtful: list[str]
 
 
-class _Place(NamedTuple):
+class _Subschema(NamedTuple):
     """A subschema of the caller's, and the node that is being made of it."""
 
     given: Node
@@ -80,20 +80,20 @@ class _Lowering:
             given = {"$ref": given["$ref"]}
         if not is_entered:
             resolver = resolver.in_subresource(self._specification.create_resource(given))
-        place = _Place(given, path, resolver, {})
+        subschema = _Subschema(given, path, resolver, {})
         # In the caller's order, which decides the order of properties in the reply.
         for keyword in given:
             if self._schema.knows(keyword):
-                _RULES.get(keyword, _Lowering._unenforced)(self, place, keyword)
-        made = place.made
+                _RULES.get(keyword, _Lowering._unenforced)(self, subschema, keyword)
+        made = subschema.made
         if self._closes_objects and "properties" in made:
             made.setdefault("additionalProperties", False)
         if "allOf" in made and "allOf" not in given:
             made["allOf"] = made.pop("allOf")  # our own conditions go last, to leave that order alone
         return self._without_intersection(made, path)
 
-    def _child(self, place: _Place, *steps: str | int) -> Node | bool:
-        return self._node(_part(place.given, steps), pointer(place.path, *steps), place.resolver)
+    def _child(self, subschema: _Subschema, *steps: str | int) -> Node | bool:
+        return self._node(_part(subschema.given, steps), pointer(subschema.path, *steps), subschema.resolver)
 
     def _keeps(self, path: str) -> bool:
         self._result.doubtful.append(path)
@@ -107,52 +107,52 @@ class _Lowering:
             return made
         return {keyword: made[keyword][:1] if keyword == "allOf" else made[keyword]}
 
-    def _copied(self, place: _Place, keyword: str) -> None:
-        place.made[keyword] = place.given[keyword]
+    def _copied(self, subschema: _Subschema, keyword: str) -> None:
+        subschema.made[keyword] = subschema.given[keyword]
 
-    def _count(self, place: _Place, keyword: str) -> None:
-        if self._keeps(pointer(place.path, keyword)):
-            place.made[keyword] = int(place.given[keyword])
+    def _count(self, subschema: _Subschema, keyword: str) -> None:
+        if self._keeps(pointer(subschema.path, keyword)):
+            subschema.made[keyword] = int(subschema.given[keyword])
 
-    def _bound(self, place: _Place, keyword: str) -> None:
+    def _bound(self, subschema: _Subschema, keyword: str) -> None:
         # In draft 4 the exclusive keywords are flags beside the inclusive ones.
-        is_exclusive = keyword in _BOUNDS and place.given.get(_BOUNDS[keyword]) is True
-        if self._keeps(pointer(place.path, keyword)):
-            place.made[_BOUNDS[keyword] if is_exclusive else keyword] = place.given[keyword]
+        is_exclusive = keyword in _BOUNDS and subschema.given.get(_BOUNDS[keyword]) is True
+        if self._keeps(pointer(subschema.path, keyword)):
+            subschema.made[_BOUNDS[keyword] if is_exclusive else keyword] = subschema.given[keyword]
 
-    def _format(self, place: _Place, keyword: str) -> None:
-        name = place.given[keyword]
-        if name in patterns.FORMATS and self._keeps(pointer(place.path, keyword)):
-            place.made[keyword] = name
+    def _format(self, subschema: _Subschema, keyword: str) -> None:
+        name = subschema.given[keyword]
+        if name in patterns.FORMATS and self._keeps(pointer(subschema.path, keyword)):
+            subschema.made[keyword] = name
             if name in patterns.CALENDAR_PATTERNS:
-                _also(place, "pattern", patterns.CALENDAR_PATTERNS[name])
+                _also(subschema, "pattern", patterns.CALENDAR_PATTERNS[name])
 
-    def _pattern(self, place: _Place, keyword: str) -> None:
-        pattern, path = place.given[keyword], pointer(place.path, keyword)
+    def _pattern(self, subschema: _Subschema, keyword: str) -> None:
+        pattern, path = subschema.given[keyword], pointer(subschema.path, keyword)
         if (spelling := patterns.enforceable(pattern)) is not None:
             if self._keeps(path):
-                _also(place, keyword, spelling)
+                _also(subschema, keyword, spelling)
         elif patterns.python_regex(pattern) is None:
             raise invalid_schema(self._schema.param, path, f"{shown(pattern)} is not a regular expression")
         else:
             self._result.gaps.append(path)
-            if place.given.get("format") not in patterns.FORMATS:
+            if subschema.given.get("format") not in patterns.FORMATS:
                 self._result.loose_patterns.append(path)
 
-    def _ref(self, place: _Place, keyword: str) -> None:
-        target = self._lookup(place)
+    def _ref(self, subschema: _Subschema, keyword: str) -> None:
+        target = self._lookup(subschema)
         if isinstance(target.contents, bool):
-            _also(place, "allOf", [target.contents])
+            _also(subschema, "allOf", [target.contents])
             return
         if id(target.contents) not in self._names:
             self._names[id(target.contents)] = f"d{len(self._names)}"
             self._targets.append(target)
-        place.made[keyword] = f"#/$defs/{self._names[id(target.contents)]}"
+        subschema.made[keyword] = f"#/$defs/{self._names[id(target.contents)]}"
 
-    def _lookup(self, place: _Place) -> Any:
-        reference, path = place.given["$ref"], pointer(place.path, "$ref")
+    def _lookup(self, subschema: _Subschema) -> Any:
+        reference, path = subschema.given["$ref"], pointer(subschema.path, "$ref")
         try:
-            target = place.resolver.lookup(reference)
+            target = subschema.resolver.lookup(reference)
         except (Unresolvable, ValueError, TypeError, AttributeError):
             reason = f"{shown(reference)} is not in this schema, and nothing is fetched; copy it into $defs"
             raise invalid_schema(self._schema.param, path, reason) from None
@@ -160,81 +160,85 @@ class _Lowering:
             raise invalid_schema(self._schema.param, path, f"{shown(reference)} is not a schema")
         target_path = self._paths.get(id(target.contents), "#")
         is_checked = target_path == "#" or target_path.rpartition("/")[0] == "#/definitions"
-        # A reference may lead where the metaschema did not look.
+        # A reference may point to a part of the schema that the metaschema did not validate.
         if not is_checked and id(target.contents) not in self._names:
             self._schema.check_part(target.contents, target_path)
         return target
 
-    def _branches(self, place: _Place, keyword: str) -> None:
-        given = place.given[keyword]
+    def _branches(self, subschema: _Subschema, keyword: str) -> None:
+        given = subschema.given[keyword]
         has_number = keyword == "anyOf" and any(_has(branch, "type", "number") for branch in given)
         branches = [
-            self._child(place, keyword, index)
+            self._child(subschema, keyword, index)
             for index, branch in enumerate(given)
             if not (has_number and _has(branch, "pattern", _DECIMAL_AS_STRING))
         ]
-        _also(place, keyword, branches)
+        _also(subschema, keyword, branches)
 
-    def _one_of(self, place: _Place, keyword: str) -> None:
-        indices = range(len(place.given[keyword]))
-        branches = [self._child(place, keyword, index) for index in indices]
-        targets = [self._followed(place, keyword, index) for index in indices]
-        if (tag := find_tag(targets, place.given.get("discriminator"))) is None:
-            _also(place, keyword if self._keeps(pointer(place.path, keyword)) else "anyOf", branches)
+    def _one_of(self, subschema: _Subschema, keyword: str) -> None:
+        indices = range(len(subschema.given[keyword]))
+        branches = [self._child(subschema, keyword, index) for index in indices]
+        targets = [self._followed(subschema, keyword, index) for index in indices]
+        if (tag := find_tag(targets, subschema.given.get("discriminator"))) is None:
+            _also(subschema, keyword if self._keeps(pointer(subschema.path, keyword)) else "anyOf", branches)
             return
-        _also(place, "anyOf", branches)
+        _also(subschema, "anyOf", branches)
         # pydantic leaves a tag that has a default out of `required`, yet cannot parse without it.
         if not all(tag in target.get("required", ()) for target in targets):
-            _also(place, "allOf", [{"required": [tag]}])
+            _also(subschema, "allOf", [{"required": [tag]}])
 
-    def _followed(self, place: _Place, *steps: str | int) -> Any:
+    def _followed(self, subschema: _Subschema, *steps: str | int) -> Any:
         """A subschema, or what it refers to. None if it is more than a plain reference."""
-        given = _part(place.given, steps)
+        given = _part(subschema.given, steps)
         if not isinstance(given, dict) or "$ref" not in given:
             return given
         if len(given) > 1:
             return None
-        target = self._lookup(place._replace(given=given, path=pointer(place.path, *steps))).contents
+        target = self._lookup(subschema._replace(given=given, path=pointer(subschema.path, *steps))).contents
         return None if isinstance(target, dict) and "$ref" in target else target
 
-    def _items(self, place: _Place, keyword: str) -> None:
-        given = place.given[keyword]
+    def _items(self, subschema: _Subschema, keyword: str) -> None:
+        given = subschema.given[keyword]
         if isinstance(given, list):
-            place.made["prefixItems"] = [self._child(place, keyword, index) for index in range(len(given))]
-        elif keyword != "additionalItems" or isinstance(place.given.get("items"), list):
-            place.made["items"] = self._child(place, keyword)
+            subschema.made["prefixItems"] = [
+                self._child(subschema, keyword, index) for index in range(len(given))
+            ]
+        elif keyword != "additionalItems" or isinstance(subschema.given.get("items"), list):
+            subschema.made["items"] = self._child(subschema, keyword)
 
-    def _unique_items(self, place: _Place, keyword: str) -> None:
-        if place.given[keyword] and place.given.get("maxItems", 2) > 1:
-            self._unenforced(place, keyword)
+    def _unique_items(self, subschema: _Subschema, keyword: str) -> None:
+        if subschema.given[keyword] and subschema.given.get("maxItems", 2) > 1:
+            self._unenforced(subschema, keyword)
 
-    def _properties(self, place: _Place, keyword: str) -> None:
-        place.made[keyword] = {name: self._child(place, keyword, name) for name in place.given[keyword]}
+    def _properties(self, subschema: _Subschema, keyword: str) -> None:
+        subschema.made[keyword] = {
+            name: self._child(subschema, keyword, name) for name in subschema.given[keyword]
+        }
 
-    def _other_properties(self, place: _Place, keyword: str) -> None:
+    def _other_properties(self, subschema: _Subschema, keyword: str) -> None:
         """`patternProperties` and `additionalProperties` together, as one decides what the other covers."""
-        by_pattern = place.given.get("patternProperties", {})
-        has_rest = "additionalProperties" in place.given
+        by_pattern = subschema.given.get("patternProperties", {})
+        has_rest = "additionalProperties" in subschema.given
         if keyword == "patternProperties" and has_rest:
             return
-        rest = self._child(place, "additionalProperties") if has_rest else True
-        path = pointer(place.path, "patternProperties")
+        rest = self._child(subschema, "additionalProperties") if has_rest else True
+        path = pointer(subschema.path, "patternProperties")
         for pattern in by_pattern:
             if patterns.python_regex(pattern) is None:
                 reason = f"{shown(pattern)} is not a regular expression that Python can read"
                 raise invalid_schema(self._schema.param, path, reason)
-        values = {pattern: self._child(place, "patternProperties", pattern) for pattern in by_pattern}
+        values = {pattern: self._child(subschema, "patternProperties", pattern) for pattern in by_pattern}
         if values and self._keeps(path):
-            place.made["patternProperties"] = values
+            subschema.made["patternProperties"] = values
         elif values and rest is not True:
             rest = {"anyOf": [*values.values(), rest]}
         if has_rest:
-            place.made.setdefault("additionalProperties", rest)
+            subschema.made.setdefault("additionalProperties", rest)
 
-    def _property_names(self, place: _Place, keyword: str) -> None:
-        names = self._followed(place, keyword)
+    def _property_names(self, subschema: _Subschema, keyword: str) -> None:
+        names = self._followed(subschema, keyword)
         if not isinstance(names, dict):
-            return None if names else self._unenforced(place, keyword)
+            return None if names else self._unenforced(subschema, keyword)
         rules = {name: rule for name, rule in names.items() if self._schema.knows(name)}
         if rules.get("type") == "string":
             del rules["type"]
@@ -243,54 +247,54 @@ class _Lowering:
         elif rules.keys() == {"pattern"} and (spelling := patterns.enforceable(rules["pattern"])):
             only = {"patternProperties": {spelling: True}}
         else:
-            return self._unenforced(place, keyword) if rules else None
-        if self._keeps(pointer(place.path, keyword)):
-            _also(place, "allOf", [{**only, "additionalProperties": False}])
+            return self._unenforced(subschema, keyword) if rules else None
+        if self._keeps(pointer(subschema.path, keyword)):
+            _also(subschema, "allOf", [{**only, "additionalProperties": False}])
         return None
 
-    def _dependencies(self, place: _Place, keyword: str) -> None:
+    def _dependencies(self, subschema: _Subschema, keyword: str) -> None:
         """Either the property is absent, or what it asks for holds."""
         conditions = []
-        for name, needs in place.given[keyword].items():
+        for name, needs in subschema.given[keyword].items():
             consequence = (
-                {"required": needs} if isinstance(needs, list) else self._child(place, keyword, name)
+                {"required": needs} if isinstance(needs, list) else self._child(subschema, keyword, name)
             )
             conditions.append({"anyOf": [{"properties": {name: False}}, consequence]})
         if len(conditions) > _MAX_DEPENDENCIES:
-            self._result.gaps.append(pointer(place.path, keyword))
-        elif conditions and self._keeps(pointer(place.path, keyword)):
-            _also(place, "allOf", conditions)
+            self._result.gaps.append(pointer(subschema.path, keyword))
+        elif conditions and self._keeps(pointer(subschema.path, keyword)):
+            _also(subschema, "allOf", conditions)
 
-    def _unevaluated_properties(self, place: _Place, keyword: str) -> None:
-        if "additionalProperties" in place.given or place.given[keyword] is True:
+    def _unevaluated_properties(self, subschema: _Subschema, keyword: str) -> None:
+        if "additionalProperties" in subschema.given or subschema.given[keyword] is True:
             return
-        if place.given.keys() & {*_IN_PLACE, "patternProperties"}:
-            self._unenforced(place, keyword)
+        if subschema.given.keys() & {*_IN_PLACE, "patternProperties"}:
+            self._unenforced(subschema, keyword)
         else:
-            place.made["additionalProperties"] = self._child(place, keyword)
+            subschema.made["additionalProperties"] = self._child(subschema, keyword)
 
-    def _not(self, place: _Place, keyword: str) -> None:
-        if place.given[keyword] in ({}, True):
-            _also(place, "allOf", [False])
+    def _not(self, subschema: _Subschema, keyword: str) -> None:
+        if subschema.given[keyword] in ({}, True):
+            _also(subschema, "allOf", [False])
         else:
-            self._unenforced(place, keyword)
+            self._unenforced(subschema, keyword)
 
-    def _unenforced(self, place: _Place, keyword: str) -> None:
-        self._result.gaps.append(pointer(place.path, keyword))
+    def _unenforced(self, subschema: _Subschema, keyword: str) -> None:
+        self._result.gaps.append(pointer(subschema.path, keyword))
         num_loose = len(self._result.loose_patterns)
         # Lowered only so that a bad reference or pattern in them is refused now, not after the reply.
         for part in ("if", "then", "else") if keyword == "if" else (keyword,):
-            if isinstance(place.given.get(part), dict):
-                self._child(place, part)
+            if isinstance(subschema.given.get(part), dict):
+                self._child(subschema, part)
         del self._result.loose_patterns[num_loose:]
 
 
-def _also(place: _Place, keyword: str, value: Any) -> None:
+def _also(subschema: _Subschema, keyword: str, value: Any) -> None:
     """Adds a condition, whether or not the node has one with that keyword already."""
-    if keyword not in place.made:
-        place.made[keyword] = value
+    if keyword not in subschema.made:
+        subschema.made[keyword] = value
     else:
-        place.made.setdefault("allOf", []).extend(value if keyword == "allOf" else [{keyword: value}])
+        subschema.made.setdefault("allOf", []).extend(value if keyword == "allOf" else [{keyword: value}])
 
 
 def _part(given: Any, steps: tuple[str | int, ...]) -> Any:
@@ -303,7 +307,7 @@ def _has(branch: Any, keyword: str, start: str) -> bool:
     return isinstance(branch, dict) and str(branch.get(keyword)).startswith(start)
 
 
-_RULES: dict[str, Callable[[_Lowering, _Place, str], None]] = {
+_RULES: dict[str, Callable[[_Lowering, _Subschema, str], None]] = {
     **dict.fromkeys(_COPIED, _Lowering._copied),
     **dict.fromkeys(_COUNTS, _Lowering._count),
     **dict.fromkeys((*_BOUNDS, *_BOUNDS.values(), "multipleOf"), _Lowering._bound),

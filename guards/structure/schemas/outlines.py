@@ -1,4 +1,4 @@
-"""Hands Outlines the constraints that it serves faithfully and in good time.
+"""Gives Outlines only the constraints that it enforces exactly and compiles quickly.
 
 It works out every state's tokens in advance, which makes a step free but a large automaton slow to build.
 It also skips keywords that it does not know. What would suffer from either goes to llguidance.
@@ -15,7 +15,7 @@ from ....contract.grammar_backends import Backends
 from .lowering import Node
 from .patterns import CALENDAR_PATTERNS
 
-# States times tokens. A trial takes some 80 ns, so half a second, or two for a caller who asked by name.
+# Pairs of state and token, at about 80 ns each: half a second, or two if the request asked for Outlines.
 _MAX_TRIALS = 6_000_000
 _MAX_TRIALS_BY_NAME = 25_000_000
 _MAX_MOVES = 3_000_000
@@ -37,7 +37,7 @@ _FAITHFUL_KEYWORDS = {
 }
 
 
-class Unfit(Exception):
+class OutlinesUnsupported(Exception):
     """Says why Outlines should not serve a constraint."""
 
 
@@ -47,17 +47,17 @@ def compiled_regex(regex: str, backends: Backends, *, is_asked_for: bool) -> str
     anchored = f"(?:{regex_to_lark(regex.removeprefix('^'), 'd')})\\z"
     most_repeats = max(map(int, _COUNT.findall(regex)), default=1)
     if len(regex) > _MAX_REGEX_LENGTH or most_repeats > (4 if _UNICODE_CLASS.search(regex) else 128):
-        raise Unfit("its automaton would be too large")
+        raise OutlinesUnsupported("its automaton would be too large")
     if not is_asked_for and _COUNT_AFTER_LOOP.search(regex):
-        raise Unfit("its automaton may double with each repeat")
+        raise OutlinesUnsupported("its automaton may double with each repeat")
     try:
         automaton = backends.automaton(anchored)
         max_trials = _MAX_TRIALS_BY_NAME if is_asked_for else _MAX_TRIALS
         if automaton.num_states * len(automaton.tokens) > max_trials or automaton.num_moves > _MAX_MOVES:
-            raise Unfit(f"its automaton, with {automaton.num_states} states, is too large")
+            raise OutlinesUnsupported(f"its automaton, with {automaton.num_states} states, is too large")
         backends.outlines_index(automaton)
     except ValueError as error:
-        raise Unfit(str(error)[:200]) from None
+        raise OutlinesUnsupported(str(error)[:200]) from None
     return anchored
 
 
@@ -66,7 +66,7 @@ def schema_regex(lowered: Node) -> str:
     try:
         return str(build_regex_from_schema(json.dumps(inlined), " ?"))
     except ValueError as error:
-        raise Unfit(str(error)[:200]) from None
+        raise OutlinesUnsupported(str(error)[:200]) from None
 
 
 class _Inliner:
@@ -79,9 +79,9 @@ class _Inliner:
     def node(self, node: Any) -> Node:
         self._num_nodes += 1
         if self._num_nodes > _MAX_SCHEMA_NODES:
-            raise Unfit("the schema is recursive or too large")
+            raise OutlinesUnsupported("the schema is recursive or too large")
         if not isinstance(node, dict) or not node:
-            raise Unfit("the schema allows any JSON value somewhere")
+            raise OutlinesUnsupported("the schema allows any JSON value somewhere")
         if node.keys() == {"$ref"}:
             return self.node(self._definitions[node["$ref"].rpartition("/")[2]])
         if node.keys() == {"anyOf"}:
@@ -93,9 +93,9 @@ class _Inliner:
     def _typed(self, node: Node) -> Node:
         kind = node.get("type", "string" if node.keys() <= {"enum", "const"} else None)
         if not isinstance(kind, str):
-            raise Unfit("a part of the schema has no single type")
+            raise OutlinesUnsupported("a part of the schema has no single type")
         if unknown := node.keys() - _FAITHFUL_KEYWORDS[kind] - {"type"}:
-            raise Unfit(f"it does not enforce {min(unknown)}")
+            raise OutlinesUnsupported(f"it does not enforce {min(unknown)}")
         if kind == "array":
             return {**node, "items": self.node(node.get("items"))}
         if kind == "object":
@@ -103,15 +103,15 @@ class _Inliner:
         if node.keys() & {"enum", "const"}:
             values = node.get("enum", [node.get("const")])
             if len(node.keys() - {"type"}) > 1 or not all(isinstance(value, str) for value in values):
-                raise Unfit("an enum has other conditions or values that are not strings")
+                raise OutlinesUnsupported("an enum has other conditions or values that are not strings")
         return node
 
     def _object(self, node: Node) -> Node:
         properties = node.get("properties", {})
         required = node.get("required", [])
         if not properties or not properties.keys() >= set(required):
-            raise Unfit("an object has properties that the schema does not describe")
+            raise OutlinesUnsupported("an object has properties that the schema does not describe")
         if not all(map(_PLAIN_NAME.fullmatch, properties)):
-            raise Unfit("a property's name needs escaping")
+            raise OutlinesUnsupported("a property's name needs escaping")
         inlined = {name: self.node(value) for name, value in properties.items()}
         return {"type": "object", "properties": inlined, "required": required}

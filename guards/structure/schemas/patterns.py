@@ -41,7 +41,7 @@ def python_regex(pattern: str) -> re.Pattern[str] | None:
 
 
 def is_found(pattern: str, text: str) -> bool:
-    """Python's `re` judges, as in jsonschema, unless it lacks the syntax (such as `\\p{L}`)."""
+    """Matches with Python's `re`, as does jsonschema, unless it lacks the syntax (such as `\\p{L}`)."""
     if compiled := python_regex(pattern):
         return compiled.search(text) is not None
     return lark.matches(_grammar(enforceable(pattern) or pattern), lark.literal(text))

@@ -165,7 +165,7 @@ _KEYWORDS = {
     "pattern": _pattern,
     "format": _format,
     "multipleOf": _multiple_of,
-    # Whoever writes these means them, whichever draft the schema names.
+    # These are enforced even if the schema names a draft that lacks them.
     "const": Draft7Validator.VALIDATORS["const"],
     "dependencies": Draft7Validator.VALIDATORS["dependencies"],
 }
