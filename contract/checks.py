@@ -1,6 +1,4 @@
-"""Everything that the gateway and a guard worker say to each other."""
-
-from typing import Literal
+"""The messages between the gateway and a guard worker."""
 
 import msgspec
 
@@ -10,7 +8,8 @@ from .jobs import Job
 from .model import Capacity
 from .structure import Expectation, ReplyFormat, ToolCall
 
-Route = Literal["chat", "completions", "tokenize", "detokenize", "openapi"]
+Route = str  # the name of an API in `gateway/apis/`, or OPENAPI_ROUTE
+OPENAPI_ROUTE = "openapi"
 
 
 class Check(msgspec.Struct, frozen=True, tag=True):
@@ -24,13 +23,15 @@ class Check(msgspec.Struct, frozen=True, tag=True):
 
 
 class Verify(msgspec.Struct, frozen=True, tag=True):
+    """A finished choice, to be checked against the schema or the tools that its request gave."""
+
     expectation: Expectation
     content: str
     tool_calls: list[ToolCall]
 
 
 class Echo(msgspec.Struct, frozen=True):
-    """A prompt as the caller wrote it, which its tokens may not spell exactly."""
+    """A prompt as the caller wrote it, which may differ from the text of its tokens."""
 
     text: str
     offsets: list[int]  # of each token, in characters
@@ -80,7 +81,7 @@ class Answered(msgspec.Struct, frozen=True, tag=True):
 
 
 class Attempting(msgspec.Struct, frozen=True, tag=True):
-    """The worker asks to begin something that may be slow, crash or hang, and says what to answer then."""
+    """The worker asks to begin work that may be slow, crash or hang. It names the error to give if so."""
 
     activity: str
     code: Code

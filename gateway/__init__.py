@@ -1,1 +1,1 @@
-"""HTTP and the OpenAI wire format."""
+"""The HTTP server. Start with `handlers.py`, which follows one request from end to end."""

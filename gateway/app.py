@@ -7,13 +7,16 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
+from ..contract.checks import OPENAPI_ROUTE
 from ..contract.errors import Code, Refusal, shown
 from ..contract.faults import INJECTABLE_KINDS, Injection
-from .checking import read_body
-from .handlers import Generation
+from .apis import APIS
+from .apis.api import Api
+from .handlers import Handlers
 from .http.connections import Connections
 from .http.middleware import Middleware
 from .http.responses import json_response
+from .http.uploads import read_body
 from .monitoring import page, status
 from .service import Service
 
@@ -22,16 +25,13 @@ _VERSION = version("selfright")
 
 
 def build_app(service: Service, connections: Connections) -> web.Application:
-    middleware, generation = Middleware(service), Generation(service)
+    middleware, handlers = Middleware(service, page.PATHS), Handlers(service)
     app = web.Application(middlewares=[connections.track, middleware.handle])
     app[_SERVICE] = service
     app.on_response_prepare.extend([middleware.add_headers, connections.announce_close])
     app.add_routes(
         [
-            web.post("/v1/chat/completions", partial(generation.generate, "chat")),
-            web.post("/v1/completions", partial(generation.generate, "completions")),
-            web.post("/tokenize", partial(generation.answer, "tokenize")),
-            web.post("/detokenize", partial(generation.answer, "detokenize")),
+            *(_route_of(api, handlers) for api in APIS),
             web.get("/v1/models", _list_models),
             web.get("/v1/models/{name:.+}", _show_model),
             web.get("/health/live", _live),
@@ -46,10 +46,16 @@ def build_app(service: Service, connections: Connections) -> web.Application:
         ]
     )
     if not service.settings.disable_fastapi_docs:
-        app.add_routes([web.get("/openapi.json", partial(generation.answer, "openapi"))])
+        app.add_routes([web.get("/openapi.json", partial(handlers.answer, OPENAPI_ROUTE))])
     if service.settings.enable_fault_injection:
         app.add_routes([web.post("/admin/faults", _inject), web.delete("/admin/faults", _disarm)])
     return app
+
+
+def _route_of(api: Api, handlers: Handlers) -> web.RouteDef:
+    if api.encoder is None:
+        return web.post(api.path, partial(handlers.answer, api.name))
+    return web.post(api.path, partial(handlers.generate, api.name, api.encoder))
 
 
 async def _live(request: web.Request) -> web.Response:
@@ -89,8 +95,7 @@ async def _show_model(request: web.Request) -> web.Response:
 
 async def _models(service: Service) -> dict[str, dict[str, object]]:
     await service.wait_until_open()
-    assert service.supervisor.baseline is not None
-    limits = service.settings.limits_within(service.card.limits, service.supervisor.baseline.capacity)
+    limits = service.settings.limits_within(service.card.limits, service.capacity)
     facts = {"created": int(service.started_at), "max_model_len": limits.max_model_len}
     return {
         name: {"id": name, "object": "model", "owned_by": "selfright", **facts}

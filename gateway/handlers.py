@@ -1,30 +1,32 @@
-"""The routes that go through the guards. `generate` is one request's whole life."""
+"""The routes that go through the guards. `generate` follows one request from its body to its response."""
 
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import ExitStack, aclosing, asynccontextmanager
 
 from aiohttp import web
 
 from ..contract.checks import Answered, Checked, Route
 from ..contract.errors import Code, Refusal, shown
-from .apis import ChatEncoder, CompletionEncoder, Encoder
+from .apis.api import Encoder
 from .checking import RequestChecker
 from .http.events import EventStream
-from .http.middleware import HEADERS, REPLY, REQUEST_ID, STREAM
+from .http.middleware import ENCODER, HEADERS, REPLY, REQUEST_ID, STREAM
+from .http.request_log import RECORD
 from .http.responses import deliver, deliver_in_pieces
-from .replies.reply import Reply
+from .http.uploads import read_body
+from .replies.choice import Delta
+from .replies.reply import Reply, submit
 from .requests.admission import Reservation
 from .requests.queueing import QueueClock
-from .requests.sizes import OutputMeter
 from .service import Service
 
 TIMEOUT_HEADER = "X-Selfright-Timeout"
 
 
-class Generation:
+class Handlers:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._checker = RequestChecker(service)
@@ -32,47 +34,49 @@ class Generation:
     async def answer(self, route: Route, request: web.Request) -> web.Response:
         """For a route that needs no engine."""
         with self._service.admission.enter() as reservation:
-            answered = await self._checker.check(request, route, reservation, self._service.queue_clock())
+            answered = await self._check(route, request, reservation, self._service.queue_clock())
             assert isinstance(answered, Answered)
             reservation.release_slot()
             return await deliver(request, reservation, answered.body)
 
-    async def generate(self, route: Route, request: web.Request) -> web.StreamResponse:
+    async def generate(
+        self, route: Route, encoder_type: type[Encoder], request: web.Request
+    ) -> web.StreamResponse:
         service, clock = self._service, self._service.queue_clock()
         with service.admission.enter() as reservation, ExitStack() as cleanup:
             async with self._deadline(request):
                 reply = request[REPLY] = await self._submit(route, request, reservation, clock)
-                cleanup.callback(reply.close)
-                cleanup.callback(service.supervisor.end, reply.flight)  # a caller who hangs up cancels this
-                wire = self._wire(route, request, reply)
-                if reply.options.stream:
-                    return await _stream(request, reservation, reply, wire, clock)
-                async for _ in reply.deltas(clock):
-                    pass  # the readers keep what they read
-            return await deliver_in_pieces(request, reservation, wire.whole(), service.pacer)
+                cleanup.callback(reply.close)  # also if the caller hangs up, which cancels this handler
+                cursor = cleanup.enter_context(reply.open_cursor())
+                encoder = encoder_type(request[REQUEST_ID], service.settings.model_names[0], cursor)
+                if cursor.options.stream:
+                    response = await _stream(request, reservation, reply.read(cursor, clock), encoder)
+                else:
+                    async for _ in reply.read(cursor, clock):
+                        pass  # the cursor keeps what it reads
+            if not cursor.options.stream:
+                response = await deliver_in_pieces(request, reservation, encoder.whole(), service.pacer)
+            reply.record_success()
+            return response
 
     async def _submit(
         self, route: Route, request: web.Request, reservation: Reservation, clock: QueueClock
     ) -> Reply:
         arrived_at = time.monotonic()
-        checked = await self._checker.check(request, route, reservation, clock)
+        checked = await self._check(route, request, reservation, clock)
         assert isinstance(checked, Checked)
         request[HEADERS]["X-Selfright-Seed"] = str(checked.jobs[0].seed)
-        meter = OutputMeter(reservation, checked.jobs)
+        return submit(self._service, request[REQUEST_ID], checked, reservation, arrived_at)
 
-        def on_end() -> None:
-            reservation.release_slot()  # so that a slow reader keeps nobody out
-            reservation.hold("images", 0)
-
-        flight = self._service.supervisor.submit(request[REQUEST_ID], checked, on_end, meter.add_output)
-        return Reply(self._service, flight, checked.options, meter, arrived_at)
-
-    def _wire(self, route: Route, request: web.Request, reply: Reply) -> Encoder:
-        kind, model = (
-            ChatEncoder if route == "chat" else CompletionEncoder,
-            self._service.settings.model_names[0],
-        )
-        return kind(request[REQUEST_ID], model, reply, reply.options, self._service.card.vocabulary)
+    async def _check(
+        self, route: Route, request: web.Request, reservation: Reservation, clock: QueueClock
+    ) -> Checked | Answered:
+        self._service.refuse_if_draining()
+        self._service.admission.require_slot()  # a full server says so before the upload, not after it
+        body = await read_body(request, reservation, self._service.pacer)
+        request[RECORD].note_body(body)
+        reservation.take_slot()
+        return await self._checker.check(route, body, reservation, clock)
 
     @asynccontextmanager
     async def _deadline(self, request: web.Request) -> AsyncIterator[None]:
@@ -90,14 +94,18 @@ class Generation:
 
 
 async def _stream(
-    request: web.Request, reservation: Reservation, reply: Reply, wire: Encoder, clock: QueueClock
+    request: web.Request,
+    reservation: Reservation,
+    updates: AsyncGenerator[list[Delta], None],
+    encoder: Encoder,
 ) -> web.StreamResponse:
     stream = request[STREAM] = EventStream(request, reservation)
-    async with aclosing(reply.deltas(clock)) as updates:
+    request[ENCODER] = encoder
+    async with aclosing(updates):
         async for deltas in updates:
-            opening = [] if stream.is_open else wire.opening_chunks()
-            await stream.send(opening + [chunk for delta in deltas for chunk in wire.chunks(delta)])
-    await stream.send(wire.closing_chunks(), is_last=True)
+            opening = [] if stream.is_open else encoder.opening()
+            await stream.send(opening + [event for delta in deltas for event in encoder.events(delta)])
+    await stream.send(encoder.closing(), is_last=True)
     return stream.response
 
 

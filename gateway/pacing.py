@@ -4,9 +4,10 @@ import asyncio
 
 
 class LoopPacer:
-    """Lets one of them work in each pass of the loop, so that probes and streams wait for one slice at most.
+    """Lets one such request do a slice of its work in each pass of the loop.
 
-    With `sleep(0)` alone, every pass would hold a slice of each.
+    Probes and streams then wait for one slice at most. With `sleep(0)` alone, they would wait for a slice
+    of every such request.
     """
 
     def __init__(self) -> None:

@@ -33,7 +33,7 @@ class Service:
         self.supervisor = supervisor
         self.guards = GuardPool(launcher)
         self.fetcher = ImageFetcher(settings.allowed_media_domains)
-        self.admission = Admission(settings.max_queued_requests)
+        self.admission = Admission(self._count_slots)
         self.metrics = Metrics(settings.model_names[0], supervisor, self.admission)
         self.pacer = LoopPacer()
         self.started_at = time.time()
@@ -68,7 +68,6 @@ class Service:
 
     def open(self, card: ModelCard) -> None:
         self.card = card
-        self.admission.num_slots += card.limits.max_num_seqs * self.settings.data_parallel_size
         self._is_open = True
         self._has_left_start.set()
 

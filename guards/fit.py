@@ -1,4 +1,4 @@
-"""Whether a prompt and its reply can ever fit: in the context, in one step, and in the real cache."""
+"""Whether a prompt and its reply can ever fit: in the context and in the real cache."""
 
 from ..contract.errors import Code, Refusal
 from ..contract.model import Capacity, Limits
@@ -53,25 +53,3 @@ def fit_reply(
         raise Refusal(Code.INVALID_VALUE, message, "min_tokens")
     room = min(limits.max_model_len, capacity.num_tokens) - length
     return max(needed, min(default, room)) if asked is None else asked
-
-
-def fit_one_step(prompt: Prompt, limits: Limits) -> None:
-    """Without chunked prefill, a prompt must."""
-    length, budget = len(prompt.token_ids), limits.max_num_batched_tokens
-    if length > budget:
-        raise Refusal(
-            Code.IMAGE_EXCEEDS_BATCH_BUDGET if prompt.spans else Code.CONTEXT_LENGTH_EXCEEDED,
-            f"{prompt.param} has {length} tokens, and one step holds {budget}. Shorten it, or start with a "
-            "larger --max-num-batched-tokens or --enable-chunked-prefill.",
-            prompt.param,
-        )
-
-
-def fit_cross_attention(prompt: Prompt, capacity: Capacity) -> None:
-    if capacity.cross_pages_for(prompt.num_images) > capacity.num_cross_pages:
-        limit = capacity.num_cross_pages * capacity.page_size // capacity.cross_slots_per_image
-        message = (
-            f"The request has {prompt.num_images} images, and the cache holds {limit}. "
-            f"Send fewer, {_MORE_CACHE}."
-        )
-        raise Refusal(Code.TOO_MANY_IMAGES, message, "messages")

@@ -1,11 +1,11 @@
-"""The guards' front door: one method for each route."""
+"""The entry point of the guards: a body goes in, and jobs, an answer or a refusal come out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
-from ..contract.checks import Answered, Attempting, Check, Checked, ReplyOptions, Verify
+from ..contract.checks import OPENAPI_ROUTE, Answered, Attempting, Check, Checked, ReplyOptions, Verify
 from ..contract.errors import Code, Refusal, shown
 from ..contract.model import Limits
 from ..contract.settings import Settings
@@ -19,7 +19,8 @@ from .apis.openai import (
     TokenizeChat,
     TokenizeText,
 )
-from .apis.openapi import describe_api
+from .apis.openapi import describe_apis
+from .apis.spec import ApiSpec
 from .images.attachments import Announce
 from .jobs import JobMaker
 from .structure import StructureGuard
@@ -40,20 +41,21 @@ class Guard:
     structure: StructureGuard
     jobs: JobMaker
 
-    def check(self, task: Check, announce: Announce) -> Checked | Answered:
-        if task.route == "openapi":
-            return Answered(msgspec.json.encode(describe_api(self.settings.max_logprobs)))
+    def check(self, task: Check, apis: Sequence[ApiSpec], announce: Announce) -> Checked | Answered:
+        if task.route == OPENAPI_ROUTE:
+            return Answered(msgspec.json.encode(describe_apis(apis, self.settings.max_logprobs)))
+        api = next(api for api in apis if api.name == task.route)
         document = read_json(task.body)
         self._check_model(validate(ModelRequest, {"model": document.get("model")}))
-        match task.route:
-            case "chat":
-                return self._check_chat(validate(ChatRequest, document), task, announce)
-            case "completions":
-                return self._check_completion(validate(CompletionRequest, document), task, announce)
-            case "tokenize":
-                return self._tokenize(document, task, announce)
-            case "detokenize":
-                return self._detokenize(validate(DetokenizeRequest, document))
+        match request := api.parse(document):
+            case ChatRequest():
+                return self._check_chat(request, task, announce)
+            case CompletionRequest():
+                return self._check_completion(request, task, announce)
+            case TokenizeChat() | TokenizeText():
+                return self._tokenize(request, task, announce)
+            case DetokenizeRequest():
+                return self._detokenize(request)
 
     def verify(self, task: Verify, announce: Announce) -> Answered:
         param = task.expectation.param
@@ -105,13 +107,10 @@ class Guard:
         if request.truncate_prompt_tokens is None:
             self.codec.refuse_if_hopeless(num_characters, self.limits.max_model_len, param)
 
-    def _tokenize(self, document: dict[str, Any], task: Check, announce: Announce) -> Answered:
-        request: TokenizeChat | TokenizeText
-        if document.get("messages") is not None:
-            request = validate(TokenizeChat, document)
+    def _tokenize(self, request: TokenizeChat | TokenizeText, task: Check, announce: Announce) -> Answered:
+        if isinstance(request, TokenizeChat):
             token_ids = self.chat.prompt(request, task.fetched, announce).token_ids
         else:
-            request = validate(TokenizeText, document)
             token_ids = self.codec.encode(request.prompt, add_special_tokens=request.add_special_tokens)
         spellings = (
             list(map(self.codec.tokenizer.id_to_token, token_ids)) if request.return_token_strs else None

@@ -6,9 +6,8 @@ from typing import Any
 
 import msgspec
 
-from ..contract.bounds import MAX_OUTPUT_BYTES, TOKEN_BYTES, score_bytes
 from ..contract.checks import Attempting, Check, Checked, Echo, ReplyOptions
-from ..contract.errors import Code, Refusal
+from ..contract.errors import Code
 from ..contract.jobs import Job
 from ..contract.model import Limits
 from ..contract.settings import Settings
@@ -19,13 +18,14 @@ from .apis.openai import ChatRequest, CompletionRequest, GenerationRequest
 from .apis.structure_fields import ToolFields
 from .images.attachments import Announce
 from .logprobs import fit_logprobs
+from .rules import RULES
+from .rules.candidate import Candidate
 from .sampling import read_sampling, read_stop_token_ids
 from .structure import StructureGuard
 from .text.codec import Codec
 from .text.prompts import Prompt
 
 _GRAMMAR_TIMEOUT_S = 10
-_MAX_PROMPT_TOKENS_IN_ALL = 2**21
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 _MAX_USER_LENGTH = 128
 _STRUCTURE_FIELDS = tuple(ToolFields.model_fields)
@@ -56,15 +56,21 @@ class JobMaker:
         options = fit_logprobs(
             request, prompts, options, self.settings, limits, self.codec.vocabulary.num_logits
         )
-        reply_lengths = [self._fit(prompt, request, default_max_tokens, task) for prompt in prompts]
-        if (
-            total := request.n * sum(len(prompt.token_ids) for prompt in prompts)
-        ) > _MAX_PROMPT_TOKENS_IN_ALL:
-            message = (
-                f"The choices have {total} prompt tokens in all, and the limit is "
-                f"{_MAX_PROMPT_TOKENS_IN_ALL}; lower n or send fewer prompts."
-            )
-            raise Refusal(Code.INVALID_VALUE, message, "n")
+        counts = [count for count in (options.num_logprobs, options.num_prompt_logprobs) if count is not None]
+        candidate = Candidate(
+            request=request,
+            prompts=prompts,
+            reply_lengths=[
+                fit.fit_reply(prompt, request, default_max_tokens, self.limits, task.capacity)
+                for prompt in prompts
+            ],
+            num_top_logprobs=max(counts, default=None),
+            settings=self.settings,
+            limits=self.limits,
+            capacity=task.capacity,
+        )
+        for rule in RULES:
+            rule(candidate)
 
         if param := next((name for name in _STRUCTURE_FIELDS if name in request.model_fields_set), None):
             announce(Attempting("compiling the schema", Code.INVALID_SCHEMA, param, _GRAMMAR_TIMEOUT_S))
@@ -75,7 +81,6 @@ class JobMaker:
         stop_token_ids = read_stop_token_ids(request, self.codec)
         # As in vLLM, -1 asks for any seed.
         given_seed = None if request.seed == -1 else request.seed
-        counts = [count for count in (options.num_logprobs, options.num_prompt_logprobs) if count is not None]
         scores_prompt = options.num_prompt_logprobs is not None or (options.echo and bool(counts))
         jobs = [
             Job(
@@ -87,14 +92,13 @@ class JobMaker:
                 stop_token_ids=stop_token_ids,
                 image_spans=prompt.spans,
                 grammar=structure.grammar,
-                num_top_logprobs=max(counts, default=None),
+                num_top_logprobs=candidate.num_top_logprobs,
                 cache_salt=request.cache_salt,
                 next_to_score=1 if scores_prompt and len(prompt.token_ids) > 1 else None,
             )
-            for prompt, max_tokens in zip(prompts, reply_lengths, strict=True)
+            for prompt, max_tokens in zip(prompts, candidate.reply_lengths, strict=True)
             for choice_index in range(request.n)
         ]
-        _fit_output(request, jobs)
         options = msgspec.structs.replace(
             options,
             stream=request.stream,
@@ -105,7 +109,7 @@ class JobMaker:
             include_stop_str_in_output=request.include_stop_str_in_output,
             skip_special_tokens=request.skip_special_tokens,
             echoes=tuple(self._echo(prompt, request) for prompt in prompts if options.echo),
-            # A constraint speaks of the very bytes.
+            # A grammar constrains the exact text, so with one the first space stays.
             drops_first_space=options.drops_first_space and structure.grammar is None,
             return_token_ids=request.return_token_ids,
             return_tokens_as_token_ids=request.return_tokens_as_token_ids,
@@ -124,28 +128,6 @@ class JobMaker:
         return Echo(
             prompt.text, self.codec.offsets(prompt.text, add_special_tokens=request.add_special_tokens)
         )
-
-    def _fit(self, prompt: Prompt, request: GenerationRequest, default_max_tokens: int, task: Check) -> int:
-        max_tokens = fit.fit_reply(prompt, request, default_max_tokens, self.limits, task.capacity)
-        fit.fit_cross_attention(prompt, task.capacity)
-        if not self.settings.enable_chunked_prefill:
-            fit.fit_one_step(prompt, self.limits)
-        return max_tokens
-
-
-def _fit_output(request: GenerationRequest, jobs: list[Job]) -> None:
-    """Refuses now what would fail after minutes of work. A reply of no given length usually ends early."""
-    field = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
-    if getattr(request, field) is None:
-        return
-    num_tokens = sum(job.max_tokens for job in jobs)
-    num_bytes = num_tokens * (TOKEN_BYTES + score_bytes(jobs[0].num_top_logprobs))
-    if num_bytes > MAX_OUTPUT_BYTES:
-        message = (
-            f"The choices may have {num_tokens} tokens in all, which would take {num_bytes // 2**20} MiB, "
-            f"and the limit is {MAX_OUTPUT_BYTES // 2**20} MiB. Lower {field}, n or the logprobs."
-        )
-        raise Refusal(Code.REQUEST_TOO_LARGE, message, field)
 
 
 def _fingerprint(jobs: list[Job], given_seed: int | None) -> str:

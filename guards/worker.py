@@ -1,15 +1,17 @@
-"""A guard worker's life. Decoders and compilers crash and hang, so this process is made to be killed."""
+"""A guard worker's main loop. Image decoders and grammar compilers can crash or hang, so they run here."""
 
 import contextlib
 import resource
 import socket
 import traceback
+from collections.abc import Sequence
 
 import psutil
 
 from ..contract.checks import Attempting, Check, FromGuard, Idle, NeedsImages, Permission, ToGuard
 from ..contract.errors import Code, Problem, Refusal
 from ..contract.frames import Channel
+from .apis.spec import ApiSpec
 from .guard import Guard
 from .images.attachments import MissingImages
 
@@ -17,10 +19,10 @@ _MEMORY_CAP_BYTES = 4 * 2**30
 
 
 class _Dropped(BaseException):
-    """Not an Exception, which the guards would take for a fault of the input."""
+    """The gateway withheld permission. It is no Exception, so that no guard catches it as bad input."""
 
 
-def run_worker(guard: Guard, sock: socket.socket) -> None:
+def run_worker(guard: Guard, apis: Sequence[ApiSpec], sock: socket.socket) -> None:
     # macOS does not take this limit.
     with contextlib.suppress(ValueError, OSError):
         cap = psutil.Process().memory_info().vms + _MEMORY_CAP_BYTES
@@ -29,17 +31,19 @@ def run_worker(guard: Guard, sock: socket.socket) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         channel.send(Idle())
         while True:
-            channel.send(_answer(guard, channel.receive(), channel))
+            channel.send(_answer(guard, apis, channel.receive(), channel))
 
 
-def _answer(guard: Guard, task: ToGuard, channel: Channel) -> FromGuard:
+def _answer(guard: Guard, apis: Sequence[ApiSpec], task: ToGuard, channel: Channel) -> FromGuard:
     def announce(attempt: Attempting) -> None:
         channel.send(attempt)
         if not channel.receive().is_granted:
             raise _Dropped
 
     try:
-        return guard.check(task, announce) if isinstance(task, Check) else guard.verify(task, announce)
+        if isinstance(task, Check):
+            return guard.check(task, apis, announce)
+        return guard.verify(task, announce)
     except _Dropped:
         return Idle()
     except MissingImages as missing:

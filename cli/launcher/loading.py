@@ -12,6 +12,7 @@ from ...contract.launching import Prepare, Role
 from ...contract.model import ModelCard
 from ...engine.main import EngineTemplate
 from ...engine.planning.config import EngineConfig
+from ...gateway.apis import APIS
 from ...guards.loading import load_guard
 from ...guards.model_facts import ModelFacts
 from ...guards.worker import run_worker
@@ -33,7 +34,7 @@ def load(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard, Ro
     if errors := [conflict.message for conflict in conflicts if conflict.is_fatal]:
         raise StartupError(" ".join(errors))
     guard = load_guard(facts, config.limits)
-    roles: dict[Role, Callable[[socket], None]] = {"guard": partial(run_worker, guard)}
+    roles: dict[Role, Callable[[socket], None]] = {"guard": partial(run_worker, guard, APIS)}
     if "engine" in order.roles:
         progress("fetching the weights")
         files.fetch_weights()

@@ -1,7 +1,13 @@
-"""OpenAI's wire formats: a reply's deltas as chunks, or as one body."""
+"""The APIs that take a request body. Routes, errors, key checks and the OpenAPI document follow from `APIS`.
 
-from .chat import ChatEncoder
-from .completions import CompletionEncoder
-from .openai import Encoder
+Guard workers import this package too, for the parsers, so it must not import the HTTP server.
+"""
 
-__all__ = ["ChatEncoder", "CompletionEncoder", "Encoder"]
+from . import chat, completions, tokens
+
+APIS = (
+    chat.API,
+    completions.API,
+    tokens.TOKENIZE,
+    tokens.DETOKENIZE,
+)

@@ -2,21 +2,25 @@
 
 import secrets
 from collections.abc import Iterable
+from functools import partial
 
+from ...guards.apis.body import validate
+from ...guards.apis.openai import ChatRequest
 from ..replies.choice import ChoiceReader, Delta, Token
 from ..replies.parsing import CallArguments, CallStart, Content, Piece, Reasoning
-from .openai import Encoder, Json
+from .api import Api, Json
+from .openai import OPENAI, ChoicesEncoder
 
 
-class ChatEncoder(Encoder):
+class ChatEncoder(ChoicesEncoder):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
     has_null_usage = True
 
-    def opening_chunks(self) -> list[Json]:
+    def opening(self) -> list[bytes]:
         opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [self._chunk({"index": choice.index, **opening}) for choice in self._reply.choices]
+        return [self._chunk({"index": index, **opening}) for index in range(len(self._cursor.readers))]
 
     def _streamed(self, delta: Delta) -> Json:
         return {
@@ -42,7 +46,7 @@ class ChatEncoder(Encoder):
             return None
         entries = (
             self._entry(token_id, score.logprob)
-            | {"top_logprobs": [self._entry(*rival) for rival in score.top]}
+            | {"top_logprobs": [self._entry(*likely) for likely in score.top]}
             for token_id, score, _ in tokens
             if score
         )
@@ -61,7 +65,7 @@ def _change(piece: Piece) -> Json:
         case Content(text):
             return {"content": text}
         case Reasoning(text):
-            # Clients are divided between the two names.
+            # Some clients read one name, and some the other.
             return {"reasoning": text, "reasoning_content": text}
         case CallStart(index, name):
             return {"tool_calls": [{"index": index, **_call(name, "")}]}
@@ -72,3 +76,14 @@ def _change(piece: Piece) -> Json:
 def _call(name: str, arguments: str) -> Json:
     function = {"name": name, "arguments": arguments}
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+
+
+API = Api(
+    name="chat",
+    path="/v1/chat/completions",
+    summary="A chat completion, or with `stream` its chunks as events",
+    bodies=(ChatRequest,),
+    parse=partial(validate, ChatRequest),
+    encoder=ChatEncoder,
+    dialect=OPENAI,
+)

@@ -1,7 +1,7 @@
-"""Accepts connections, and sees to it that those which send nothing keep nobody out.
+"""Accepts connections, and closes silent ones so that they cannot crowd out the others.
 
 A connection is *waiting* while the server needs bytes from its caller: a TLS handshake, headers, a body, or
-the next request. When descriptors run short, the one that has waited longest gives way to the newcomer.
+the next request. When file descriptors run short, the one that has waited longest is closed to make room.
 """
 
 import asyncio
@@ -42,7 +42,7 @@ class Connections:
         self._server, self._tls = server, tls
 
     def accept(self, listener: socket.socket) -> None:
-        """The loop's own server would hide a connection until its TLS handshake is over."""
+        """Accepts by hand, since asyncio's server shows a connection only after its TLS handshake."""
         listener.setblocking(False)
         self._listener = listener
         self._resume_accepting()
@@ -73,7 +73,7 @@ class Connections:
             connection.end_request()
 
     async def announce_close(self, request: web.Request, response: web.StreamResponse) -> None:
-        """A client that is told so opens a new connection for its next request."""
+        """Once keep-alive is off, tells each client to open a new connection for its next request."""
         if not self.keeps_alive:
             response.force_close()
             response.headers["Connection"] = "close"
@@ -145,9 +145,8 @@ class _Connection(web.RequestHandler):
         self.used_at = time.monotonic()
         self._owner = owner
         self._socket = sock
-        self._open_transport: asyncio.Transport | None = (
-            None  # aiohttp forgets its own when it starts to close
-        )
+        # aiohttp drops its own reference as soon as it starts to close.
+        self._open_transport: asyncio.Transport | None = None
         self._body: StreamReader | None = None  # of the latest request
         self._num_begun = 0
         self._has_request = False
@@ -165,7 +164,7 @@ class _Connection(web.RequestHandler):
         self._body, self._has_request, self._is_idle = body, True, False
         self._num_begun += 1
         self._owner.release_headers(self)
-        self.cancel_timeout()  # whoever reads the body bounds that wait
+        self.cancel_timeout()  # `read_body` has a timeout of its own
         body.on_eof(self._note_whole_request)
 
     def end_request(self) -> None:

@@ -1,11 +1,10 @@
-"""A stream of server-sent events. Until its first byte, a failure can still have a status of its own."""
+"""A stream of server-sent events. Until its first byte, a failure can still be sent as an HTTP status."""
 
 from collections.abc import Iterable
 
 from aiohttp import web
 
 from ..requests.admission import Reservation
-from .documents import encode
 from .responses import bounded_write
 
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -23,15 +22,15 @@ class EventStream:
     def is_open(self) -> bool:
         return self.response.prepared
 
-    async def send(self, events: Iterable[object], *, is_last: bool = False) -> None:
+    async def send(self, events: Iterable[bytes], *, is_last: bool = False) -> None:
         """Raises ConnectionError if the caller has gone, or has stopped reading."""
-        data = b"".join(b"data: %b\n\n" % encode(event) for event in events)
+        data = b"".join(events)
         if not data.isascii():
             for separator, escape in _LINE_SEPARATORS.items():
                 data = data.replace(separator, escape)
         async with bounded_write(self._request, self._ticket, len(data)):
             await self.response.prepare(self._request)
             if is_last:
-                await self.response.write_eof(data + b"data: [DONE]\n\n")
+                await self.response.write_eof(data)
             else:
                 await self.response.write(data)

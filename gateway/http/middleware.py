@@ -1,35 +1,43 @@
-"""What every request passes on its way in and out: an id, CORS, the key, one shape for errors, the log."""
+"""What every request passes on its way in and out: an id, CORS, the key, errors, the log."""
 
 import asyncio
 import contextlib
 import hmac
 import re
-import time
 import uuid
+from collections.abc import Iterable
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ...contract.errors import Code, Problem, Refusal, shown
-from ..monitoring import page
-from ..monitoring.phases import Phases
+from ...guards.apis.spec import Dialect
+from ..apis import APIS
+from ..apis.api import Encoder
+from ..apis.openai import OPENAI
 from ..replies.reply import Reply
 from ..service import Service
 from .events import EventStream
 from .request_log import RECORD, RequestRecord
-from .responses import error_document, error_response
+from .responses import error_response
 
 REQUEST_ID = web.RequestKey("request_id", str)
 HEADERS = web.RequestKey("headers", dict[str, str])  # for the response, whichever it turns out to be
 REPLY = web.RequestKey("reply", Reply)
 STREAM = web.RequestKey("stream", EventStream)
+ENCODER = web.RequestKey[Encoder]("encoder")  # of the stream
 
-_OPEN_PATHS = {"/health", "/health/live", "/health/ready", "/metrics", "/ping", "/version", *page.PATHS}
+# These need no API key.
+_OPEN_PATHS = {"/health", "/health/live", "/health/ready", "/metrics", "/ping", "/version"}
+_DIALECTS = {api.path: api.dialect for api in APIS}
 _SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
 class Middleware:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, page_paths: Iterable[str]) -> None:
+        self._open_paths = {*_OPEN_PATHS, *page_paths}
+        # Probes, scrapes and the status page ask all day, so only their errors are logged.
+        self._polled_paths = self._open_paths - {"/version"} | {"/status"}
         self._metrics = service.metrics
         self._logs_errors_only = service.settings.disable_log_requests
         self._keys = [_as_bytes(key) for key in service.settings.api_key]
@@ -48,7 +56,9 @@ class Middleware:
             record.status = response.status
             return response
         finally:
-            record.write(request.get(REPLY), errors_only=self._logs_errors_only)
+            request.pop(ENCODER, None)  # an idle connection keeps its last request
+            errors_only = self._logs_errors_only or request.path in self._polled_paths
+            record.write(request.get(REPLY), errors_only=errors_only)
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(request.get(HEADERS, {}))
@@ -60,10 +70,7 @@ class Middleware:
     ) -> web.StreamResponse:
         try:
             record.key = self._authenticate(request)
-            response = await handler(request)
-            if reply := request.get(REPLY):
-                self._measure(reply)
-            return response
+            return await handler(request)
         except Refusal as refusal:
             record.problem = refusal.problem
         except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
@@ -76,27 +83,17 @@ class Middleware:
             record.problem, record.bug = Problem(Code.INTERNAL_ERROR, message), error
         return await self._refuse(request, record.problem)
 
-    def _measure(self, reply: Reply) -> None:
-        metrics, phases = self._metrics, Phases.of(reply.flight.timeline)
-        metrics.latency.observe(time.monotonic() - reply.arrived_at)
-        metrics.queue_time.observe(phases.queue_s)
-        metrics.prefill_time.observe(phases.prefill_s)
-        metrics.decode_time.observe(phases.decode_s)
-        metrics.prompt_length.observe(reply.num_prompt_tokens)
-        metrics.reply_length.observe(reply.num_completion_tokens)
-        if (num_decoded := max(choice.num_tokens for choice in reply.choices) - 1) > 0:
-            metrics.time_per_token.observe(phases.decode_s / num_decoded)
-
     def _authenticate(self, request: web.Request) -> int | None:
-        """The place of the caller's key in --api-key, from 1."""
-        if not self._keys or request.path in _OPEN_PATHS:
+        """The position of the caller's key in --api-key, counted from 1."""
+        if not self._keys or request.path in self._open_paths:
             return None
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        matches = [hmac.compare_digest(_as_bytes(given.strip()), key) for key in self._keys]
-        if scheme.lower() != "bearer" or not any(matches):
-            message = "The API key is missing or wrong. Send the header Authorization: Bearer KEY."
-            raise Refusal(Code.INVALID_API_KEY, message)
-        return 1 + matches.index(True)
+        headers = _dialect_of(request).key_headers
+        for header in headers:
+            if (given := header.key_in(request.headers.get(header.name, ""))) is not None:
+                matches = [hmac.compare_digest(_as_bytes(given), key) for key in self._keys]
+                if any(matches):
+                    return 1 + matches.index(True)
+        raise Refusal(Code.INVALID_API_KEY, f"The API key is missing or wrong. Send the header {headers[0]}.")
 
     def _cors_headers(self, request: web.Request) -> dict[str, str]:
         if not self._origins:
@@ -117,15 +114,19 @@ class Middleware:
         if stream is None and request[RECORD].status:
             raise asyncio.CancelledError  # half a body has gone out, and only a closed connection can say so
         if stream is None or not stream.is_open:
-            response = error_response(problem)
+            response = error_response(problem, _dialect_of(request))
             if request.content.exception():
                 # Nothing more can be read from this connection, so neither end should try.
                 request.content.feed_eof()
                 response.force_close()
             return response
         with contextlib.suppress(ConnectionError):
-            await stream.send([error_document(problem)], is_last=True)
+            await stream.send(request.pop(ENCODER).failure(problem), is_last=True)
         return stream.response
+
+
+def _dialect_of(request: web.Request) -> Dialect:
+    return _DIALECTS.get(request.path, OPENAI)
 
 
 def _preflight(request: web.Request) -> web.Response:

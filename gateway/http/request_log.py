@@ -10,22 +10,19 @@ import structlog
 from aiohttp import web
 
 from ...contract.errors import HTTP_STATUS, Problem
-from ..monitoring import page
 from ..monitoring.phases import Phases
 from ..replies.reply import Reply
 
 _MAX_TEXT_CHARS = 128  # of what a caller chose: the route, `param` and `user`
-_MAX_SKIMMED_BYTES = 2**18  # well under a millisecond of the event loop
+_MAX_PARSED_BYTES = 2**18  # well under a millisecond of the event loop
 _CLIENT_CLOSED_REQUEST = 499  # nginx's status for a caller who left before any was sent
-# Probes, scrapes and the status page ask all day.
-_POLLED_ROUTES = {"/health", "/health/live", "/health/ready", "/ping", "/metrics", "/status", *page.PATHS}
 # Such as `messages[0].role`. A key of any other form may be prompt text that was put in the wrong place.
 _PLAIN_PATH = re.compile(r"(?:\.?\w+(?=[.\[]|\Z)|\[\d+\])*", re.ASCII)
 
 log = structlog.get_logger()
 
 
-class _Labelled(msgspec.Struct):
+class _UserField(msgspec.Struct):
     user: str | None = None
 
 
@@ -38,7 +35,7 @@ class RequestRecord:
     route: str
     peer: str | None
     arrived_at: float = field(default_factory=time.monotonic)
-    key: int | None = None  # its place in --api-key, from 1
+    key: int | None = None  # its position in --api-key, counted from 1
     user: str | None = None
     status: int | None = None  # once it has been sent
     problem: Problem | None = None
@@ -46,10 +43,10 @@ class RequestRecord:
     has_hung_up: bool = False
 
     def note_body(self, body: bytes) -> None:
-        """The guards name the `user` only of a request that passes, and a refused one needs it most."""
-        if len(body) <= _MAX_SKIMMED_BYTES:
+        """Reads `user` here, so that the log has it even if the guards refuse the request."""
+        if len(body) <= _MAX_PARSED_BYTES:
             with contextlib.suppress(ValueError, RecursionError):
-                user = msgspec.json.decode(body, type=_Labelled).user
+                user = msgspec.json.decode(body, type=_UserField).user
                 self.user = user and user[:_MAX_TEXT_CHARS]
 
     def write(self, reply: Reply | None, *, errors_only: bool) -> None:
@@ -60,7 +57,7 @@ class RequestRecord:
         elif self.problem:
             write = log.warning if HTTP_STATUS[self.problem.code] >= 500 else log.info
             write("request refused", **self._fields(reply))
-        elif not errors_only and self.route not in _POLLED_ROUTES:
+        elif not errors_only:
             event = "request finished" if reply else "request answered"
             log.info("caller hung up" if self.has_hung_up else event, **self._fields(reply))
 
@@ -86,10 +83,10 @@ RECORD = web.RequestKey("record", RequestRecord)
 
 
 def _fields_of(reply: Reply) -> dict[str, object]:
-    timeline, now = reply.flight.timeline, time.monotonic()
+    timeline, now = reply.timeline, time.monotonic()
     finish_reasons = sorted({choice.finish_reason for choice in reply.choices if choice.finish_reason})
     return {
-        "user": reply.options.user,
+        "user": reply.user,
         "prompt_tokens": reply.num_prompt_tokens,
         "cached_tokens": reply.num_cached_tokens,
         "completion_tokens": reply.num_completion_tokens,

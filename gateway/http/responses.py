@@ -1,4 +1,4 @@
-"""JSON responses, and a problem as OpenAI's clients expect it."""
+"""JSON responses, written within bounds on memory and on how slowly the caller may read."""
 
 import time
 from collections.abc import AsyncIterator
@@ -8,9 +8,10 @@ import msgspec
 from aiohttp import web
 
 from ...contract.errors import HTTP_STATUS, Problem, Refusal
+from ...guards.apis.spec import Dialect
+from ..apis.documents import encode_in_pieces
 from ..pacing import LoopPacer
 from ..requests.admission import Reservation
-from .documents import encode_in_pieces
 
 _STALL_TIMEOUT_S = 120.0
 _SLOWEST_BYTES_PER_S = 50_000
@@ -29,20 +30,12 @@ def json_response(document: object, status: int = 200) -> web.Response:
     return web.Response(body=body, status=status, headers=headers, content_type="application/json")
 
 
-def error_document(problem: Problem) -> dict[str, object]:
-    status = HTTP_STATUS[problem.code]
-    kind = (
-        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    )
-    return {"error": {"message": problem.message, "type": kind, "param": problem.param, "code": problem.code}}
-
-
-def error_response(problem: Problem) -> web.Response:
-    return json_response(error_document(problem), HTTP_STATUS[problem.code])
+def error_response(problem: Problem, dialect: Dialect) -> web.Response:
+    return json_response(dialect.error(problem).model_dump(), HTTP_STATUS[problem.code])
 
 
 async def deliver(request: web.Request, reservation: Reservation, body: bytes) -> web.Response:
-    """Left to aiohttp, a large body would be written with no bound, and unseen by a drain."""
+    """Writes it here, since aiohttp's own write has no timeout, and a drain would not wait for it."""
     response = json_response(body)
     async with bounded_write(request, reservation, len(body)):
         await response.prepare(request)
@@ -87,7 +80,7 @@ async def bounded_write(
             yield
     except (TimeoutError, Refusal) as error:
         if isinstance(error, Refusal) and not request.writer.output_size:
-            raise  # it can still have a status of its own
+            raise  # nothing has been sent, so it can still be an HTTP status
         if transport:
             transport.abort()
         raise ConnectionResetError from None

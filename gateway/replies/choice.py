@@ -14,7 +14,7 @@ from .parsing import CallArguments, CallStart, Content, Piece, Reasoning, ReplyP
 from .text import Detokenizer, StopScanner
 
 _TOKENS_PER_DELTA = 16
-_LOGPROBS_PER_DELTA = 400  # they still make a short line
+_LOGPROBS_PER_DELTA = 400  # keeps an event's line short enough for clients
 
 
 class Token(NamedTuple):
@@ -39,7 +39,7 @@ class Delta:
 
 @dataclass
 class Choice:
-    """How far a choice has been read. It outlives its reader, for the log."""
+    """How far a choice has been read."""
 
     index: int
     num_tokens: int = 0  # up to a stop string; the engine may have run past it
@@ -53,23 +53,23 @@ class ChoiceReader:
     def __init__(
         self,
         choice: Choice,
-        track: JobState,
+        job_state: JobState,
         options: ReplyOptions,
         vocabulary: Vocabulary,
         hidden_ids: frozenset[int],
-        written: Echo | None,
+        original: Echo | None,
     ) -> None:
         self.choice = choice
-        self.track = track
+        self.job_state = job_state
         self._options = options
         self._end_ids = vocabulary.end_ids
-        self._written = written
+        self._original = original
         self._detokenizer = Detokenizer(vocabulary, hidden_ids)
         self._scanner = StopScanner(options.stop, keeps_stop=options.include_stop_str_in_output)
         self._parser = ReplyParser(options.reply_format)
-        num_logprobs = 1 + (track.job.num_top_logprobs or 0)
+        num_logprobs = 1 + (job_state.job.num_top_logprobs or 0)
         self._tokens_per_delta = max(1, min(_TOKENS_PER_DELTA, _LOGPROBS_PER_DELTA // num_logprobs))
-        self._num_to_echo = len(track.job.prompt_ids) if options.echo else 0
+        self._num_to_echo = len(job_state.job.prompt_ids) if options.echo else 0
         self._offsets = array("I")  # of each token that has been read, the echoed ones first
         self._echoed = bytearray()
         self._content = bytearray()
@@ -98,9 +98,9 @@ class ChoiceReader:
 
     def read(self) -> Delta | None:
         """The next part of the choice, or None if there is none yet."""
-        choice, job = self.choice, self.track.job
+        choice, job = self.choice, self.job_state.job
         if choice.finish_reason or (
-            len(job.output_ids) == choice.num_tokens and not self.track.finish_reason
+            len(job.output_ids) == choice.num_tokens and not self.job_state.finish_reason
         ):
             return None
         if len(self._offsets) < self._num_to_echo:
@@ -110,11 +110,11 @@ class ChoiceReader:
             delta.tokens.append(self._next_token(self._detokenizer.num_characters))
             choice.num_tokens += 1
             text += self._scanner.feed(
-                self._spell(token_id), may_stop=choice.num_tokens > job.sampling.min_tokens
+                self._text_of(token_id), may_stop=choice.num_tokens > job.sampling.min_tokens
             )
             if self._scanner.found:
                 break
-        if self._scanner.found or (self.track.finish_reason and choice.num_tokens == len(job.output_ids)):
+        if self._scanner.found or (self.job_state.finish_reason and choice.num_tokens == len(job.output_ids)):
             self._finish(delta, text)
         else:
             self._add(delta, self._parser.feed(text))
@@ -125,16 +125,18 @@ class ChoiceReader:
         return self._token(len(self._offsets) - 1)
 
     def _token(self, index: int) -> Token:
-        track, offset = self.track, self._offsets[index]
+        job_state, offset = self.job_state, self._offsets[index]
         if index < self._num_to_echo:
-            score = track.prompt_scores[index - 1] if index and track.prompt_scores else None
-            return Token(track.job.prompt_ids[index], score, offset)
+            score = job_state.prompt_scores[index - 1] if index and job_state.prompt_scores else None
+            return Token(job_state.job.prompt_ids[index], score, offset)
         index -= self._num_to_echo
-        return Token(track.job.output_ids[index], track.scores[index] if track.scores else None, offset)
+        return Token(
+            job_state.job.output_ids[index], job_state.scores[index] if job_state.scores else None, offset
+        )
 
-    def _spell(self, token_id: int) -> str:
+    def _text_of(self, token_id: int) -> str:
         shows_stop = self._options.include_stop_str_in_output and self._options.expectation is None
-        if token_id in self.track.job.stop_token_ids and not shows_stop:
+        if token_id in self.job_state.job.stop_token_ids and not shows_stop:
             return ""
         is_first = self._options.drops_first_space and not self._detokenizer.num_characters
         text = self._detokenizer.feed(token_id)
@@ -144,14 +146,14 @@ class ChoiceReader:
         if not self._scanner.found:
             text += self._scanner.finish() + self._detokenizer.finish()
         self._add(delta, self._parser.feed(text) + self._parser.finish())
-        reason = "stop" if self._scanner.found else self.track.finish_reason
+        reason = "stop" if self._scanner.found else self.job_state.finish_reason
         delta.finish_reason = "tool_calls" if reason == "stop" and self._calls else reason
         delta.stop_reason = self._scanner.found or self._stop_token_id()
         self.choice.finish_reason, self.choice.stop_reason = delta.finish_reason, delta.stop_reason
 
     def _stop_token_id(self) -> int | None:
-        """As in vLLM, the caller's own stop token is a reason and the model's end token is none."""
-        job = self.track.job
+        """As in vLLM, a stop token of the caller's is reported, and the model's own end token is not."""
+        job = self.job_state.job
         last = job.output_ids[-1] if job.output_ids else None
         return last if last in job.stop_token_ids and last not in self._end_ids else None
 
@@ -170,14 +172,14 @@ class ChoiceReader:
 
     def _echo(self) -> Delta:
         """A prompt that came as text is given back exactly as it was written."""
-        prompt_ids, written, start = self.track.job.prompt_ids, self._written, len(self._offsets)
+        prompt_ids, original, start = self.job_state.job.prompt_ids, self._original, len(self._offsets)
         delta, text = Delta(self.choice.index, is_echo=True), ""
         for position in range(start, min(start + self._tokens_per_delta, len(prompt_ids))):
-            offset = written.offsets[position] if written else self._detokenizer.num_characters
+            offset = original.offsets[position] if original else self._detokenizer.num_characters
             delta.tokens.append(self._next_token(offset))
-            text += "" if written else self._detokenizer.feed(prompt_ids[position])
-        if written and start == 0:
-            text, self._detokenizer.num_characters = written.text, len(written.text)
+            text += "" if original else self._detokenizer.feed(prompt_ids[position])
+        if original and start == 0:
+            text, self._detokenizer.num_characters = original.text, len(original.text)
         self._echoed += text.encode()
         delta.pieces = [Content(text)] if text else []
         return delta

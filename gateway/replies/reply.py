@@ -1,127 +1,154 @@
-"""A reply in the making: it follows a flight, and gives its choices' deltas as they come."""
+"""A reply's life: submit it, read it through a cursor, cancel it. It knows nothing of any connection.
+
+The engine goes on whether or not anyone reads. Stop strings, the schema check and the token metrics apply
+as a cursor reads. Whoever submits a reply must close it, since until then its memory stays reserved.
+"""
 
 import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Iterator
 
-from ...contract.checks import ReplyOptions, Verify
+from ...contract.checks import Checked, ReplyOptions, Verify
 from ...contract.errors import Refusal
-from ...contract.model import Vocabulary
 from ...supervisor.journal import RequestState
+from ..monitoring.phases import Phases
+from ..requests.admission import Reservation
 from ..requests.queueing import QueueClock
 from ..requests.sizes import OutputMeter
 from ..service import Service
-from .choice import Choice, ChoiceReader, Delta
+from .choice import Choice, Delta
+from .cursor import Cursor, count_cached_tokens, one_for_each_prompt
 
-_QUIET_S = 15.0
-# Work on the event loop, in units of about one logprob to spell out.
-_WORK_PER_DELTA = 4
-_WORK_PER_BATCH = 512
-_WORK_TO_PACE = 128
+_KEEP_ALIVE_S = 15.0
+_WORK_TO_PACE = 128  # a batch with this much work takes turns with other such batches
+
+
+def submit(
+    service: Service, request_id: str, checked: Checked, reservation: Reservation, arrived_at: float
+) -> "Reply":
+    """Raises Refusal if there is no room for the reply, or if the supervisor will not take the request."""
+    meter = OutputMeter(reservation, checked.jobs)
+
+    def on_end() -> None:
+        reservation.release_slot()  # so that a slow reader keeps nobody out
+        reservation.hold("images", 0)
+
+    request = service.supervisor.submit(request_id, checked, on_end, meter.add_output)
+    return Reply(service, request, checked.options, reservation, meter, arrived_at)
 
 
 class Reply:
     def __init__(
         self,
         service: Service,
-        flight: RequestState,
+        request: RequestState,
         options: ReplyOptions,
+        reservation: Reservation,
         meter: OutputMeter,
         arrived_at: float,
     ) -> None:
-        self.flight = flight
-        self.options = options
-        self.arrived_at = arrived_at
-        self.choices = [Choice(index) for index in range(len(flight.jobs))]
-        self._prompts = [track for track in flight.jobs if track.job.choice_index == 0]
-        self.readers = self._make_readers(service.card.vocabulary)
-        self.num_prompt_tokens = sum(len(track.job.prompt_ids) for track in self._prompts)
-        self.num_cached_tokens = 0
-        self.num_completion_tokens = 0
-        self.first_token_s: float | None = None
         self._service = service
+        self._request = request
+        self._options = options
+        self._reservation = reservation
         self._meter = meter
+        self._is_cancelled = False
         self._last_token_at: dict[int, float] = {}
+        # For the log and the metrics, which read these after `close`.
+        self.user = options.user
+        self.arrived_at = arrived_at
+        self.timeline = request.timeline
+        self.choices = [Choice(index) for index in range(len(request.jobs))]  # as far as any cursor has read
+        self.num_prompt_tokens = sum(len(state.job.prompt_ids) for state in one_for_each_prompt(request.jobs))
+        self.num_cached_tokens = 0  # set by `close`
+        self.first_token_s: float | None = None
+        reservation.retain()
 
-    def _make_readers(self, vocabulary: Vocabulary) -> list[ChoiceReader]:
-        options, n = self.options, len(self.choices) // len(self._prompts)
-        special_ids = vocabulary.special_ids if options.skip_special_tokens else frozenset()
-        hidden_ids = special_ids - options.reply_format.visible_token_ids
-        echoes = options.echoes or (None,) * len(self._prompts)
-        return [
-            ChoiceReader(choice, track, options, vocabulary, hidden_ids, echoes[choice.index // n])
-            for choice, track in zip(self.choices, self.flight.jobs, strict=True)
-        ]
+    @property
+    def num_completion_tokens(self) -> int:
+        return sum(choice.num_tokens for choice in self.choices)
 
-    def close(self) -> None:
-        """Frees all but the counts. An idle connection keeps its last request, and with it this object."""
-        self._count_cached_tokens()
-        self.readers, self._prompts, self.flight.jobs = [], [], []
-        self.options = ReplyOptions(stream=self.options.stream, user=self.options.user)
+    @contextlib.contextmanager
+    def open_cursor(self) -> Iterator[Cursor]:
+        """A cursor at the reply's beginning. What it holds counts against the reply's reservation."""
+        with self._meter.counting_cursor():
+            cursor = Cursor(self._request.jobs, self._options, self._service.card.vocabulary)
+            try:
+                yield cursor
+            finally:
+                self._meter.remove_text(cursor.num_characters)
+                cursor.close()
 
-    async def deltas(self, clock: QueueClock) -> AsyncGenerator[list[Delta], None]:
-        """Raises Refusal if the request fails. A quiet spell gives an empty delta."""
-        flight, unfinished = self.flight, self.readers
-        spoke_at = time.monotonic()
-        while unfinished:
-            flight.news.clear()
+    async def read(self, cursor: Cursor, clock: QueueClock) -> AsyncGenerator[list[Delta], None]:
+        """The deltas after the cursor, until the reply ends or is cancelled. Raises Refusal if it fails.
+
+        During a long pause it gives an empty delta, with which a stream can be kept alive.
+        """
+        request, yielded_at = self._request, time.monotonic()
+        while cursor.unfinished:
+            request.news.clear()
             has_read = False
-            for deltas, work in self._batches(unfinished):
+            for deltas, work in cursor.advance():
                 has_read = True
-                if self.options.expectation and self.first_token_s is None:
-                    yield []  # opens a stream, so that a violation looks the same however soon it comes
-                self._count_cached_tokens()
+                if cursor.options.expectation and not cursor.num_characters:
+                    yield []  # opens the stream, so a schema violation is always an event, never a status
                 for delta in deltas:
-                    await self._settle(delta)
+                    self._count(cursor, delta)
+                    if delta.finish_reason:
+                        await self._finish_choice(cursor, delta.index, delta.finish_reason)
                 yield deltas
-                spoke_at = time.monotonic()
-                # Catching up must not hold up other callers.
+                yielded_at = time.monotonic()
+                # A reader that is far behind must not hold up other callers.
                 await (self._service.pacer.pause() if work >= _WORK_TO_PACE else asyncio.sleep(0))
             if has_read:
-                unfinished = [reader for reader in unfinished if not reader.choice.finish_reason]
-            elif flight.problem:
-                raise Refusal.of(flight.problem)
-            elif not flight.has_started:
+                continue
+            if request.problem:
+                raise Refusal.of(request.problem)
+            if self._is_cancelled:
+                return
+            if not request.has_started:
                 async with self._service.queueing("an engine", clock):
-                    await flight.news.wait()
-                spoke_at = time.monotonic()
-            elif not await _is_set_within(flight.news, spoke_at + _QUIET_S - time.monotonic()):
-                yield [Delta(unfinished[0].choice.index)]
-                spoke_at = time.monotonic()
+                    await request.news.wait()
+                yielded_at = time.monotonic()
+            elif not await _is_set_within(request.news, yielded_at + _KEEP_ALIVE_S - time.monotonic()):
+                yield [Delta(min(cursor.unfinished))]
+                yielded_at = time.monotonic()
 
-    def _batches(self, readers: list[ChoiceReader]) -> Iterator[tuple[list[Delta], int]]:
-        """A delta from each reader that has one, in batches of a millisecond or two of work."""
-        work_per_token = 1 + (readers[0].track.job.num_top_logprobs or 0) + len(self.options.stop)
-        deltas, work = [], 0
-        for delta in filter(None, map(ChoiceReader.read, readers)):
-            deltas.append(delta)
-            work += _WORK_PER_DELTA + work_per_token * len(delta.tokens) + delta.num_characters // 256
-            if work >= _WORK_PER_BATCH:
-                yield deltas, work
-                deltas, work = [], 0
-        if deltas:
-            yield deltas, work
+    def cancel(self) -> None:
+        """Stops the engine's work on it. The tokens so far can still be read."""
+        self._is_cancelled = True
+        self._service.supervisor.end(self._request)
 
-    def _count_cached_tokens(self) -> None:
-        self.num_cached_tokens = sum(track.num_cached_tokens or 0 for track in self._prompts)
+    def close(self) -> None:
+        """Cancels it, and frees all but the counts: an idle connection still refers to its last reply."""
+        self.cancel()
+        self.num_cached_tokens = count_cached_tokens(one_for_each_prompt(self._request.jobs))
+        self._request.jobs, self._options = [], ReplyOptions()
+        self._reservation.release()
 
-    async def _settle(self, delta: Delta) -> None:
-        reader = self.readers[delta.index]
-        self._meter.add_text(delta.num_characters)
-        if not delta.is_echo:
-            self._measure(delta)
-        if not delta.finish_reason:
+    def record_success(self) -> None:
+        """Adds it to the histograms of whole requests."""
+        metrics, phases = self._service.metrics, Phases.of(self.timeline)
+        metrics.latency.observe(time.monotonic() - self.arrived_at)
+        metrics.queue_time.observe(phases.queue_s)
+        metrics.prefill_time.observe(phases.prefill_s)
+        metrics.decode_time.observe(phases.decode_s)
+        metrics.prompt_length.observe(self.num_prompt_tokens)
+        metrics.reply_length.observe(self.num_completion_tokens)
+        if (num_decoded := max(choice.num_tokens for choice in self.choices) - 1) > 0:
+            metrics.time_per_token.observe(phases.decode_s / num_decoded)
+
+    def _count(self, cursor: Cursor, delta: Delta) -> None:
+        """Each cursor's text takes memory, but the metrics count a token only when it is first read."""
+        num_characters = delta.num_characters
+        cursor.num_characters += num_characters
+        self._meter.add_text(num_characters)
+        furthest = self.choices[delta.index]
+        num_new_tokens = cursor.readers[delta.index].choice.num_tokens - furthest.num_tokens
+        if num_new_tokens <= 0 and (furthest.finish_reason or not delta.finish_reason):
             return
-        self._service.supervisor.stop_job(reader.track)
-        if self.options.expectation and delta.finish_reason != "length":
-            async with self._service.queueing("the check of its reply"):
-                await self._service.guards.ask(
-                    Verify(self.options.expectation, reader.content, reader.tool_calls)
-                )
-        self._service.metrics.note_finish(delta.finish_reason)
-
-    def _measure(self, delta: Delta) -> None:
+        furthest.num_tokens += num_new_tokens
         metrics, now = self._service.metrics, time.monotonic()
         if self.first_token_s is None:
             self.first_token_s = now - self.arrived_at
@@ -130,12 +157,23 @@ class Reply:
         if delta.index in self._last_token_at:
             metrics.inter_token.observe(now - self._last_token_at[delta.index])
         self._last_token_at[delta.index] = now
-        self.num_completion_tokens += len(delta.tokens)
-        metrics.generation_tokens.inc(len(delta.tokens))
+        metrics.generation_tokens.inc(num_new_tokens)
+
+    async def _finish_choice(self, cursor: Cursor, index: int, finish_reason: str) -> None:
+        service, reader, furthest = self._service, cursor.readers[index], self.choices[index]
+        is_first_to_finish, furthest.finish_reason = not furthest.finish_reason, finish_reason
+        service.supervisor.stop_job(reader.job_state)
+        if cursor.options.expectation and finish_reason != "length":
+            async with service.queueing("the check of its reply"):
+                await service.guards.ask(
+                    Verify(cursor.options.expectation, reader.content, reader.tool_calls)
+                )
+        if is_first_to_finish:
+            service.metrics.note_finish(finish_reason)
 
 
 async def _is_set_within(event: asyncio.Event, timeout_s: float) -> bool:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(timeout_s):
-            await event.wait()
+            return await event.wait()
     return event.is_set()

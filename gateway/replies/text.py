@@ -48,7 +48,7 @@ class StopScanner:
             self._held = ""
             return text[: end if self._keeps_stop else start]
         self._num_matched = [
-            len(text) - _start_of_beginning(text, stop, len(self._held) - num_matched)
+            len(text) - _partial_match_start(text, stop, len(self._held) - num_matched)
             for stop, num_matched in zip(self._stops, self._num_matched, strict=True)
         ]
         safe = len(text) - max(self._num_matched)
@@ -60,8 +60,8 @@ class StopScanner:
         return held
 
 
-def _start_of_beginning(text: str, stop: str, earliest: int) -> int:
-    """Where the longest end of `text` starts that `stop` begins with."""
+def _partial_match_start(text: str, stop: str, earliest: int) -> int:
+    """The first position from which the rest of `text` is a prefix of `stop`, or else its length."""
     start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

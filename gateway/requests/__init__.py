@@ -1,1 +1,1 @@
-"""From an HTTP request to checked jobs. Start with `intake.py`."""
+"""What a request needs before it reaches an engine: a slot, memory, a guard worker and its images."""

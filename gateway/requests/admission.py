@@ -1,24 +1,26 @@
 """The bound on requests in the server, by count and by bytes.
 
-A request has a reservation from its first byte in to its last byte out, and all that it holds is weighed on it.
-It has a slot only from the end of its upload until the engine is done, so slow callers take none.
+A request has a reservation from its first byte in to its last byte out, which counts the memory that it
+holds. It has a slot only from the end of its upload until the engine is done, so slow callers take none.
 
-Two rules keep a few requests from shutting out the rest. The last of the memory is kept for small requests,
-and the very last for replies under way. And when memory is short, requests that keep the server waiting for
-their caller are evicted.
+Two rules keep a few requests from shutting out the rest. Large requests may fill 7/8 of the memory and small
+ones 15/16, which leaves room for the replies under way. And when memory is short, requests that have been
+waiting for a slow caller are evicted.
 """
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Literal
 
 from ...contract.bounds import MAX_GATEWAY_BYTES
 from ...contract.errors import Code, Refusal
 
-Part = Literal["handler", "body", "downloads", "answer", "images", "jobs", "reserve", "output", "unsent"]
+Part = Literal[
+    "handler", "body", "downloads", "answer", "images", "jobs", "reserve", "output", "cursors", "unsent"
+]
 
 _HANDLER_BYTES = 2**15  # its task, headers and connection
 _SMALL_SHARE = 1 / 256
@@ -28,30 +30,37 @@ _EVICTABLE_AFTER_S = 2.0
 
 
 class Admission:
-    def __init__(self, num_slots: int, max_bytes: int = MAX_GATEWAY_BYTES) -> None:
-        self.num_slots = num_slots
+    def __init__(self, count_slots: Callable[[], int], max_bytes: int = MAX_GATEWAY_BYTES) -> None:
+        self._count_slots = count_slots
         self.max_bytes = max_bytes
         self.max_request_bytes = int(max_bytes * _SHARE_FOR_LARGE)
         self.holders: set[Reservation] = set()  # of slots
         self.num_bytes = 0
-        self.waiting_since: dict[Reservation, float] = {}  # for their callers, longest first
-        self.is_empty = asyncio.Event()  # no handler is at work, not even on a reply that has its tokens
+        self.waiting_since: dict[Reservation, float] = {}  # those that wait for a caller, oldest first
+        self.is_empty = asyncio.Event()  # set while no request has a reservation
         self.is_empty.set()
-        self._num_handlers = 0
+        self._num_reservations = 0
+
+    @property
+    def num_slots(self) -> int:
+        return self._count_slots()
 
     @contextmanager
     def enter(self) -> Iterator["Reservation"]:
+        """The reservation ends with the block, unless something has called its `retain`."""
         reservation = Reservation(self)
         reservation.hold("handler", _HANDLER_BYTES)
-        self._num_handlers += 1
+        self._num_reservations += 1
         self.is_empty.clear()
         try:
             yield reservation
         finally:
-            reservation.close()
-            self._num_handlers -= 1
-            if not self._num_handlers:
-                self.is_empty.set()
+            reservation.release()
+
+    def note_released(self) -> None:
+        self._num_reservations -= 1
+        if not self._num_reservations:
+            self.is_empty.set()
 
     def require_slot(self) -> None:
         if len(self.holders) >= self.num_slots:
@@ -108,6 +117,17 @@ class Reservation:
         self._wait: asyncio.Timeout | None = None
         self._is_evicted = False
         self._is_closed = False
+        self._num_owners = 1
+
+    def retain(self) -> None:
+        """Keeps the reservation until one more `release`, for a reply that may outlive its handler."""
+        self._num_owners += 1
+
+    def release(self) -> None:
+        self._num_owners -= 1
+        if not self._num_owners:
+            self._close()
+            self._admission.note_released()
 
     def take_slot(self) -> None:
         self._admission.require_slot()
@@ -117,7 +137,7 @@ class Reservation:
         self._admission.holders.discard(self)
 
     def hold(self, part: Part, num_bytes: int) -> None:
-        """Say how much this part of the request holds from now on. Raises Refusal if it may not grow so."""
+        """Sets the size of one part of the request. Raises Refusal if there is no room for it to grow."""
         growth = num_bytes - self.parts[part]
         if growth > 0:
             self.refuse_if_evicted()
@@ -141,9 +161,9 @@ class Reservation:
                 self._admission.waiting_since.pop(self, None)
 
     def evict(self) -> None:
-        """Its handler ends in the loop's next pass."""
+        """Counts its memory as free at once. Its handler ends in the event loop's next pass."""
         self._is_evicted = True
-        self.close()
+        self._close()
         if self._wait and not self._wait.expired():
             self._wait.reschedule(0)
 
@@ -154,7 +174,7 @@ class Reservation:
             )
             raise Refusal(Code.OVERLOADED, message)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         self.release_slot()
         self._admission.waiting_since.pop(self, None)
         self._admission.num_bytes -= self.num_bytes

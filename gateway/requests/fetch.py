@@ -1,6 +1,6 @@
-"""Downloads the images that requests name, without lending callers our place in the network.
+"""Downloads the images that requests name, without letting callers reach the server's private network.
 
-A direct connection is judged as its socket is made, so a name cannot resolve one way for the check and
+A direct connection is checked as its socket is made, so a name cannot resolve one way for the check and
 another for the connection. Redirects are followed here, one at a time, so that each passes the same rules.
 """
 
@@ -45,7 +45,7 @@ class ImageFetcher:
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
 
     async def fetch(self, url: str, param: str, on_size: Callable[[int], None]) -> bytes:
-        """`on_size` hears of each part's size as it comes, and may raise to end the download."""
+        """`on_size` is called with the size of each chunk, and may raise to end the download."""
         try:
             async with asyncio.timeout(TIMEOUT_S):
                 return await self._follow(url, on_size)
@@ -155,7 +155,7 @@ async def _read(response: aiohttp.ClientResponse, on_size: Callable[[int], None]
     limit = f"the limit is {MAX_IMAGE_BYTES:,} bytes"
     if (response.content_length or 0) > MAX_IMAGE_BYTES:
         raise _Unfetchable(f"it has {response.content_length:,} bytes, and {limit}")
-    with io.BytesIO() as body:  # which gives up its bytes without a copy
+    with io.BytesIO() as body:  # whose getvalue() makes no copy
         async for chunk in response.content.iter_chunked(2**16):  # counted after decompression
             if body.tell() + len(chunk) > MAX_IMAGE_BYTES:
                 raise _Unfetchable(f"it is too large: {limit}")

@@ -29,11 +29,11 @@ from .guard_watch import WorkerMonitor, WorkerStuck
 from .lanes import CPU_LIMIT_S, Cost, LaneEntry, Lanes
 
 _FIRST_ATTEMPT = Attempting("checking the request", Code.INVALID_VALUE, None, 60)
-_PATIENCE_S = 0.05  # most checks take a millisecond, and a warm worker is worth a short wait
+_WAIT_FOR_IDLE_S = 0.05  # most checks take a millisecond, and a warm worker is worth a short wait
 _TICK_S = 0.25
 _FEWEST_WORKERS = 2  # so that one can die while the launcher is being replaced
 _ABANDONED_CHECK_S = 0.25
-_DEATHS_TO_REFUSE = 3  # one may be a kill from outside
+_DEATHS_TO_REFUSE = 3  # a single death may be a kill from outside
 _PLAIN_BYTES = 2**20  # a larger task is certain to take a while
 _MAX_GROWTH_BYTES = 256 * 2**20
 _START_TIMEOUT_S = 300  # a spawned worker imports its libraries and loads the tokenizer
@@ -58,7 +58,7 @@ class GuardPool:
         self._idle: asyncio.LifoQueue[Child] = asyncio.LifoQueue()  # the last used has the warmest caches
         self._wants_more = asyncio.Event()
         self._reclaiming: set[asyncio.Task[None]] = set()
-        self._staffed_at = time.monotonic()
+        self._had_worker_at = time.monotonic()
         self.has_started = asyncio.Event()
 
     @property
@@ -68,10 +68,10 @@ class GuardPool:
     @property
     def outage_s(self) -> float:
         """For how long there has been no worker."""
-        return 0.0 if self.pids else time.monotonic() - self._staffed_at
+        return 0.0 if self.pids else time.monotonic() - self._had_worker_at
 
     async def run(self) -> None:
-        """Keep the pool staffed until cancelled. Raises StartupError if it stays empty."""
+        """Starts and replaces workers until cancelled. Raises StartupError if none will start."""
         num_failures = 0
         while True:
             with contextlib.suppress(TimeoutError):
@@ -79,9 +79,9 @@ class GuardPool:
                     _TICK_S if len(self.pids) >= _FEWEST_WORKERS or num_failures else 0
                 ):
                     await self._wants_more.wait()
-            self._dismiss_stopped()
+            self._kill_stopped()
             if self.pids:
-                self._staffed_at, num_failures = time.monotonic(), 0
+                self._had_worker_at, num_failures = time.monotonic(), 0
             if not self._needs_worker():
                 self.has_started.set()
                 continue
@@ -98,19 +98,19 @@ class GuardPool:
         for task in self._reclaiming:
             task.cancel()
         for worker in list(self._workers):
-            self._dismiss(worker)
+            self._kill(worker)
 
     async def ask(self, task: ToGuard, on_size: Callable[[int], None] = lambda num_bytes: None) -> Answer:
         """Raises Refusal, as `on_size` may for the answer's size. The caller bounds the wait for a worker."""
         num_bytes = _size_of(task)
-        place = LaneEntry(Cost.PLAIN if num_bytes <= _PLAIN_BYTES else Cost.MODERATE, num_bytes)
+        entry = LaneEntry(Cost.PLAIN if num_bytes <= _PLAIN_BYTES else Cost.MODERATE, num_bytes)
         num_deaths = 0
-        self._lanes.join(place)
+        self._lanes.join(entry)
         try:
             while True:
-                await place.has_turn.wait()
+                await entry.has_turn.wait()
                 try:
-                    answer = await self._ask_once(task, place, on_size)
+                    answer = await self._ask_once(task, entry, on_size)
                 except _WorkerLost as lost:
                     if (num_deaths := num_deaths + 1) == _DEATHS_TO_REFUSE:
                         raise _refusal(lost.attempt, "crashed the process that tried it") from None
@@ -120,54 +120,54 @@ class GuardPool:
                 if not isinstance(answer, Idle):
                     return answer
         finally:
-            self._lanes.leave(place)
+            self._lanes.leave(entry)
 
     async def _ask_once(
-        self, task: ToGuard, place: LaneEntry, on_size: Callable[[int], None]
+        self, task: ToGuard, entry: LaneEntry, on_size: Callable[[int], None]
     ) -> Answer | Problem | Idle:
-        """Idle means that the task must start again, through no fault of its own."""
-        worker = await self._borrow()
-        watch, attempt, began_at = WorkerMonitor(worker), _FIRST_ATTEMPT, time.monotonic()
+        """Returns Idle if the task was interrupted and must start again. That is not held against it."""
+        worker = await self._acquire()
+        monitor, attempt, began_at = WorkerMonitor(worker), _FIRST_ATTEMPT, time.monotonic()
         worker.channel.send(task)
         try:
             while time.monotonic() - began_at < attempt.timeout_s:
-                message: FromGuard | None = await watch.receive(on_size)
+                message: FromGuard | None = await monitor.receive(on_size)
                 if isinstance(message, Attempting):
                     attempt, began_at = message, time.monotonic()
                     cost = Cost.HIGH if attempt.is_costly else Cost.MODERATE
-                    worker.channel.send(Permission(self._lanes.demote(place, cost)))
+                    worker.channel.send(Permission(self._lanes.demote(entry, cost)))
                 elif message is not None:
                     self._release(worker)
                     return message
-                if watch.cpu_s > CPU_LIMIT_S[place.cost] and not self._lanes.demote(
-                    place, Cost(place.cost + 1)
+                if monitor.cpu_s > CPU_LIMIT_S[entry.cost] and not self._lanes.demote(
+                    entry, Cost(entry.cost + 1)
                 ):
-                    self._dismiss(worker)  # nothing else interrupts a decoder or a compiler
+                    self._kill(worker)  # nothing else interrupts a decoder or a compiler
                     return Idle()
         except (EOFError, WorkerStuck) as error:
-            self._lose(worker, attempt.activity)
+            self._kill_and_log(worker, attempt.activity)
             if isinstance(error, WorkerStuck) and error.is_stopped:
                 return Idle()
             raise _WorkerLost(attempt) from None
         except Refusal:
-            self._dismiss(worker)  # its answer is too large to read
+            self._kill(worker)  # its answer is too large to read
             raise
         except asyncio.CancelledError:
             self._reclaiming.add(reclaiming := asyncio.create_task(self._reclaim(worker)))
             reclaiming.add_done_callback(self._reclaiming.discard)
             raise
-        self._lose(worker, attempt.activity, timed_out=True)
+        self._kill_and_log(worker, attempt.activity, timed_out=True)
         raise _refusal(attempt, f"took more than {attempt.timeout_s:g} s")
 
     async def _reclaim(self, worker: Child) -> None:
-        """Its caller has hung up. A short check costs less to finish than a new worker would."""
+        """After a caller hangs up, lets a short check finish, which is cheaper than a new worker."""
         try:
             async with asyncio.timeout(_ABANDONED_CHECK_S):
                 while isinstance(await worker.channel.receive(_refuse_if_large), Attempting):
                     worker.channel.send(Permission(is_granted=False))
             self._release(worker)
         except (EOFError, TimeoutError, Refusal):
-            self._dismiss(worker)
+            self._kill(worker)
 
     def _release(self, worker: Child) -> None:
         """Allocators keep what a large task took, so a worker that has grown is replaced."""
@@ -175,30 +175,30 @@ class GuardPool:
             return
         if (growth := _resident_bytes(worker) - self._workers[worker]) > _MAX_GROWTH_BYTES:
             log.info("guard worker replaced", pid=worker.pid, grown_mib=growth // 2**20)
-            self._dismiss(worker)
+            self._kill(worker)
         else:
             self._idle.put_nowait(worker)
 
-    def _dismiss_stopped(self) -> None:
-        """A worker that is at work is watched by its task."""
+    def _kill_stopped(self) -> None:
+        """Kills idle workers that a signal has stopped. A busy one is monitored by its task."""
         idle = [self._idle.get_nowait() for _ in range(self._idle.qsize())]
         for worker in filter(self._workers.__contains__, reversed(idle)):
             if sample_activity([worker.pid]).is_stopped:
-                self._lose(worker, "idle")
+                self._kill_and_log(worker, "idle")
             else:
                 self._idle.put_nowait(worker)
 
-    async def _borrow(self) -> Child:
+    async def _acquire(self) -> Child:
         while True:
             try:
-                async with asyncio.timeout(_PATIENCE_S):
+                async with asyncio.timeout(_WAIT_FOR_IDLE_S):
                     worker = await self._idle.get()
             except TimeoutError:
                 self._wants_more.set()
                 continue
             if not worker.channel.is_at_end:
                 return worker
-            self._dismiss(worker)
+            self._kill(worker)
 
     def _needs_worker(self) -> bool:
         is_wanted, count = self._wants_more.is_set(), len(self.pids)
@@ -207,24 +207,24 @@ class GuardPool:
 
     async def _fork(self) -> None:
         worker = await self._launcher.fork("guard", FromGuard)
-        worker.exit.add_done_callback(lambda _: self._dismiss(worker))
+        worker.exit.add_done_callback(lambda _: self._kill(worker))
         # Its start must not count as the cost of its first task.
-        watch = WorkerMonitor(worker)
+        monitor = WorkerMonitor(worker)
         try:
             async with asyncio.timeout(_START_TIMEOUT_S):
-                while await watch.receive(_refuse_if_large) is None:
+                while await monitor.receive(_refuse_if_large) is None:
                     pass
         except (EOFError, WorkerStuck, TimeoutError) as error:
-            self._dismiss(worker)
+            self._kill(worker)
             raise LauncherError("the worker ended or hung as it started") from error
         self._workers[worker] = _resident_bytes(worker)
         self._idle.put_nowait(worker)
 
-    def _lose(self, worker: Child, activity: str, *, timed_out: bool = False) -> None:
+    def _kill_and_log(self, worker: Child, activity: str, *, timed_out: bool = False) -> None:
         log.warning("guard worker lost", pid=worker.pid, activity=activity, timed_out=timed_out)
-        self._dismiss(worker)
+        self._kill(worker)
 
-    def _dismiss(self, worker: Child) -> None:
+    def _kill(self, worker: Child) -> None:
         self._workers.pop(worker, None)
         worker.kill()
         worker.channel.close()
@@ -244,9 +244,9 @@ def _resident_bytes(worker: Child) -> int:
 
 
 def _refuse_if_large(num_bytes: int) -> None:
-    """For a frame that no request's share of memory covers."""
+    """Bounds a frame that is not counted in any request's reservation."""
     if num_bytes > _PLAIN_BYTES:
-        raise Refusal(Code.REQUEST_TOO_LARGE, "Nobody waits for this answer.")
+        raise Refusal(Code.REQUEST_TOO_LARGE, "The answer to an abandoned check is too large to read.")
 
 
 def _refusal(attempt: Attempting, outcome: str) -> Refusal:

@@ -7,7 +7,7 @@ from typing import Any
 from ...supervisor.processes.child import Child
 from ...supervisor.processes.watchdog import Activity, sample_activity
 
-_LOOK_S = 0.05  # most checks are over before the first look
+_SAMPLE_S = 0.05  # most checks are over before the first sample
 _STALL_S = 3.0
 
 
@@ -20,7 +20,7 @@ class WorkerStuck(Exception):
 
 class WorkerMonitor:
     def __init__(self, worker: Child) -> None:
-        self.cpu_s = 0.0  # since the first look
+        self.cpu_s = 0.0  # since the first sample
         self._worker = worker
         self._last: Activity | None = None
         self._stalled_s = 0.0
@@ -28,17 +28,17 @@ class WorkerMonitor:
     async def receive(self, on_size: Callable[[int], None]) -> Any:
         """The worker's next message, or None after a short wait. Raises WorkerStuck or EOFError."""
         try:
-            async with asyncio.timeout(_LOOK_S):
+            async with asyncio.timeout(_SAMPLE_S):
                 return await self._worker.channel.receive(on_size)
         except TimeoutError:
-            self._look()
+            self._sample()
             return None
 
-    def _look(self) -> None:
+    def _sample(self) -> None:
         now = sample_activity([self._worker.pid])
         used_s, self._last = max(0, now.cpu_s - (self._last or now).cpu_s), now
         self.cpu_s += used_s
-        # By looks and not by the clock, since a worker also waits while the gateway is held up.
-        self._stalled_s = 0 if used_s or now.wants_cpu else self._stalled_s + _LOOK_S
+        # Counted in samples, not by the clock, so that a delay in the gateway is not blamed on the worker.
+        self._stalled_s = 0 if used_s or now.wants_cpu else self._stalled_s + _SAMPLE_S
         if now.is_stopped or self._stalled_s > _STALL_S:
             raise WorkerStuck(now.is_stopped)

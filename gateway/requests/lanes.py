@@ -21,10 +21,10 @@ class Cost(IntEnum):
 
 CPU_LIMIT_S = {Cost.PLAIN: 0.2, Cost.MODERATE: 0.5, Cost.HIGH: math.inf}
 
-# Who goes next, of the tasks that wait in order of arrival. In the first two lanes a burst of tasks that
-# will prove costly must not hold up a later one, so the smallest goes first there, or the newest.
+# Which waiting task goes next; each list is in order of arrival. The first lane takes the smallest and the
+# second the newest, so that a burst of tasks that turn out to be costly cannot delay a later, cheap one.
 _NEXT: dict[Cost, Callable[[list["LaneEntry"]], "LaneEntry"]] = {
-    Cost.PLAIN: lambda waiting: min(waiting, key=lambda place: place.num_bytes),
+    Cost.PLAIN: lambda waiting: min(waiting, key=lambda entry: entry.num_bytes),
     Cost.MODERATE: lambda waiting: waiting[-1],
     Cost.HIGH: lambda waiting: waiting[0],
 }
@@ -45,27 +45,27 @@ class Lanes:
         self._running: dict[Cost, list[LaneEntry]] = {cost: [] for cost in Cost}
         self._waiting: dict[Cost, list[LaneEntry]] = {cost: [] for cost in Cost}  # admission bounds these
 
-    def join(self, place: LaneEntry) -> None:
-        self._waiting[place.cost].append(place)
-        self._fill(place.cost)
+    def join(self, entry: LaneEntry) -> None:
+        self._waiting[entry.cost].append(entry)
+        self._fill(entry.cost)
 
-    def leave(self, place: LaneEntry) -> None:
-        (self._running if place.has_turn.is_set() else self._waiting)[place.cost].remove(place)
-        place.has_turn.clear()
-        self._fill(place.cost)
+    def leave(self, entry: LaneEntry) -> None:
+        (self._running if entry.has_turn.is_set() else self._waiting)[entry.cost].remove(entry)
+        entry.has_turn.clear()
+        self._fill(entry.cost)
 
-    def demote(self, place: LaneEntry, cost: Cost) -> bool:
-        """Move it on, unless it is that far already. Returns whether it may keep running."""
-        if cost > place.cost:
-            self.leave(place)
-            place.cost = cost
-            self.join(place)
-        return place.has_turn.is_set()
+    def demote(self, entry: LaneEntry, cost: Cost) -> bool:
+        """Moves it to a costlier lane, unless it is there already. Returns whether it may keep running."""
+        if cost > entry.cost:
+            self.leave(entry)
+            entry.cost = cost
+            self.join(entry)
+        return entry.has_turn.is_set()
 
     def _fill(self, cost: Cost) -> None:
         running, waiting = self._running[cost], self._waiting[cost]
         while waiting and len(running) < self._width:
-            place = _NEXT[cost](waiting)
-            waiting.remove(place)
-            running.append(place)
-            place.has_turn.set()
+            entry = _NEXT[cost](waiting)
+            waiting.remove(entry)
+            running.append(entry)
+            entry.has_turn.set()

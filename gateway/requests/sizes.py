@@ -1,5 +1,8 @@
 """How much memory a checked request and its output take in the gateway. The estimates are generous."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import msgspec
 
 from ...contract.bounds import TOKEN_BYTES, score_bytes
@@ -10,11 +13,11 @@ from .admission import Reservation
 
 COPIES_TO_SEND = 2  # what goes to another process is also held as a frame until that process reads it
 
-_CHOICE_BYTES = 2**13  # its job, track, detokenizer and parser
+_CHOICE_BYTES = 2**13  # its job, job state, detokenizer and parser
 _OFFSET_BYTES = 5  # in an array, with its room to grow
 _BIAS_BYTES = 130  # an integer and a float in a dictionary
 _CHARACTER_BYTES = 8  # up to four bytes, in the parser and in the choice
-_TEXT_BYTES_PER_TOKEN = 4 * _CHARACTER_BYTES  # as a rule
+_TEXT_BYTES_PER_TOKEN = 4 * _CHARACTER_BYTES  # a token has about four characters
 _RESERVED_TOKENS = 4096
 # Decoding a frame makes it up to 13 times larger where it holds token ids, whose number the guards bound.
 _DECODED_IDS_RATIO = 13
@@ -63,6 +66,8 @@ class OutputMeter:
         num_scores = num_tokens + sum(len(job.prompt_ids) for job in jobs if job.next_to_score)
         self._reserved = (TOKEN_BYTES + _TEXT_BYTES_PER_TOKEN) * num_tokens + self._score_bytes * num_scores
         self._used = 0
+        self._cursor_bytes = _CHOICE_BYTES * len(jobs)
+        self._num_cursors = 0
         reservation.hold("reserve", self._reserved)
 
     def add_output(self, output: Output) -> None:
@@ -71,6 +76,22 @@ class OutputMeter:
 
     def add_text(self, num_characters: int) -> None:
         self._add(_CHARACTER_BYTES * num_characters)
+
+    def remove_text(self, num_characters: int) -> None:
+        self._used -= _CHARACTER_BYTES * num_characters
+        if (num_bytes := max(0, self._used - self._reserved)) < self._reservation.parts["output"]:
+            self._reservation.hold("output", num_bytes)
+
+    @contextmanager
+    def counting_cursor(self) -> Iterator[None]:
+        """`size_of_jobs` covers one cursor, so this counts only the others."""
+        self._reservation.hold("cursors", self._cursor_bytes * self._num_cursors)
+        self._num_cursors += 1
+        try:
+            yield
+        finally:
+            self._num_cursors -= 1
+            self._reservation.hold("cursors", self._cursor_bytes * max(0, self._num_cursors - 1))
 
     def _add(self, num_bytes: int) -> None:
         self._used += num_bytes

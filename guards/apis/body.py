@@ -13,7 +13,7 @@ from .validation_errors import Steps, path_of, refusal_for
 
 RequestT = TypeVar("RequestT", bound=Fields)
 
-# They do not change the answer.
+# Fields that do not change the answer, and so are accepted without a warning.
 _BOOKKEEPING = {
     "metadata",
     "prediction",
@@ -27,8 +27,8 @@ _BOOKKEEPING = {
     "store",
     "user",
 }
-# Fields of OpenAI, vLLM and other servers that would change the answer: each with the values that ask for
-# nothing, and the way out.
+# Fields of OpenAI, vLLM and other servers that would change the answer: each with the values that leave
+# the feature off, which are accepted, and what to do instead.
 _UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "audio": ((), "only text is generated"),
     "best_of": ((1,), "use n and choose among the replies"),
@@ -79,7 +79,7 @@ def read_json(body: bytes) -> dict[str, Any]:
     try:
         document = msgspec.json.decode(body)
     except (ValueError, msgspec.DecodeError, RecursionError):
-        document = _read_forgivingly(body)
+        document = _read_leniently(body)
     if not isinstance(document, dict):
         raise Refusal(Code.INVALID_VALUE, f"The body must be a JSON object, not {shown(document)}.")
     return document
@@ -102,7 +102,7 @@ def unknown_fields(request: Fields) -> tuple[str, ...]:
     return tuple(name[:64] for name in sorted(names)[:16])
 
 
-def _read_forgivingly(body: bytes) -> object:
+def _read_leniently(body: bytes) -> object:
     """The slow path: it takes a BOM, UTF-16 and raw line breaks, and can say where a bad value is."""
     if body.startswith(b"\x1f\x8b"):
         raise Refusal(Code.INVALID_VALUE, "The body is gzip data; send the header Content-Encoding: gzip.")

@@ -1,5 +1,6 @@
-"""The OpenAPI document, made from the very models that check requests."""
+"""The OpenAPI document, made from the APIs' records and the models that check requests."""
 
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
@@ -8,14 +9,8 @@ from pydantic.json_schema import models_json_schema
 
 from ...contract.errors import HTTP_STATUS, Code
 from ...contract.settings import ALL
-from .openai import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeChat, TokenizeText
+from .spec import BEARER, ApiSpec, Dialect, KeyHeader
 
-_POSTS: dict[str, tuple[str, list[type[BaseModel]]]] = {
-    "/v1/chat/completions": ("A chat completion, or with `stream` its chunks as events", [ChatRequest]),
-    "/v1/completions": ("A completion, or with `stream` its chunks as events", [CompletionRequest]),
-    "/tokenize": ("The token ids of a text or of a conversation", [TokenizeText, TokenizeChat]),
-    "/detokenize": ("The text of token ids", [DetokenizeRequest]),
-}
 _GETS = {
     "/v1/models": "The names that the model is served under",
     "/status": "Engines, incidents and quarantined requests",
@@ -35,19 +30,9 @@ _LOGPROB_COUNTS = (
 )
 
 
-class ErrorDetail(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: Code
-
-
-class Error(BaseModel):
-    error: ErrorDetail
-
-
-def describe_api(max_logprobs: int) -> dict[str, Any]:
-    models: list[type[BaseModel]] = [Error, *(model for _, bodies in _POSTS.values() for model in bodies)]
+def describe_apis(apis: Sequence[ApiSpec], max_logprobs: int) -> dict[str, Any]:
+    """The routes that take no body are described in the dialect of the first API."""
+    models = dict.fromkeys(model for api in apis for model in (api.dialect.error_model, *api.bodies))
     references, definitions = models_json_schema(
         [(model, "validation") for model in models], ref_template="#/components/schemas/{model}"
     )
@@ -62,30 +47,48 @@ def describe_api(max_logprobs: int) -> dict[str, Any]:
             "application/json": {"schema": {"anyOf": [references[model, "validation"] for model in choices]}}
         }
 
-    refusals = {
-        str(status): {
-            "description": ", ".join(code for code in Code if HTTP_STATUS[code] == status),
-            "content": json_of(Error),
+    def operation(summary: str, dialect: Dialect = apis[0].dialect, **more: object) -> dict[str, Any]:
+        refusals = {
+            str(status): {
+                "description": ", ".join(code for code in Code if HTTP_STATUS[code] == status),
+                "content": json_of(dialect.error_model),
+            }
+            for status in HTTP_STATUS.values()
         }
-        for status in HTTP_STATUS.values()
-    }
+        if dialect.key_headers != (BEARER,):
+            more["security"] = _security(dialect.key_headers)
+        return {"summary": summary, "responses": {"200": {"description": summary}, **refusals}, **more}
 
-    def operation(answer: str, **more: object) -> dict[str, Any]:
-        return {"summary": answer, "responses": {"200": {"description": answer}, **refusals}, **more}
+    def post(api: ApiSpec) -> dict[str, Any]:
+        body = {"required": True, "content": json_of(*api.bodies)}
+        return operation(api.summary, api.dialect, requestBody=body)
 
-    paths = {
-        path: {"post": operation(answer, requestBody={"required": True, "content": json_of(*bodies)})}
-        for path, (answer, bodies) in _POSTS.items()
-    }
-    paths |= {path: {"get": operation(answer)} for path, answer in _GETS.items()}
-    paths |= {path: {"get": operation(answer, security=[])} for path, answer in _OPEN_GETS.items()}
+    paths = {api.path: {"post": post(api)} for api in apis}
+    paths |= {path: {"get": operation(summary)} for path, summary in _GETS.items()}
+    paths |= {path: {"get": operation(summary, security=[])} for path, summary in _OPEN_GETS.items()}
+    key_headers = (header for api in apis for header in api.dialect.key_headers)
     return {
         "openapi": "3.1.0",
         "info": {"title": "Selfright", "version": version("selfright")},
         "paths": paths,
-        "security": [{"key": []}, {}],
+        "security": _security((BEARER,)),
         "components": {
             "schemas": definitions["$defs"],
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {_scheme_name(header): _scheme(header) for header in key_headers},
         },
     }
+
+
+def _security(headers: Sequence[KeyHeader]) -> list[dict[str, list[str]]]:
+    """The empty alternative stands for a server that was started without --api-key."""
+    return [*({_scheme_name(header): []} for header in headers), {}]
+
+
+def _scheme_name(header: KeyHeader) -> str:
+    return "key" if header == BEARER else header.name
+
+
+def _scheme(header: KeyHeader) -> dict[str, str]:
+    if header.scheme:
+        return {"type": "http", "scheme": header.scheme.lower()}
+    return {"type": "apiKey", "in": "header", "name": header.name}

@@ -10,7 +10,7 @@ from ...contract.errors import Code, Refusal, shown
 
 Steps = list[str | int]
 
-_DEMANDS = {
+_REQUIREMENTS = {
     "bool_type": "be true or false",
     "dict_type": "be an object",
     "model_type": "be an object",
@@ -37,13 +37,15 @@ def refusal_for(error: ValidationError, document: dict[str, Any]) -> Refusal:
     if not wrong:
         param = path_of([*_steps_within(document, errors[0]["loc"][:-1]), errors[0]["loc"][-1]])
         return Refusal(Code.INVALID_VALUE, f"{param} is required.", param)
-    # Each member of a union complains. One that got further into the value is the one that was meant.
-    rivals = [(_steps_within(document, each["loc"]), each) for each in wrong[:8]]
-    outer = rivals[0][0]
-    steps, first = max((each for each in rivals if each[0][: len(outer)] == outer), key=lambda e: len(e[0]))
-    demands = dict.fromkeys(_demand(each) for place, each in rivals if place == steps)
+    # Each member of a union gives an error. The caller probably meant the one that matched the deepest.
+    candidates = [(_steps_within(document, each["loc"]), each) for each in wrong[:8]]
+    outer = candidates[0][0]
+    steps, first = max(
+        (each for each in candidates if each[0][: len(outer)] == outer), key=lambda e: len(e[0])
+    )
+    requirements = dict.fromkeys(_requirement(each) for place, each in candidates if place == steps)
     param = path_of(steps)
-    message = f"{param} is {shown(first['input'])}, but it must {' or '.join(demands)}."
+    message = f"{param} is {shown(first['input'])}, but it must {' or '.join(requirements)}."
     return Refusal(Code.INVALID_VALUE, message, param)
 
 
@@ -52,9 +54,9 @@ def path_of(steps: Iterable[str | int]) -> str:
     return path.removeprefix(".") or "body"
 
 
-def _demand(error: ErrorDetails) -> str:
-    if demand := _DEMANDS.get(error["type"]):
-        return demand.format_map(error.get("ctx", {}))
+def _requirement(error: ErrorDetails) -> str:
+    if requirement := _REQUIREMENTS.get(error["type"]):
+        return requirement.format_map(error.get("ctx", {}))
     return error["msg"].removeprefix("Input should ")
 
 

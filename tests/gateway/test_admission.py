@@ -12,7 +12,8 @@ from selfright.contract.bounds import score_bytes
 from selfright.contract.checks import Checked
 from selfright.contract.errors import Code, Refusal
 from selfright.contract.jobs import Job, Output, Sampling, Score
-from selfright.gateway import checking as intake
+from selfright.gateway.apis.openai import OPENAI
+from selfright.gateway.http import uploads
 from selfright.gateway.http.responses import deliver_in_pieces, error_response
 from selfright.gateway.pacing import LoopPacer
 from selfright.gateway.requests import admission as admission_module
@@ -31,7 +32,7 @@ def code_of(action, *arguments):
 
 
 def test_large_requests_leave_room_for_small_ones_and_those_for_replies_under_way():
-    admission = Admission(1)
+    admission = Admission(lambda: 1)
     with ExitStack() as stack:
 
         def admit(num_bytes):
@@ -49,18 +50,18 @@ def test_large_requests_leave_room_for_small_ones_and_those_for_replies_under_wa
     assert admission.num_bytes == 0
 
 
-def test_what_choices_share_is_weighed_once():
+def test_what_choices_share_is_counted_once():
     sampling, prompt_ids = Sampling(logit_bias=dict.fromkeys(range(128_000), 1.0)), list(range(10_000))
 
-    def weight(n):
+    def size(n):
         jobs = [Job(prompt_ids=prompt_ids, seed=0, max_tokens=1, sampling=sampling) for _ in range(n)]
         return size_of_jobs(Checked(jobs, {}, ""))
 
-    assert 10 * MIB < weight(1) < weight(128) < 1.1 * weight(1)
+    assert 10 * MIB < size(1) < size(128) < 1.1 * size(1)
 
 
 def test_a_thousand_chats_that_may_fill_a_long_context_are_let_in():
-    admission = Admission(1000)
+    admission = Admission(lambda: 1000)
     with ExitStack() as stack:
         for _ in range(1000):
             OutputMeter(
@@ -70,7 +71,7 @@ def test_a_thousand_chats_that_may_fill_a_long_context_are_let_in():
 
 
 def test_a_reply_is_stopped_before_it_outgrows_the_bound():
-    admission, scores = Admission(1, 8 * MIB), PackedScores()
+    admission, scores = Admission(lambda: 1, 8 * MIB), PackedScores()
     output = Output(0, 0, token_ids=[1] * 100, scores=[SCORE] * 100)
 
     def grow(meter, scores):
@@ -94,7 +95,7 @@ async def caller_of(admission, handle, sent):
             with admission.enter() as reservation:
                 return await handle(request, reservation)
         except Refusal as refusal:
-            return error_response(refusal.problem)
+            return error_response(refusal.problem, OPENAI)
 
     async with RawTestServer(handler, host="127.0.0.1") as server, asyncio.timeout(60):
         reader, writer = await asyncio.open_connection(server.host, server.port)
@@ -111,17 +112,17 @@ async def until(condition):
 
 
 async def take_upload(request, reservation):
-    return web.Response(body=await intake.read_body(request, reservation))
+    return web.Response(body=await uploads.read_body(request, reservation))
 
 
 UPLOAD = b"POST / HTTP/1.1\r\nHost: x\r\nContent-Length: 9000000\r\n\r\n"
 
 
 def test_an_upload_that_trickles_times_out_however_fast_it_began(monkeypatch):
-    monkeypatch.setattr(intake, "_STALL_TIMEOUT_S", 0.3)
+    monkeypatch.setattr(uploads, "_STALL_TIMEOUT_S", 0.3)
 
     async def run():
-        async with caller_of(Admission(1), take_upload, UPLOAD + bytes(MIB)) as (reader, writer):
+        async with caller_of(Admission(lambda: 1), take_upload, UPLOAD + bytes(MIB)) as (reader, writer):
             answer = asyncio.create_task(reader.readuntil(b"}}"))
             while not (await asyncio.wait([answer], timeout=0.05))[0]:
                 writer.write(b" ")
@@ -132,7 +133,7 @@ def test_an_upload_that_trickles_times_out_however_fast_it_began(monkeypatch):
 
 def test_a_stalled_upload_gives_up_its_memory_to_a_prompt_caller(monkeypatch):
     async def run():
-        admission = Admission(1, 4 * MIB)
+        admission = Admission(lambda: 1, 4 * MIB)
         async with caller_of(admission, take_upload, UPLOAD + bytes(MIB)) as (reader, _):
             await until(lambda: admission.num_bytes > 2 * MIB)
             with admission.enter() as reservation:
@@ -155,7 +156,7 @@ def test_an_unread_reply_is_encoded_no_further_and_gives_way(monkeypatch):
         return await deliver_in_pieces(request, reservation, {"items": items}, LoopPacer())
 
     async def run():
-        admission = Admission(1, 4 * MIB)
+        admission = Admission(lambda: 1, 4 * MIB)
         async with caller_of(admission, answer, b"GET / HTTP/1.1\r\nHost: x\r\n\r\n"):
             await until(lambda: admission.waiting_since)
             with admission.enter() as reservation:
@@ -175,7 +176,7 @@ def test_a_reply_in_pieces_is_one_document():
         return await deliver_in_pieces(request, reservation, document(iter), LoopPacer())
 
     async def run():
-        async with caller_of(Admission(1), answer, b"GET / HTTP/1.0\r\n\r\n") as (reader, _):
+        async with caller_of(Admission(lambda: 1), answer, b"GET / HTTP/1.0\r\n\r\n") as (reader, _):
             head, _, body = (await reader.read()).partition(b"\r\n\r\n")
         assert b"Content-Length" not in head
         assert json.loads(body) == document(list)

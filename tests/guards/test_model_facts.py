@@ -9,6 +9,7 @@ from selfright.contract.errors import Code, Refusal, StartupError
 from selfright.contract.model import Capacity, Limits
 from selfright.contract.settings import Settings
 from selfright.engine.planning.config import EngineConfig
+from selfright.gateway.apis import APIS
 from selfright.guards.loading import load_guard
 from selfright.guards.model_facts import ModelFacts
 from support import oracle
@@ -24,7 +25,7 @@ def facts_of(name):
 def check(facts, **fields):
     guard = load_guard(facts, Limits("cpu", facts.context_length, 8, 512))
     body = json.dumps({"messages": MESSAGES} | fields).encode()
-    return guard.check(Check("chat", body, Capacity(32, 10_000)), lambda attempt: None)
+    return guard.check(Check("chat", body, Capacity(32, 10_000)), APIS, lambda attempt: None)
 
 
 @pytest.fixture(scope="module")

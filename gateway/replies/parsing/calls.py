@@ -4,7 +4,7 @@
     [{"name": "f", "arguments": {...}}, ...]  Mistral
     f[ARGS]{...}                              later Mistral models
 
-A call that no grammar vouches for is held back until it is whole, since a delta cannot be taken back.
+A call that no grammar enforces is held back until it is whole, since a delta cannot be taken back.
 What then turns out to be no call becomes content.
 """
 

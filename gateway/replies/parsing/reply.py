@@ -28,7 +28,7 @@ class ReplyParser:
         return self._resume()
 
     def finish(self) -> list[Piece]:
-        """Gives up whatever was held back in case it began a marker or a call."""
+        """Returns whatever was held back in case it began a marker or a call."""
         self._reader.close()
         return self._resume()
 
@@ -50,7 +50,7 @@ class ReplyParser:
             yield from self._reader.copy_rest(lambda text: self._pieces.append(Content(text)))
 
     def _read_thought(self, thinking: Thinking) -> Reading[str]:
-        """Returns the whitespace that it read in vain, if no thought followed."""
+        """If there is no thought, returns the leading whitespace, which belongs to the answer."""
         if not thinking.is_open:
             lead = yield from self._reader.take_run(SPACE)
             if not (yield from self._reader.take(thinking.opener)):
@@ -64,8 +64,8 @@ class ReplyParser:
 
 def _joined(pieces: list[Piece]) -> list[Piece]:
     joined: list[Piece] = []
-    said = (piece for piece in pieces if isinstance(piece, CallStart) or piece.text)
-    for _, group in itertools.groupby(said, type):
+    nonempty = (piece for piece in pieces if isinstance(piece, CallStart) or piece.text)
+    for _, group in itertools.groupby(nonempty, type):
         run = list(group)
         texts = [piece.text for piece in run if not isinstance(piece, CallStart)]
         joined += [msgspec.structs.replace(run[0], text="".join(texts))] if len(texts) > 1 else run

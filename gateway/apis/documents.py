@@ -1,4 +1,4 @@
-"""JSON documents in which a generator stands for an array, so that a large one need never exist whole."""
+"""Encodes JSON documents. A generator stands for an array, so that a large one need never exist whole."""
 
 from collections.abc import Iterator
 from types import GeneratorType
@@ -25,3 +25,9 @@ def encode_in_pieces(value: object) -> Iterator[bytes]:
         yield b"}"
     else:
         yield encode(value)
+
+
+def as_event(document: object, name: str | None = None) -> bytes:
+    """One server-sent event."""
+    data = b"data: %b\n\n" % encode(document)
+    return b"event: %b\n%b" % (name.encode(), data) if name else data
