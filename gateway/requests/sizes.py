@@ -60,7 +60,7 @@ class OutputMeter:
     """
 
     def __init__(self, reservation: Reservation, jobs: list[Job]) -> None:
-        self._ticket = reservation
+        self._reservation = reservation
         self._score_bytes = score_bytes(jobs[0].num_top_logprobs)
         num_tokens = sum(min(job.max_tokens, _RESERVED_TOKENS) for job in jobs)
         num_scores = num_tokens + sum(len(job.prompt_ids) for job in jobs if job.next_to_score)
@@ -96,4 +96,4 @@ class OutputMeter:
     def _add(self, num_bytes: int) -> None:
         self._used += num_bytes
         if self._used > self._reserved:
-            self._ticket.hold("output", self._used - self._reserved)
+            self._reservation.hold("output", self._used - self._reserved)
