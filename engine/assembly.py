@@ -8,8 +8,8 @@ from .checks.canary import Canary
 from .checks.injection import Injector
 from .kernels.kv_pool import FIRST_JOB_PAGE
 from .loop import EngineLoop
-from .models.model import LanguageModel
-from .models.weights import Weights
+from .models.model import LanguageModel, Models
+from .models.vision import VisionTower
 from .planning.config import EngineConfig
 from .runner import Runner
 from .sampling.grammar import GrammarRuntime
@@ -21,25 +21,25 @@ from .speculation import DraftProposer, NgramProposer, Proposer
 def assemble(
     channel: Channel,
     config: EngineConfig,
-    weights: Weights,
+    models: Models,
+    tower: VisionTower | None,
     capacity: Capacity,
     vocabulary: Vocabulary,
     grammars: GrammarRuntime,
     baseline: Baseline | None,
 ) -> tuple[EngineLoop, list[float]]:
     """The loop, ready to run, and the canary's known answer. Raises CanaryError if the canary fails."""
-    assert weights.model is not None
     settings, limits = config.settings, config.limits
-    proposer = _proposer(config, weights.draft, vocabulary)
+    proposer = _proposer(config, models.draft, vocabulary)
     injector = (
         Injector(lambda injection: channel.send(Fired(injection)))
         if settings.enable_fault_injection
         else None
     )
     runner = Runner(
-        weights.model,
+        models.target,
         vocabulary.num_sampleable,
-        weights.tower,
+        tower,
         config.cross_slots_per_image,
         proposer,
         injector,

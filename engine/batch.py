@@ -31,7 +31,7 @@ def pack(
     chunks = step.chunks
     inputs = model.embed(token_ids_of(chunks))
     cross: list[CrossSegment] = []
-    loads: list[Segment] = []
+    image_segments: list[Segment] = []
     image_states: list[Tensor] = []
     row = 0
     for sequence, start, stop in chunks:
@@ -48,16 +48,18 @@ def pack(
                 spans, cross_slots_per_image, sequence.cross_pages, row, range(start, stop)
             )
             if not sequence.has_cross_states:
-                loads.append(Segment(sequence.cross_pages, 0, len(spans) * cross_slots_per_image))
+                image_segments.append(Segment(sequence.cross_pages, 0, len(spans) * cross_slots_per_image))
                 order = cross_order(spans, cross_slots_per_image)
                 image_states += [
                     _features(new_features, sequence, *part, cross_slots_per_image) for part in order
                 ]
         row += stop - start
 
-    batch = ForwardBatch(segments_of(chunks), _positions(chunks), step.fresh_pages, cross, loads)
+    batch = ForwardBatch(segments_of(chunks), _positions(chunks), step.fresh_pages, cross, image_segments)
     states = (
-        upload(torch.cat([part.to(inputs.dtype) for part in image_states]), model.device) if loads else None
+        upload(torch.cat([part.to(inputs.dtype) for part in image_states]), model.device)
+        if image_segments
+        else None
     )
     return batch, inputs, states
 

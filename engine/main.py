@@ -1,7 +1,12 @@
-"""An engine's start. The launcher makes one `EngineTemplate`, and every engine is a fork that runs it."""
+"""Starts an engine: load the weights, choose kernels, allocate the cache, run the checks, enter the loop.
+
+The launcher makes one `EngineTemplate`, and every engine is a fork that runs it.
+"""
 
 import socket
 import traceback
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from tokenizers import Tokenizer
@@ -17,11 +22,11 @@ from .checks.parity import ParityError, check_parity
 from .device.diagnosis import diagnose
 from .device.probe import claim
 from .device.ranks import RankError, Ranks
-from .kernels.attention import PagedCache
-from .kernels.choice import capture_graphs, choose_backend
-from .kernels.fallback import KernelChecks
-from .models.model import LanguageModel, map_checkpoint
-from .models.weights import Weights
+from .kernels.checks import KernelChecks
+from .kernels.choice import choose_backend
+from .models.graphs import capture_graphs
+from .models.model import LanguageModel, Models
+from .models.weights import Weights, map_checkpoint
 from .planning.config import EngineConfig
 from .planning.sizing import MIN_PAGES, capacity_within, cpu_cache_bytes, empty_capacity
 from .profiling import cuda_cache_bytes
@@ -37,10 +42,10 @@ class EngineTemplate:
         self._checkpoint = map_checkpoint(config.target.family, config.target.folder)
         self._draft_checkpoint = config.draft and map_checkpoint(config.draft.family, config.draft.folder)
         self._device = torch.device("cpu")
-        self._placed: list[Weights] = []
+        self._preloaded: list[Weights] = []
         if config.limits.device == "cpu":
-            self._placed = [self._place(rank) for rank in range(config.settings.tensor_parallel_size)]
-        self._cpu_weight_bytes = sum(weights.num_bytes for weights in self._placed)
+            self._preloaded = [self._load(rank) for rank in range(config.settings.tensor_parallel_size)]
+        self._cpu_weight_bytes = sum(weights.num_bytes for weights in self._preloaded)
 
     def run(self, sock: socket.socket) -> None:
         channel = Channel(sock, ToEngine)
@@ -48,7 +53,7 @@ class EngineTemplate:
             with torch.inference_mode():
                 self._serve(channel, channel.receive())
         except (EOFError, ConnectionError):
-            pass  # the supervisor has let this engine go
+            pass  # the supervisor closed the channel
         except StartupError as error:
             channel.send(CannotStart(str(error)))
         except CanaryError as error:
@@ -59,47 +64,46 @@ class EngineTemplate:
             assert isinstance(cause, Exception)
             channel.send(diagnose(cause, self._device))
 
-    def _place(self, rank: int) -> Weights:
-        return Weights.place(self._config, self._checkpoint, self._draft_checkpoint, rank, self._device)
+    def _load(self, rank: int) -> Weights:
+        return Weights.load(self._config, self._checkpoint, self._draft_checkpoint, rank, self._device)
 
     def _serve(self, channel: Channel, start: Start) -> None:
-        config, settings = self._config, self._config.settings
-        num_ranks = settings.tensor_parallel_size
-        self._device = claim(config.device, start.slot, num_ranks * settings.data_parallel_size)
-        weights = self._placed[start.rank] if self._placed else self._place(start.rank)
-        self._placed.clear()  # the other ranks' shares are not this process's to keep
+        config, baseline = self._config, start.baseline
+        num_ranks = config.settings.tensor_parallel_size
+        self._device = claim(config.device, start.slot, num_ranks * config.settings.data_parallel_size)
+        weights = self._preloaded[start.rank] if self._preloaded else self._load(start.rank)
+        self._preloaded.clear()  # frees this process's references to the other ranks' shards
 
-        ranks, checks = None, KernelChecks(self._device)
+        ranks, all_reduce, checks = None, None, KernelChecks(self._device)
         if start.rendezvous_path:
             ranks = Ranks(start.rank, num_ranks, start.rendezvous_path, self._device)
-            weights.decoder.all_reduce = ranks.sum
-            checks = KernelChecks(self._device, ranks.least)
-        backend = choose_backend(config, weights, checks, start.baseline)
-        if start.baseline:
-            capacity = start.baseline.capacity
+            all_reduce, checks = ranks.all_reduce, KernelChecks(self._device, ranks.minimum)
+        backend = choose_backend(weights.cache_specs, config.page_size, config.dtype, checks, baseline)
+        allocate = partial(Models.allocate, weights, backend, all_reduce=all_reduce)
+        if baseline:
+            capacity = baseline.capacity
         else:
-            capacity = self._divide(checks.least(self._cache_bytes(weights, backend)))
-        weights.allocate(backend, capacity)
-        graphs = capture_graphs(config, weights, capacity, checks, start.baseline)
-        run = graphs.run if graphs else weights.decoder.run
+            capacity = self._divide(checks.min_over_ranks(self._cache_bytes(allocate, weights, start.rank)))
+        eager = allocate(capacity)
+        graphed = capture_graphs(config, eager, capacity, checks, baseline)
+        models = graphed or eager
 
-        if weights.model is None:
-            assert ranks is not None
-            ranks.follow(run, config.dtype)
+        if ranks and start.rank > 0:
+            ranks.follow(models.target.run, config.dtype)
             return
-        weights.model.run = ranks.lead(run) if ranks else run
-        if start.baseline is None:
-            self._check_parity(weights.model)
-        self._lead(channel, start, weights, capacity, backend.name, graphs is not None)
+        if ranks:
+            models = Models(models.target.with_run(ranks.lead(models.target.run)), models.draft)
+        if baseline is None:
+            self._check_parity(models.target)
+        self._lead(channel, start, weights, models, capacity, graphed is not None)
 
-    def _cache_bytes(self, weights: Weights, backend: type[PagedCache]) -> int:
+    def _cache_bytes(self, allocate: Callable[[Capacity], Models], weights: Weights, rank: int) -> int:
         config = self._config
         if config.settings.kv_cache_memory_bytes:
             return config.settings.kv_cache_memory_bytes
         if self._device.type == "cpu":
             return cpu_cache_bytes(config, self._cpu_weight_bytes)
-        weights.allocate(backend, empty_capacity(config))
-        return cuda_cache_bytes(config, weights)
+        return cuda_cache_bytes(config, allocate(empty_capacity(config)), weights.tower, is_leader=rank == 0)
 
     def _divide(self, num_bytes: int) -> Capacity:
         capacity = capacity_within(self._config, num_bytes)
@@ -124,17 +128,19 @@ class EngineTemplate:
         channel: Channel,
         start: Start,
         weights: Weights,
+        models: Models,
         capacity: Capacity,
-        backend: str,
         has_graphs: bool,
     ) -> None:
         config = self._config
         loop, canary_logprobs = assemble(
-            channel, config, weights, capacity, self._vocabulary, self._grammars, start.baseline
+            channel, config, models, weights.tower, capacity, self._vocabulary, self._grammars, start.baseline
         )
-        cache_bytes = sum(decoder.cache_bytes for decoder in weights.decoders)
+        backend = models.target.cache.attention.name
         dtype = str(config.dtype).removeprefix("torch.")
         description = f"{self._device}, {dtype}, {backend}" + (", CUDA graphs" if has_graphs else "")
         baseline = Baseline(capacity, canary_logprobs, backend, has_graphs)
-        channel.send(Ready(baseline, weights.num_bytes, cache_bytes, description))
+        channel.send(
+            Ready(baseline, weights.num_bytes, models.cache_bytes, description, weights.matrix_kernel)
+        )
         loop.run()

@@ -8,7 +8,7 @@ import msgspec
 from ...contract.errors import StartupError
 from ...contract.files import ServedFile
 from ...contract.launching import Prepare
-from ...engine.planning.files import commit_of, fetch_weights, find_descriptions, list_descriptions
+from ...engine.planning.files import commit_of, fetch_weights, find_config_files, list_config_files
 
 
 class ModelFiles:
@@ -42,9 +42,9 @@ class ModelFiles:
 
     def _find(self, part: str, model: str, revision: str | None) -> Path:
         settings = self._order.settings
-        folder = find_descriptions(model, revision, settings.download_dir, settings.hf_token)
+        folder = find_config_files(model, revision, settings.download_dir, settings.hf_token)
         self._models[part] = model, folder
-        for path in list_descriptions(folder):
+        for path in list_config_files(folder):
             self._hash(f"{part}/{path.relative_to(folder)}", path)
         return folder
 

@@ -1,4 +1,4 @@
-"""The check, at first start, that our paged forward pass is transformers' plain one."""
+"""The check, at first start, that our paged forward pass gives the same answer as transformers'."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..device.forward_batch import CrossSegment, ForwardBatch, Segment
 from ..kernels.attention_check import relative_error
-from ..kernels.kv_pool import CANARY_PAGE
+from ..kernels.kv_pool import CANARY_PAGE, FIRST_CROSS_PAGE, FIRST_JOB_PAGE
 from ..models.model import LanguageModel
 
 _DEPTH = 4  # reaches Llama 3.2 Vision's first cross-attention layer
@@ -18,40 +18,40 @@ _NUM_IMAGE_SLOTS = 8
 
 
 class ParityError(Exception):
-    pass
+    """Our forward pass differs from transformers' by more than rounding."""
 
 
 def check_parity(model: LanguageModel, checkpoint: Any) -> None:
     """Compare on a prompt that crosses a page, computed as two chunks and then a single token."""
-    decoder = model.decoder
-    length = decoder.cache.shape.page_size + 12
+    length = model.page_size + 12
     inputs = model.embed([(100 + 37 * index) % model.num_logits for index in range(length)])
-    has_images = decoder.cross_cache is not None and decoder.cross_cache.shape.num_pages > 1
+    cross = model.cache.cross_attention
+    has_images = cross is not None and cross.pool.num_pages > FIRST_CROSS_PAGE
     image_states = inputs[:_NUM_IMAGE_SLOTS].flip(1) if has_images else None
 
-    pages = [CANARY_PAGE + 1, CANARY_PAGE]
+    pages, image_pages = [FIRST_JOB_PAGE, CANARY_PAGE], [FIRST_CROSS_PAGE]
     parts = []
     for start, stop in ((0, length - 15), (length - 15, length - 1), (length - 1, length)):
         is_first = start == 0
-        layout = ForwardBatch(
-            reads=[Segment(pages, start, stop)],
+        batch = ForwardBatch(
+            segments=[Segment(pages, start, stop)],
             positions=[list(range(start, stop))],
             fresh_pages=pages if is_first else [],
-            cross_segments=[CrossSegment(0, stop - start, [1], 0, _NUM_IMAGE_SLOTS, False)]
+            cross_segments=[CrossSegment(0, stop - start, image_pages, 0, _NUM_IMAGE_SLOTS, False)]
             if has_images
             else [],
-            image_segments=[Segment([1], 0, _NUM_IMAGE_SLOTS)] if has_images and is_first else [],
+            image_segments=[Segment(image_pages, 0, _NUM_IMAGE_SLOTS)] if has_images and is_first else [],
             depth=_DEPTH,
         )
-        parts.append(model.run(layout, inputs[start:stop], image_states if is_first else None))
+        parts.append(model.run(batch, inputs[start:stop], image_states if is_first else None))
 
     reference = partial(_reference, checkpoint.get_decoder(), inputs, image_states)
     exact = reference(torch.float32)
     error = relative_error(torch.cat(parts), exact)
-    if error <= (1e-3 if decoder.dtype == torch.float32 else 0.1):
+    if error <= (1e-3 if model.dtype == torch.float32 else 0.1):
         return
-    # Where attention scores are huge, half precision takes transformers itself further than that.
-    if not error <= 2 * relative_error(reference(decoder.dtype), exact):
+    # Where attention scores are huge, transformers' own half-precision error exceeds that tolerance.
+    if not error <= 2 * relative_error(reference(model.dtype), exact):
         raise ParityError(f"hidden states differ from transformers' by {error:.2%}")
 
 

@@ -16,13 +16,13 @@ import torch
 
 from ...contract.resources import usable_cores
 
-_WINDOW_S = 0.4  # the operating system counts in hundredths of a second
+_WINDOW_S = 0.4  # long enough, given that the kernel counts CPU time in hundredths of a second
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class CpuUsage(NamedTuple):
     at_s: float
-    others_s: float  # what other processes have used of this one's cores
+    others_s: float  # CPU time that other processes have used on this process's cores
     num_cores: int
 
 

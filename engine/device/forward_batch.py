@@ -1,4 +1,4 @@
-"""A forward pass described in integers, so that the leading rank can send it to the others."""
+"""A forward pass described in integers, so that rank 0 can send it to the others."""
 
 import msgspec
 
@@ -6,7 +6,7 @@ from ...contract.images import ImageSpan
 
 
 class Segment(msgspec.Struct, frozen=True, array_like=True):
-    """Consecutive rows of the batch, which stand at positions `start` to `stop` of these pages."""
+    """One sequence's consecutive rows of the batch: positions `start` to `stop`, cached in `pages`."""
 
     pages: list[int]
     start: int
@@ -25,11 +25,11 @@ class CrossSegment(msgspec.Struct, frozen=True, array_like=True):
 
 
 class ForwardBatch(msgspec.Struct, frozen=True):
-    reads: list[Segment]
-    positions: list[list[int]]  # one row, or one for each axis
-    fresh_pages: list[int] = []
+    segments: list[Segment]
+    positions: list[list[int]]  # RoPE's positions: one list, or one for each axis of multimodal RoPE
+    fresh_pages: list[int] = []  # newly allocated, and to be zeroed first
     cross_segments: list[CrossSegment] = []
-    image_segments: list[Segment] = []  # where the image states that come with this pass belong
+    image_segments: list[Segment] = []  # where this batch's image states go in the cross-attention pool
     depth: int | None = None  # stop after so many layers
 
 
@@ -47,25 +47,27 @@ def cross_segments(
     spans: tuple[ImageSpan, ...], slots_per_image: int, pages: list[int], first_row: int, chunk: range
 ) -> list[CrossSegment]:
     """A token attends to the latest run of adjacent images. One before them all attends to everything."""
-    stretches = []  # (first position, first slot, last slot + 1), from the end of the prompt backwards
+    ranges = []  # (first position, first slot, last slot + 1), from the end of the prompt backwards
     slot = run_start = 0
     for index in reversed(range(len(spans))):
         slot += spans[index].geometry[0]
         # Inside a run, an image's token sees the images up to its own.
         own = slot - spans[index].geometry[0]
-        stretches.append([spans[index].start, own, slot])
-        for stretch in stretches[run_start:]:
-            stretch[2] = slot
+        ranges.append([spans[index].start, own, slot])
+        for each in ranges[run_start:]:
+            each[2] = slot
         if index == 0 or spans[index - 1].stop != spans[index].start:
-            run_start = len(stretches)
-    stretches.append([0, 0, len(spans) * slots_per_image])
+            run_start = len(ranges)
+    ranges.append([0, 0, len(spans) * slots_per_image])
 
-    reads = []
+    segments = []
     stop = chunk.stop
-    for number, (position, first_slot, slot_stop) in enumerate(stretches):
+    for number, (position, first_slot, slot_stop) in enumerate(ranges):
         start = max(position, chunk.start)
         if start < stop:
             row = first_row + start - chunk.start
-            reads.append(CrossSegment(row, stop - start, pages, first_slot, slot_stop, number == len(spans)))
+            segments.append(
+                CrossSegment(row, stop - start, pages, first_slot, slot_stop, number == len(spans))
+            )
             stop = start
-    return reads
+    return segments

@@ -25,7 +25,7 @@ class Gpus(NamedTuple):
 
 
 def find_gpus() -> Gpus:
-    """Ask in a throwaway process: even `torch.cuda.is_available()` would spoil this one for forking."""
+    """Ask in a throwaway process: even `torch.cuda.is_available()` would make this one unsafe to fork."""
     if torch.version.cuda is None:
         return Gpus([], problem="this torch is a CPU build")
     context = multiprocessing.get_context("fork")
@@ -53,7 +53,7 @@ def _ask_cuda() -> Gpus:
     try:
         torch.ones(1, device="cuda").add(1).item()
     except RuntimeError as error:
-        # A launcher that replaces another finds the card filled by the engine, which is no defect.
+        # A running engine may have filled the card, as when a launcher is replaced. The card still works.
         if not is_out_of_memory(error):
             return Gpus([], problem=first_line(error))
     return Gpus([card.total_memory for card in cards], all(card.major >= 8 for card in cards))
@@ -80,7 +80,7 @@ def _shows_gpu(dev: Path) -> bool:
 
 
 def claim(device: str, slot: int, num_slots: int) -> torch.device:
-    """Make one device, or one share of the cores, this process's own."""
+    """Bind this process to one GPU, or to its share of the cores."""
     num_threads = take_cores(slot, num_slots, pins=device == "cpu")
     if device == "cuda":
         torch.set_num_threads(min(num_threads, 8))

@@ -15,17 +15,17 @@ from .forward_batch import ForwardBatch
 
 Run = Callable[[ForwardBatch, Tensor, Tensor | None], Tensor]
 
-# The supervisor's watchdog bounds every collective. A follower of an idle leader waits as long as it takes.
+# The supervisor's watchdog bounds every collective. The other ranks must outwait an idle rank 0.
 _TIMEOUT = timedelta(days=20)
 _FIRST_BROADCAST_BYTES = 4096
 
 
 class RankError(Exception):
-    """A pass failed with the ranks out of step, which only a new group mends."""
+    """A forward pass failed, and left the ranks out of step. They must all be restarted."""
 
 
 class _Command(msgspec.Struct, array_like=True):
-    layout: ForwardBatch
+    batch: ForwardBatch
     shapes: list[tuple[int, int]]  # of the inputs, and of the image states if there are any
 
 
@@ -34,9 +34,9 @@ class Ranks:
         # A file needs no socket, and the collectives' own sockets stay on loopback.
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-        # Or torch's monitor of NCCL would keep polling that file, which is removed once the engine is ready.
+        # Otherwise torch's NCCL monitor keeps polling that file, which is removed once the engine is ready.
         os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
-        with _starting_patient_threads():
+        with _batch_scheduled_threads():
             dist.init_process_group(
                 "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
                 init_method=f"file://{rendezvous_path}",
@@ -46,11 +46,11 @@ class Ranks:
             )
         self._device = device
 
-    def sum(self, part: Tensor) -> Tensor:
+    def all_reduce(self, part: Tensor) -> Tensor:
         dist.all_reduce(part)
         return part
 
-    def least(self, number: int) -> int:
+    def minimum(self, number: int) -> int:
         numbers = torch.tensor(number)
         dist.all_reduce(numbers, dist.ReduceOp.MIN)
         return int(numbers)
@@ -58,15 +58,15 @@ class Ranks:
     def lead(self, run: Run) -> Run:
         """`run`, with the other ranks running it too."""
 
-        def run_together(layout: ForwardBatch, inputs: Tensor, image_states: Tensor | None) -> Tensor:
+        def run_together(batch: ForwardBatch, inputs: Tensor, image_states: Tensor | None) -> Tensor:
             tensors = [tensor.contiguous() for tensor in (inputs, image_states) if tensor is not None]
             try:
                 self._broadcast(
-                    msgspec.msgpack.encode(_Command(layout, [(len(t), t.shape[1]) for t in tensors]))
+                    msgspec.msgpack.encode(_Command(batch, [(len(t), t.shape[1]) for t in tensors]))
                 )
                 for tensor in tensors:
                     dist.broadcast(tensor, 0)
-                return run(layout, inputs, image_states)
+                return run(batch, inputs, image_states)
             except Exception as error:
                 raise RankError from error
 
@@ -79,7 +79,7 @@ class Ranks:
             tensors = [torch.empty(shape, dtype=dtype, device=self._device) for shape in command.shapes]
             for tensor in tensors:
                 dist.broadcast(tensor, 0)
-            run(command.layout, tensors[0], tensors[1] if len(tensors) > 1 else None)
+            run(command.batch, tensors[0], tensors[1] if len(tensors) > 1 else None)
 
     def _broadcast(self, message: bytes) -> bytes:
         """The leader's message. A short one, which is most of them, takes one round."""
@@ -95,7 +95,7 @@ class Ranks:
 
 
 @contextlib.contextmanager
-def _starting_patient_threads() -> Iterator[None]:
+def _batch_scheduled_threads() -> Iterator[None]:
     """Threads started within this do not preempt others when they wake.
 
     gloo's socket thread spins until it gets a lock. If it has just preempted the lock's holder, it spins

@@ -1,4 +1,4 @@
-"""The architectures that can be served. A new one is a file beside this one and a line in the table."""
+"""The supported model families. A new one is a file with a `@register` class, and its import here."""
 
 from pathlib import Path
 from typing import Any
@@ -6,29 +6,14 @@ from typing import Any
 import PIL.Image
 
 from ...contract.errors import StartupError
-from .base import Family, VisionFamily
-from .idefics3 import Idefics3
-from .llava import Llava
-from .llava_next import LlavaNext
-from .mllama import Mllama
-from .qwen_vl import Qwen3VL, Qwen25VL
-
-FAMILIES: dict[str, type[Family]] = {
-    "llama": Family,
-    "mistral": Family,
-    "qwen2": Family,
-    "qwen3": Family,
-    "idefics3": Idefics3,
-    "smolvlm": Idefics3,
-    "llava": Llava,
-    "llava_next": LlavaNext,
-    "mllama": Mllama,
-    "qwen2_5_vl": Qwen25VL,
-    "qwen3_vl": Qwen3VL,
-}
+from .base import FAMILIES, Family, VisionFamily
+from .idefics3 import Idefics3 as Idefics3
+from .llava import Llava as Llava
+from .llava_next import LlavaNext as LlavaNext
+from .mllama import Mllama as Mllama
+from .qwen_vl import Qwen25VL as Qwen25VL
 
 _TEXT_TYPES = [model_type for model_type, family in FAMILIES.items() if family is Family]
-_BUILT_IN_DECODERS = ["mllama_text_model", "qwen2_5_vl_text", "qwen3_vl_text"]
 _LENGTH_DEPENDENT_ROPES = ("dynamic", "longrope")
 
 
@@ -37,7 +22,7 @@ def family_for(folder: Path, config: Any, processor_kwargs: dict[str, Any]) -> F
     if config.model_type not in FAMILIES:
         raise StartupError(f"{name} is not supported. Choose a model of type {', '.join(FAMILIES)}.")
     decoder_type = config.get_text_config().model_type
-    if decoder_type not in _TEXT_TYPES + _BUILT_IN_DECODERS:
+    if decoder_type not in (*_TEXT_TYPES, FAMILIES[config.model_type].own_decoder_type):
         raise StartupError(
             f"{name} has a language model of type {decoder_type}, which is not supported. "
             f"Choose one built on {', '.join(_TEXT_TYPES)}."

@@ -1,8 +1,9 @@
-"""What a model family has to say about itself. Every family's language model is a Llama-type decoder."""
+"""The interface of a model family. Every family's language model is a Llama-type decoder."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import PIL.Image
@@ -15,17 +16,34 @@ from ...contract.arrays import Array
 from ...contract.images import ImageLayout, ImageSpan, ImageUnit
 from .preprocessor import Preprocessor
 
+FAMILIES: dict[str, type["Family"]] = {}  # by the `model_type` in config.json
 
+_F = TypeVar("_F", bound=type["Family"])
+
+
+def register(*model_types: str) -> Callable[[_F], _F]:
+    """Serve these model types with the decorated class."""
+
+    def add(family: _F) -> _F:
+        FAMILIES.update(dict.fromkeys(model_types, family))
+        return family
+
+    return add
+
+
+@register("llama", "mistral", "qwen2", "qwen3")
 class Family:
     """A text model. A family is built from configuration files alone; `model` arguments bring the weights."""
 
     auto_class: ClassVar[Any] = AutoModelForCausalLM
+    # The `model_type` of its language model, if that exists only inside this family.
+    own_decoder_type: ClassVar[str | None] = None
 
     def __init__(self, folder: Path, config: Any, processor_kwargs: dict[str, Any]) -> None:
         self.config = config
 
     def positions(self, spans: tuple[ImageSpan, ...], prompt_length: int) -> NDArray[np.int64] | None:
-        """The prompt's rotary positions [3, length] if they have axes; None if they simply count.
+        """The prompt's rotary positions [3, length] for multimodal RoPE; None if they are 0, 1, 2...
 
         Generated tokens count on from the prompt's highest position.
         """
@@ -33,7 +51,7 @@ class Family:
 
 
 class VisionFamily(Family, ABC):
-    """A model that sees. Its first half is the guards' `ImagePlanner`; its second runs in the engine."""
+    """A vision-language model. The guards call its `lay_out` methods, and the engine calls `encode`."""
 
     auto_class = AutoModelForImageTextToText
 

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from ...contract.arrays import Array
 from ...contract.images import ImageLayout, ImageUnit
-from .base import VisionFamily
+from .base import VisionFamily, register
 from .features import as_tiles
 from .preprocessor import limit_aspect_ratio, pack_pixels
 
 _FENCE = "<fake_token_around_image>"
 
 
+@register("idefics3", "smolvlm")
 class Idefics3(VisionFamily):
     image_token = "<image>"
     tunable_settings = ("do_image_splitting", "size")

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...contract.arrays import Array
 from ...contract.errors import StartupError
 from ...contract.images import ImageLayout, ImageUnit
-from .base import VisionFamily
+from .base import VisionFamily, register
 from .features import as_rows
 from .preprocessor import limit_aspect_ratio, pack_pixels
 
@@ -19,6 +19,7 @@ _MAX_ASPECT_RATIO = 16
 _MAX_PADDED_SIDE = 4096
 
 
+@register("llava")
 class Llava(VisionFamily):
     image_token = "<image>"
 

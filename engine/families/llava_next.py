@@ -12,10 +12,12 @@ from transformers.image_processing_utils import select_best_resolution
 
 from ...contract.errors import StartupError
 from ...contract.images import ImageLayout, ImageUnit
+from .base import register
 from .llava import Llava
 from .preprocessor import pack_pixels
 
 
+@register("llava_next")
 class LlavaNext(Llava):
     def __init__(self, folder: Path, config: Any, processor_kwargs: dict[str, Any]) -> None:
         super().__init__(folder, config, processor_kwargs)

@@ -15,12 +15,14 @@ from torch import Tensor
 
 from ...contract.arrays import Array
 from ...contract.images import ImageLayout, ImageUnit
-from .base import VisionFamily
+from .base import VisionFamily, register
 from .features import as_tiles
 from .preprocessor import pack_pixels
 
 
+@register("mllama")
 class Mllama(VisionFamily):
+    own_decoder_type = "mllama_text_model"
     image_token = "<|image|>"
 
     def __init__(self, folder: Path, config: Any, processor_kwargs: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""transformers' image processor, cut in two: geometry in a guard, and colour arithmetic on the device.
+"""transformers' image processor, in two halves: a guard resizes and tiles, and the device normalises.
 
 Pixels stay uint8 in between. The first half uses no torch, so it starts no threads in a process that forks.
 """
@@ -63,7 +63,7 @@ class Preprocessor:
     def _read_colours(self) -> np.ndarray:
         """Rows of scale, mean and standard deviation, with a column for each channel."""
         colours = np.array([[1] * 3, [0] * 3, [1] * 3], np.float32)
-        complaint = (
+        message = (
             "The image processor's rescale_factor and image_std must be positive, and they and image_mean "
             "one number or three. Correct --mm-processor-kwargs or preprocessor_config.json."
         )
@@ -73,9 +73,9 @@ class Preprocessor:
             if self.setting("do_normalize"):
                 colours[1], colours[2] = self.setting("image_mean"), self.setting("image_std")
         except (TypeError, ValueError) as error:
-            raise StartupError(complaint) from error
+            raise StartupError(message) from error
         if not np.isfinite(colours).all() or colours[::2].min() <= 0:
-            raise StartupError(complaint)
+            raise StartupError(message)
         return colours
 
 

@@ -17,7 +17,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 from ...contract.arrays import Array
 from ...contract.images import ImageLayout, ImageSpan, ImageUnit
-from .base import VisionFamily
+from .base import VisionFamily, register
 from .features import as_rows
 from .preprocessor import limit_aspect_ratio, pack_pixels
 
@@ -25,7 +25,9 @@ _MAX_ASPECT_RATIO = 200  # `smart_resize` refuses more
 _CHEAPEST_TOKENS = 64  # Qwen3-VL's own minimum. Qwen2.5-VL allows 4, which show next to nothing
 
 
+@register("qwen2_5_vl")
 class Qwen25VL(VisionFamily):
+    own_decoder_type = "qwen2_5_vl_text"
     image_token = "<|image_pad|>"
     tunable_settings = ("max_pixels", "min_pixels", "size")
 
@@ -128,8 +130,11 @@ class Qwen25VL(VisionFamily):
         return fewest, most
 
 
+@register("qwen3_vl")
 class Qwen3VL(Qwen25VL):
     """It also adds features from inside the tower to the first decoder layers' output ("deepstack")."""
+
+    own_decoder_type = "qwen3_vl_text"
 
     def __init__(self, folder: Path, config: Any, processor_kwargs: dict[str, Any]) -> None:
         super().__init__(folder, config, processor_kwargs)

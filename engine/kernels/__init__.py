@@ -1,1 +1,1 @@
-"""The arithmetic, in a version for each device. `fast_paths.py` chooses among them."""
+"""The arithmetic, in a version for each device. `choice.py` picks the version that runs."""

@@ -4,39 +4,42 @@ import torch
 from torch import Tensor
 
 from ..device.forward_batch import Segment
-from .attention import CacheShape, PagedCache
+from .attention import AttentionBackend
+from .kv_pool import CacheSpec
 
 _WINDOW = 5
 _NUM_PAGES = 8
 
 
 class KernelError(Exception):
-    pass
+    """A kernel ran, but its answer is wrong."""
 
 
 def check_backend(
-    backend: type[PagedCache], shape: CacheShape, dtype: torch.dtype, device: torch.device
+    backend: type[AttentionBackend], spec: CacheSpec, page_size: int, dtype: torch.dtype, device: torch.device
 ) -> None:
-    """Only the heads and the page size of `shape` count. Raises whatever the kernel does."""
-    size = shape.page_size
-    shape = shape._replace(num_layers=1, num_pages=_NUM_PAGES)
+    """Try such a layer with and without a window. Raises KernelError, or whatever the kernel raises."""
+    specs = [spec._replace(window=None), spec._replace(window=_WINDOW)]
+    num_slots = _NUM_PAGES * page_size
     generator = torch.Generator().manual_seed(0)
 
     def noise(*sizes: int) -> Tensor:
-        return torch.randn(*sizes, shape.head_dim, generator=generator).to(dtype)
+        return torch.randn(*sizes, spec.head_dim, generator=generator).to(dtype)
 
-    keys, values = noise(2, _NUM_PAGES * size, shape.num_kv_heads)
-    tried, plain = backend(shape, dtype, device), PagedCache(shape, torch.float32, torch.device("cpu"))
-    for cache in (tried, plain):
-        slots = cache.locate([Segment(list(range(_NUM_PAGES)), 0, _NUM_PAGES * size)]).unbind()
-        cache.write(0, slots, keys.to(cache.storage), values.to(cache.storage))
+    keys, values = noise(2, num_slots, spec.num_kv_heads)
+    tried = backend.with_new_pool(specs, _NUM_PAGES, page_size, dtype, device)
+    plain = AttentionBackend.with_new_pool(specs, _NUM_PAGES, page_size, torch.float32, torch.device("cpu"))
+    for pool in (tried.pool, plain.pool):
+        slots = pool.locate([Segment(list(range(_NUM_PAGES)), 0, num_slots)]).unbind()
+        for layer in range(len(specs)):
+            pool.write(layer, slots, keys.to(pool.storage), values.to(pool.storage))
 
-    for reads in _batches(size):
-        queries = noise(sum(read.stop - read.start for read in reads), shape.num_heads)
-        for window in (None, _WINDOW):
+    for segments in _batches(page_size):
+        queries = noise(sum(segment.stop - segment.start for segment in segments), spec.num_heads)
+        for layer in range(len(specs)):
             got, wanted = (
-                cache.attend(0, cache.plan(reads), queries.to(cache.storage), window)
-                for cache in (tried, plain)
+                each.attend(layer, each.metadata(segments), queries.to(each.pool.storage))
+                for each in (tried, plain)
             )
             if not (error := relative_error(got.flatten(1), wanted.flatten(1))) <= 0.03:
                 raise KernelError(f"its answers differ from plain attention's by {error:.0%}")
@@ -57,7 +60,7 @@ def _batches(size: int) -> list[list[Segment]]:
 
 
 def relative_error(got: Tensor, wanted: Tensor) -> float:
-    """That of the worst row."""
+    """The largest relative error of any row."""
     got, wanted = got.float().cpu(), wanted.float().cpu()
     error: float = ((got - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max().item()
     return error

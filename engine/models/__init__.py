@@ -1,1 +1,1 @@
-"""The language model, its vision tower and their weights. Start with `model.py`."""
+"""Runs a model. Start at `backbone.py`, the interface, and `fused_decoder.py`, which implements it."""

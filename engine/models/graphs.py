@@ -1,178 +1,198 @@
-"""Decode steps replayed as CUDA graphs, which spares the host thousands of launches a step.
+"""Decode steps replayed as CUDA graphs, which saves the host thousands of kernel launches a step.
 
 A graph holds fixed addresses and shapes. So there is one for each of a few batch sizes, a step is copied into
 the buffers of the smallest that holds it, and the rows left over read and write the null page. Every rank
-gets the same layout, so all replay the same graph, and the sums between them are part of it.
+gets the same batch, so all replay the same graph, which includes their all-reduces.
 """
 
-from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ...contract.messages import Baseline
+from ...contract.model import Capacity
 from ..device.forward_batch import CrossSegment, ForwardBatch, Segment
 from ..device.tensors import upload, upload_into
 from ..kernels.attention_check import KernelError, relative_error
-from ..kernels.cuda.attention import VarlenCache
-from ..kernels.fallback import KernelChecks
-from ..kernels.kv_pool import CANARY_PAGE, NULL_PAGE
+from ..kernels.checks import KernelChecks
+from ..kernels.cuda.attention import VarlenAttention
+from ..kernels.cuda.graphs import Compute, GraphCapturer
+from ..kernels.kv_pool import CANARY_PAGE, FIRST_CROSS_PAGE, NULL_PAGE
+from ..planning.config import EngineConfig
 from .cross_attention import CrossContext
-from .decoder import Decoder
+from .fused_decoder import FusedDecoder
 from .layers import ForwardContext
-
-Compute = Callable[[], Tensor]
+from .model import LanguageModel, Models
 
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-_MAX_ROWS_A_READ = 8  # a token with its drafts. Each row becomes a read of its own, so prompts would be slow
+_MAX_SEGMENT_ROWS = 8  # a token with its drafts. Each row attends on its own, which would be slow for prompts
 _PADDING = Segment([NULL_PAGE], 0, 1)
 
 
-class GraphCapturer:
-    """Captures graphs that share one pool of memory."""
+def capture_graphs(
+    config: EngineConfig, models: Models, capacity: Capacity, checks: KernelChecks, baseline: Baseline | None
+) -> Models | None:
+    """The same models running by graphs, or None if either cannot. Every rank must call this.
 
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+    A later engine does as the first one did, or fails to start.
+    """
+    target, draft = models
+    if config.settings.enforce_eager or not isinstance(target.cache.attention, VarlenAttention):
+        return None
+    if baseline:
+        if not baseline.has_cuda_graphs:
+            return None
+        checks = replace(checks, may_fall_back=False)
+    max_keys = min(config.limits.max_model_len, capacity.num_tokens)
+    max_image_keys = min(
+        config.settings.max_images * capacity.cross_slots_per_image,
+        capacity.num_cross_pages * capacity.page_size,
+    )
+    graphs = DecodeGraphs(target, config.max_sampled_rows, max_keys, max_image_keys)
+    if not graphs.capture(checks):
+        return None
+    # Only rank 0 has the draft, but every rank must learn whether its graphs work.
+    is_complete = True
+    if draft:
+        draft_graphs = DecodeGraphs(draft, config.max_sampled_rows, max_keys, 0)
+        is_complete = draft_graphs.capture(KernelChecks(checks.device, may_fall_back=checks.may_fall_back))
+        draft = draft.with_run(draft_graphs.run)
+    return Models(target.with_run(graphs.run), draft) if checks.min_over_ranks(int(is_complete)) else None
 
-    def record(self, compute: Compute) -> Compute:
-        graph = torch.cuda.CUDAGraph()
-        # A capture that fails would leave its own stream current. And NCCL's watchdog thread makes calls
-        # meanwhile that the default mode forbids.
-        with (
-            torch.cuda.stream(torch.cuda.current_stream()),
-            torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"),
-        ):
-            output = compute()
 
-        def replay() -> Tensor:
-            graph.replay()
-            return output
+class PaddedBatch:
+    """A fixed number of rows, each a segment of its own, in buffers that never move."""
 
-        return replay
-
-
-class PaddedPass:
-    """A pass over a fixed number of rows, each a read of its own, in buffers that never move."""
-
-    replay: Compute
-
-    def __init__(self, decoder: Decoder, num_rows: int, max_keys: int, max_image_keys: int) -> None:
+    def __init__(self, model: LanguageModel, num_rows: int, max_keys: int, max_image_keys: int) -> None:
         """With `max_image_keys` of 0, it skips cross-attention."""
-        assert isinstance(decoder.cache, VarlenCache)
-        self._decoder, self._cache = decoder, decoder.cache
+        attention, cross_attention = model.cache
+        assert isinstance(model.backbone, FusedDecoder)
+        assert isinstance(attention, VarlenAttention)
+        self._decoder, self._attention = model.backbone, attention
         self._padding = [_PADDING] * num_rows
-        self._inputs = torch.zeros(
-            num_rows, decoder.share.shape.hidden_size, dtype=decoder.dtype, device=decoder.device
+        self._inputs = torch.zeros(num_rows, model.shape.hidden_size, dtype=model.dtype, device=model.device)
+        self._slots = attention.pool.locate(self._padding)
+        self._rotation = self._decoder.rotation([[0] * num_rows])
+        self._metadata = attention.metadata(self._padding, max_keys)
+        self._context = ForwardContext(
+            attention, self._metadata, self._slots.unbind(), self._rotation, model.all_reduce
         )
-        self._slots = self._cache.locate(self._padding)
-        self._rotation = decoder.rotation([[0] * num_rows])
-        self._plan = self._cache.plan(self._padding, max_keys)
         self._cross = None
         if max_image_keys:
-            assert isinstance(decoder.cross_cache, VarlenCache)
-            self._cross_cache = decoder.cross_cache
-            self._cross_plan = self._cross_cache.plan(self._padding, max_image_keys)
-            self._gates = torch.zeros(2, num_rows, 1, dtype=torch.bool, device=decoder.device)
-            rows = torch.arange(num_rows, device=decoder.device)
+            assert isinstance(cross_attention, VarlenAttention)
+            self._cross_attention = cross_attention
+            self._cross_metadata = cross_attention.metadata(self._padding, max_image_keys)
+            self._gates = torch.zeros(2, num_rows, 1, dtype=torch.bool, device=model.device)
+            rows = torch.arange(num_rows, device=model.device)
             attention_gate, mlp_gate = self._gates
             self._cross = CrossContext(
-                self._cross_cache, rows, attention_gate, mlp_gate, num_rows, self._cross_plan, []
+                cross_attention, rows, attention_gate, mlp_gate, num_rows, self._cross_metadata, []
             )
 
     def compute(self) -> Tensor:
-        context = ForwardContext(
-            self._cache, self._plan, self._slots.unbind(), self._rotation, self._decoder.all_reduce
-        )
-        return self._decoder.compute(self._inputs, context, self._cross)
+        return self._decoder.run_layers(self._inputs, self._context, self._cross)
 
-    def capture(self, capturer: GraphCapturer) -> None:
-        self.replay = capturer.record(self.compute)
-
-    def run(self, layout: ForwardBatch, inputs: Tensor) -> Tensor:
+    def fill(self, batch: ForwardBatch, inputs: Tensor) -> None:
         count = len(inputs)
-        reads = [
-            Segment(read.pages, at, at + 1) for read in layout.reads for at in range(read.start, read.stop)
+        segments = [
+            Segment(each.pages, at, at + 1) for each in batch.segments for at in range(each.start, each.stop)
         ]
-        reads += self._padding[count:]
+        segments += self._padding[count:]
         self._inputs[:count] = inputs
         self._inputs[count:] = 0  # an earlier step's rows may hold NaN, which would spoil the null page
-        self._rotation[:count] = self._decoder.rotation(layout.positions)
-        upload_into(self._slots, self._cache.slots_of(reads))
-        upload_into(self._plan.packed, self._cache.pack(reads, self._plan.max_keys))
+        self._rotation[:count] = self._decoder.rotation(batch.positions)
+        upload_into(self._slots, self._attention.pool.slots_of(segments))
+        upload_into(self._metadata.packed, self._attention.pack(segments, self._metadata.max_keys))
         if self._cross:
-            self._load_cross_segments(layout.cross_segments)
-        # The next replay, of this graph or of another in its pool, overwrites the output.
-        return self.replay()[:count].clone()
+            self._fill_cross(batch.cross_segments)
 
-    def _load_cross_segments(self, cross_segments: list[CrossSegment]) -> None:
-        """Rows of jobs without images cannot be left out, so their gates are shut."""
-        reads = list(self._padding)
+    def _fill_cross(self, cross_segments: list[CrossSegment]) -> None:
+        """A graph cannot skip the rows that have no image, so their gates are closed instead."""
+        segments = list(self._padding)
         gates = np.zeros(self._gates.shape, bool)
-        for read in cross_segments:
-            rows = slice(read.first_row, read.first_row + read.num_rows)
-            reads[rows] = [Segment(read.pages, read.stop - 1, read.stop)] * read.num_rows
-            gates[0, rows], gates[1, rows] = True, not read.precedes_images
+        for segment in cross_segments:
+            rows = slice(segment.first_row, segment.first_row + segment.num_rows)
+            segments[rows] = [Segment(segment.pages, segment.stop - 1, segment.stop)] * segment.num_rows
+            gates[0, rows], gates[1, rows] = True, not segment.precedes_images
         upload_into(self._gates, gates)
-        upload_into(self._cross_plan.packed, self._cross_cache.pack(reads, self._cross_plan.max_keys))
+        metadata = self._cross_metadata
+        upload_into(metadata.packed, self._cross_attention.pack(segments, metadata.max_keys))
 
 
 class DecodeGraphs:
-    """Stands in for `Decoder.run`, which still gets the steps that no graph holds."""
+    """Runs a batch by a graph if one fits it, and otherwise as the given model does."""
 
-    def __init__(self, decoder: Decoder, max_rows: int, max_keys: int, max_image_keys: int) -> None:
-        self._decoder = decoder
+    def __init__(self, eager: LanguageModel, max_rows: int, max_keys: int, max_image_keys: int) -> None:
+        assert isinstance(eager.backbone, FusedDecoder)
+        self._eager, self._decoder = eager, eager.backbone
         self._buckets = [size for size in _BUCKETS if size < max_rows] + [min(max_rows, _BUCKETS[-1])]
         self._max_keys = max(max_keys, self._buckets[-1])  # the check fills as many slots as it has rows
-        self._max_image_keys = max_image_keys if decoder.cross_cache else 0
-        self._passes: dict[tuple[int, bool], PaddedPass] = {}  # by rows, and whether any has an image
+        self._max_image_keys = max_image_keys if eager.cache.cross_attention else 0
+        # By the number of rows, and whether any of them has an image.
+        self._graphs: dict[tuple[int, bool], tuple[PaddedBatch, Compute]] = {}
 
     def capture(self, checks: KernelChecks) -> bool:
         """Capture and check every graph, or keep none. It overwrites pages, so it comes before any job."""
         capturer = GraphCapturer()
+
+        def capture_one(key: tuple[int, bool], padded: PaddedBatch) -> None:
+            self._graphs[key] = padded, capturer.capture(padded.compute)
+
         # Largest first, so that the others fit in the memory that it took.
         for size in reversed(self._buckets):
             for image_keys in sorted({0, self._max_image_keys}):
-                padded = PaddedPass(self._decoder, size, self._max_keys, image_keys)
-                padded.compute()  # whatever is set up on first use must be, before a capture
-                self._passes[size, image_keys > 0] = padded
-                steps = partial(padded.capture, capturer), partial(self._check, size, image_keys > 0)
+                key, padded = (
+                    (size, image_keys > 0),
+                    PaddedBatch(self._eager, size, self._max_keys, image_keys),
+                )
+                padded.compute()  # a warm-up, since lazy initialisation cannot happen during a capture
+                steps = partial(capture_one, key, padded), partial(self._check, *key)
                 if not all(checks.passes("CUDA graphs", step) for step in steps):
-                    self._passes.clear()
+                    self._graphs.clear()
                     return False
         return True
 
-    def run(self, layout: ForwardBatch, inputs: Tensor, image_states: Tensor | None = None) -> Tensor:
-        if not self._holds(layout, inputs):
-            return self._decoder.run(layout, inputs, image_states)
-        self._decoder.prepare(layout, image_states)
+    def run(self, batch: ForwardBatch, inputs: Tensor, image_states: Tensor | None = None) -> Tensor:
+        if not self._fits(batch, inputs):
+            return self._eager.run(batch, inputs, image_states)
+        self._decoder.prepare_cache(self._eager.cache, batch, image_states)
         size = next(size for size in self._buckets if size >= len(inputs))
-        return self._passes[size, bool(layout.cross_segments)].run(layout, inputs)
+        padded, replay = self._graphs[size, bool(batch.cross_segments)]
+        padded.fill(batch, inputs)
+        # A copy, since the next replay of any graph in the same memory pool overwrites the output.
+        return replay()[: len(inputs)].clone()
 
-    def _holds(self, layout: ForwardBatch, inputs: Tensor) -> bool:
+    def _fits(self, batch: ForwardBatch, inputs: Tensor) -> bool:
         return (
-            bool(self._passes)
-            and layout.depth is None
+            bool(self._graphs)
+            and batch.depth is None
             and len(inputs) <= self._buckets[-1]
-            and inputs.shape[1] == self._decoder.share.shape.hidden_size
-            and all(r.stop - r.start <= _MAX_ROWS_A_READ and r.stop <= self._max_keys for r in layout.reads)
-            and all(read.start == 0 and read.stop <= self._max_image_keys for read in layout.cross_segments)
+            and inputs.shape[1] == self._eager.shape.hidden_size
+            and all(
+                s.stop - s.start <= _MAX_SEGMENT_ROWS and s.stop <= self._max_keys for s in batch.segments
+            )
+            and all(s.start == 0 and s.stop <= self._max_image_keys for s in batch.cross_segments)
         )
 
     def _check(self, size: int, has_images: bool) -> None:
-        """Give the graph other inputs than it was captured with, and hold it to the eager pass."""
-        decoder = self._decoder
-        noise = torch.randn(size, decoder.share.shape.hidden_size, generator=torch.Generator().manual_seed(0))
-        inputs = upload(noise.to(decoder.dtype), decoder.device)
-        count = min(size, self._max_image_keys)
-        layout = ForwardBatch(
-            reads=[Segment([CANARY_PAGE], row, row + 1) for row in range(size)],
+        """Give the graph other inputs than it was captured with, and compare it with the eager pass."""
+        model = self._eager
+        noise = torch.randn(size, model.shape.hidden_size, generator=torch.Generator().manual_seed(0))
+        inputs = upload(noise.to(model.dtype), model.device)
+        count, image_pages = min(size, self._max_image_keys), [FIRST_CROSS_PAGE]
+        batch = ForwardBatch(
+            segments=[Segment([CANARY_PAGE], row, row + 1) for row in range(size)],
             positions=[list(range(size))],
             fresh_pages=[CANARY_PAGE],
-            cross_segments=[CrossSegment(row, 1, [1], 0, count, False) for row in range(size) if has_images],
-            image_segments=[Segment([1], 0, count)] if has_images else [],
+            cross_segments=[
+                CrossSegment(row, 1, image_pages, 0, count, False) for row in range(size) if has_images
+            ],
+            image_segments=[Segment(image_pages, 0, count)] if has_images else [],
         )
         image_states = inputs[:count].flip(1) if has_images else None
-        replayed, eager = self.run(layout, inputs, image_states), decoder.run(layout, inputs, image_states)
+        replayed, eager = self.run(batch, inputs, image_states), model.run(batch, inputs, image_states)
         if not (error := relative_error(replayed, eager)) <= 0.1:
             raise KernelError(f"a replay of {size} rows differs from the eager pass by {error:.0%}")

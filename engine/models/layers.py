@@ -1,30 +1,33 @@
 """The layers of a Llama-type decoder, made from transformers' weights and fused for inference.
 
-`parity.py` holds them to transformers' own at first start.
+At first start, `checks/parity.py` compares their output with transformers'.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..kernels.attention import AttentionMetadata, PagedCache
-from ..kernels.linear import Linear, WeightLoader
+from ..kernels.attention import AttentionBackend, AttentionMetadata
+from ..kernels.kv_pool import CacheSpec, Slots
+from ..kernels.linear import Linear
 from ..planning.shape import Shard
+from .backbone import AllReduce
+from .loader import WeightLoader
 
 
 class ForwardContext(NamedTuple):
     """What all the self-attention layers of one forward pass share."""
 
-    cache: PagedCache
-    plan: AttentionMetadata
-    slots: tuple[Tensor, ...]
+    attention: AttentionBackend
+    metadata: AttentionMetadata
+    slots: Slots
     rotation: Tensor  # complex [rows, 1, head_dim / 2]
-    all_reduce: Callable[[Tensor], Tensor]
+    all_reduce: AllReduce
 
 
-class Norm:
+class RmsNorm:
     def __init__(self, module: Any, loader: WeightLoader, order: Tensor | None = None) -> None:
         self._weight = loader.tensor(module.weight if order is None else module.weight[order])
         self._norm = loader.pointwise.norm
@@ -35,9 +38,11 @@ class Norm:
 
 
 class Mlp:
-    def __init__(self, module: Any, share: Shard, loader: WeightLoader) -> None:
-        self._gate_up = fused(loader, [(module.gate_proj, share.columns), (module.up_proj, share.columns)])
-        self._down = partial_sum(loader, module.down_proj, share.columns, share)
+    def __init__(self, module: Any, shard: Shard, loader: WeightLoader) -> None:
+        self._gate_up = column_parallel(
+            loader, [(module.gate_proj, shard.columns), (module.up_proj, shard.columns)]
+        )
+        self._down = row_parallel(loader, module.down_proj, shard.columns, shard)
         self._gate = loader.pointwise.gate
 
     def __call__(self, rows: Tensor) -> Tensor:
@@ -46,32 +51,36 @@ class Mlp:
 
 class SelfAttentionLayer:
     def __init__(
-        self, module: Any, index: int, window: int | None, share: Shard, loader: WeightLoader
+        self, module: Any, index: int, window: int | None, shard: Shard, loader: WeightLoader
     ) -> None:
-        attention, head_dim = module.self_attn, share.shape.head_dim
+        attention, head_dim = module.self_attn, shard.shape.head_dim
         self._index = index
-        self._window = window
-        self._num_heads = [len(share.heads), len(share.kv_heads), len(share.kv_heads)]
+        self.cache_spec = cache_spec(attention, shard, window)
+        self._rope_and_store = loader.pointwise.rope_and_store
+        self._num_heads = [len(shard.heads), len(shard.kv_heads), len(shard.kv_heads)]
         self._head_dim = head_dim
 
         # transformers rotates channel i with channel i + head_dim / 2. With each such pair side by side,
         # in queries and keys alike, the rotation is one complex product and the scores are unchanged.
         paired = torch.arange(head_dim).view(2, -1).T.flatten()
-        self._qkv = fused(
+        self._qkv = column_parallel(
             loader,
             [
-                (attention.q_proj, channels(share.heads, head_dim, paired)),
-                (attention.k_proj, channels(share.kv_heads, head_dim, paired)),
-                (attention.v_proj, channels(share.kv_heads, head_dim)),
+                (attention.q_proj, channels(shard.heads, head_dim, paired)),
+                (attention.k_proj, channels(shard.kv_heads, head_dim, paired)),
+                (attention.v_proj, channels(shard.kv_heads, head_dim)),
             ],
         )
         self._qk_norms = None
         if hasattr(attention, "q_norm"):
-            self._qk_norms = Norm(attention.q_norm, loader, paired), Norm(attention.k_norm, loader, paired)
-        self._output = partial_sum(loader, attention.o_proj, head_columns(share), share)
-        self._attention_norm = Norm(module.input_layernorm, loader)
-        self._mlp_norm = Norm(module.post_attention_layernorm, loader)
-        self._mlp = Mlp(module.mlp, share, loader)
+            self._qk_norms = (
+                RmsNorm(attention.q_norm, loader, paired),
+                RmsNorm(attention.k_norm, loader, paired),
+            )
+        self._output = row_parallel(loader, attention.o_proj, head_columns(shard), shard)
+        self._attention_norm = RmsNorm(module.input_layernorm, loader)
+        self._mlp_norm = RmsNorm(module.post_attention_layernorm, loader)
+        self._mlp = Mlp(module.mlp, shard, loader)
 
     def __call__(self, hidden: Tensor, context: ForwardContext) -> Tensor:
         """`hidden` is [rows, hidden_size], and is updated in place."""
@@ -81,29 +90,36 @@ class SelfAttentionLayer:
                 self._qk_norms, heads.split_with_sizes(self._num_heads, dim=1), strict=False
             ):
                 some.copy_(norm(some))
-        queries = context.cache.store(self._index, context.slots, heads, context.rotation)
-        attended = context.cache.attend(self._index, context.plan, queries, self._window)
+        queries = self._rope_and_store(
+            heads, context.rotation, context.attention.pool, self._index, context.slots
+        )
+        attended = context.attention.attend(self._index, context.metadata, queries)
         hidden.add_(context.all_reduce(self._output(attended.flatten(1))))
         return hidden.add_(context.all_reduce(self._mlp(self._mlp_norm(hidden))))
 
 
+def cache_spec(attention: Any, shard: Shard, window: int | None = None) -> CacheSpec:
+    return CacheSpec(len(shard.heads), len(shard.kv_heads), shard.shape.head_dim, attention.scaling, window)
+
+
 def channels(heads: Iterable[int], head_dim: int, order: Tensor | None = None) -> Tensor:
+    """The output rows of a projection that belong to these heads, each head's in the given order."""
     within = torch.arange(head_dim) if order is None else order
     return torch.cat([head * head_dim + within for head in heads])
 
 
-def head_columns(share: Shard) -> slice:
-    return slice(share.heads.start * share.shape.head_dim, share.heads.stop * share.shape.head_dim)
+def head_columns(shard: Shard) -> slice:
+    return slice(shard.heads.start * shard.shape.head_dim, shard.heads.stop * shard.shape.head_dim)
 
 
-def fused(loader: WeightLoader, parts: list[tuple[Any, Tensor | slice]]) -> Linear:
-    """One product for the chosen output rows of several linear modules."""
+def column_parallel(loader: WeightLoader, parts: list[tuple[Any, Tensor | slice]]) -> Linear:
+    """One linear layer that gives the chosen output rows of several modules."""
     weight = torch.cat([module.weight[rows] for module, rows in parts])
     if parts[0][0].bias is None:
-        return loader.product(weight)
-    return loader.product(weight, torch.cat([module.bias[rows] for module, rows in parts]))
+        return loader.linear(weight)
+    return loader.linear(weight, torch.cat([module.bias[rows] for module, rows in parts]))
 
 
-def partial_sum(loader: WeightLoader, module: Any, columns: slice, share: Shard) -> Linear:
-    """This rank's term of a product whose inputs are divided among the ranks."""
-    return loader.product(module.weight[:, columns], module.bias if share.rank == 0 else None)
+def row_parallel(loader: WeightLoader, module: Any, columns: slice, shard: Shard) -> Linear:
+    """This rank's input columns of a module. An all-reduce of the ranks' outputs gives the whole."""
+    return loader.linear(module.weight[:, columns], module.bias if shard.rank == 0 else None)

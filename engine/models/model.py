@@ -1,61 +1,75 @@
-"""A checkpoint made ready to run: what the leading rank has besides its share of the layers."""
+"""A backbone joined with its KV cache: the model as the runner sees it."""
 
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from ...contract.errors import StartupError
-from ..device.forward_batch import ForwardBatch
-from ..device.tensors import upload
-from ..families.base import Family
-from ..kernels.linear import WeightLoader
-from .decoder import Decoder
+from ...contract.model import Capacity
+from ..device.ranks import Run
+from ..kernels.attention import AttentionBackend
+from ..kernels.kv_pool import FIRST_CROSS_PAGE, FIRST_JOB_PAGE, NULL_PAGE, CacheSpec
+from .backbone import AllReduce, Backbone, KVCache
+from .weights import Weights
 
 
-def map_checkpoint(family: Family, folder: Path) -> Any:
-    """transformers' own model, its weights still in the files' mapped pages: no memory until read."""
-    try:
-        model, report = family.auto_class.from_pretrained(
-            folder, config=family.config, dtype="auto", use_safetensors=True, output_loading_info=True
-        )
-    except Exception as error:  # each format, and each way of being cut short, raises its own type
-        raise StartupError(
-            f"The weights in {folder} do not load ({error}); download or copy them again."
-        ) from error
-    if missing := sorted(report["missing_keys"]):
-        raise StartupError(
-            f"The checkpoint in {folder} lacks {len(missing)} weights, such as {missing[0]}; "
-            "download or copy it again."
-        )
-    return model.requires_grad_(False)
+def _single_rank(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 class LanguageModel:
-    def __init__(self, checkpoint: Any, decoder: Decoder, loader: WeightLoader) -> None:
-        self.decoder = decoder
-        self.device, self.dtype, self.shape = decoder.device, decoder.dtype, decoder.share.shape
-        # Replaced by one that drives the other ranks too, or replays a CUDA graph.
-        self.run: Callable[[ForwardBatch, Tensor, Tensor | None], Tensor] = decoder.run
-        table, head = checkpoint.get_input_embeddings().weight, checkpoint.get_output_embeddings().weight
-        # Only a few rows are read at a time, so on CPU they stay in the checkpoint's precision.
-        self._table = loader.tensor(table, table.dtype if self.device.type == "cpu" else None)
-        if head is table and self.device.type != "cpu":
-            self._head: Callable[[Tensor], Tensor] = lambda rows: rows @ self._table.T
-        else:
-            self._head = loader.product(head)
-        self.num_logits = len(head)
-        self.num_embeddings = len(table)
+    def __init__(
+        self, backbone: Backbone, cache: KVCache, all_reduce: AllReduce, run: Run | None = None
+    ) -> None:
+        self.backbone, self.cache, self.all_reduce = backbone, cache, all_reduce
+        self.device, self.dtype, self.shape = backbone.device, backbone.dtype, backbone.shape
+        self.num_embeddings, self.num_logits = backbone.num_embeddings, backbone.num_logits
+        self.page_size = cache.attention.pool.page_size
+        self.embed = backbone.embed
+        self.run: Run = run or partial(backbone.run, cache, all_reduce)
+        self.logits = backbone.logits
+
+    def with_run(self, run: Run) -> "LanguageModel":
+        """The same weights and cache, run another way: by CUDA graphs, or together with the other ranks."""
+        return LanguageModel(self.backbone, self.cache, self.all_reduce, run)
+
+
+class Models(NamedTuple):
+    """The served model and its draft model. Both caches use the same page numbers."""
+
+    target: LanguageModel
+    draft: LanguageModel | None
+
+    @classmethod
+    def allocate(
+        cls,
+        weights: Weights,
+        backend: type[AttentionBackend],
+        capacity: Capacity,
+        all_reduce: AllReduce | None = None,
+    ) -> "Models":
+        """Give each backbone a new cache. The draft is never sharded, so it needs no all-reduce."""
+        target, draft = weights.target, weights.draft
+        return cls(
+            LanguageModel(target, _new_cache(target, backend, capacity), all_reduce or _single_rank),
+            LanguageModel(draft, _new_cache(draft, backend, capacity), _single_rank) if draft else None,
+        )
 
     @property
-    def page_size(self) -> int:
-        return self.decoder.cache.shape.page_size
+    def cache_bytes(self) -> int:
+        return sum(model.cache.num_bytes for model in self if model)
 
-    def embed(self, token_ids: list[int]) -> Tensor:
-        return self._table.index_select(0, upload(np.array(token_ids), self.device)).to(self.decoder.dtype)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(hidden).to(torch.float32)
+def _new_cache(backbone: Backbone, backend: type[AttentionBackend], capacity: Capacity) -> KVCache:
+    def over(specs: list[CacheSpec], num_pages: int) -> AttentionBackend:
+        attention = backend.with_new_pool(
+            specs, num_pages, capacity.page_size, backbone.dtype, backbone.device
+        )
+        attention.pool.clear([NULL_PAGE])
+        return attention
+
+    cross_specs = backbone.cross_cache_specs
+    return KVCache(
+        over(backbone.cache_specs, FIRST_JOB_PAGE + capacity.num_pages),
+        over(cross_specs, FIRST_CROSS_PAGE + capacity.num_cross_pages) if cross_specs else None,
+    )

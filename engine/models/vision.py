@@ -1,4 +1,4 @@
-"""The vision tower, which runs apart from the decoder, one unit at a time."""
+"""The vision tower, which runs apart from the decoder, on one image or tile at a time."""
 
 from typing import Any
 
@@ -9,19 +9,19 @@ from ...contract.arrays import Array
 from ...contract.images import ImageUnit
 from ..device.tensors import to_array
 from ..families.base import VisionFamily
-from ..kernels.linear import WeightLoader
+from .loader import WeightLoader
 
 
-class _Placed(nn.Module):
+class _LoadedLinear(nn.Module):
     def __init__(self, linear: nn.Linear, loader: WeightLoader) -> None:
         super().__init__()
-        self._product = loader.product(linear.weight, linear.bias)
+        self._linear = loader.linear(linear.weight, linear.bias)
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self._product(rows.reshape(-1, rows.shape[-1])).view(*rows.shape[:-1], -1)
+        return self._linear(rows.reshape(-1, rows.shape[-1])).view(*rows.shape[:-1], -1)
 
 
-class _PlacedGelu(nn.Module):
+class _Gelu(nn.Module):
     def __init__(self, loader: WeightLoader) -> None:
         super().__init__()
         self._pointwise = loader.pointwise
@@ -32,12 +32,12 @@ class _PlacedGelu(nn.Module):
 
 class VisionTower:
     def __init__(self, family: VisionFamily, checkpoint: Any, loader: WeightLoader) -> None:
-        """Takes the tower's modules over from `checkpoint`, and leaves its language model as it is."""
+        """Replaces the tower's weights inside `checkpoint` by loaded ones, and leaves the decoder's."""
         self._family = family
         self._checkpoint = checkpoint
         self._loader = loader
         self._num_weights = 0
-        self._place(family.tower(checkpoint), skip=checkpoint.get_decoder())
+        self._load(family.tower(checkpoint), skip=checkpoint.get_decoder())
 
     def encode(self, unit: ImageUnit) -> Array:
         return to_array(self._family.encode(self._checkpoint, unit))
@@ -48,7 +48,7 @@ class VisionTower:
         attention = 4 * length * self._num_weights / (12 * 1000)
         return count * length * (2 * self._num_weights + attention)
 
-    def _place(self, module: nn.Module, skip: nn.Module) -> None:
+    def _load(self, module: nn.Module, skip: nn.Module) -> None:
         for name, parameter in list(module.named_parameters(recurse=False)):
             self._num_weights += parameter.numel()
             setattr(module, name, nn.Parameter(self._loader.tensor(parameter), requires_grad=False))
@@ -58,8 +58,8 @@ class VisionTower:
         for name, child in module.named_children():
             if type(child) is nn.Linear:
                 self._num_weights += child.weight.numel()
-                setattr(module, name, _Placed(child, self._loader))
+                setattr(module, name, _LoadedLinear(child, self._loader))
             elif type(child) is GELUTanh:
-                setattr(module, name, _PlacedGelu(self._loader))
+                setattr(module, name, _Gelu(self._loader))
             elif child is not skip:
-                self._place(child, skip)
+                self._load(child, skip)

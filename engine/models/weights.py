@@ -1,52 +1,65 @@
-"""One rank's weights, put where they will be used."""
+"""Loads one rank's weights: the backbones and the vision tower."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from ...contract.model import Capacity
-from ..kernels.attention import PagedCache
+from ...contract.errors import StartupError
+from ..families.base import Family
+from ..kernels.kv_pool import CacheSpec
 from ..planning.config import EngineConfig
 from ..planning.shape import Shard
-from .decoder import Decoder
-from .model import LanguageModel
+from .backbone import Backbone
+from .fused_decoder import FusedDecoder
+from .loader import WeightLoader
 from .vision import VisionTower
 
 
-@dataclass
-class Weights:
-    """Only the leader has more than its decoder."""
+def map_checkpoint(family: Family, folder: Path) -> Any:
+    """transformers' own model, with its weights mapped from the files. They take no memory until read."""
+    try:
+        model, report = family.auto_class.from_pretrained(
+            folder, config=family.config, dtype="auto", use_safetensors=True, output_loading_info=True
+        )
+    except Exception as error:  # a damaged file can raise many types
+        raise StartupError(
+            f"The weights in {folder} do not load ({error}); download or copy them again."
+        ) from error
+    if missing := sorted(report["missing_keys"]):
+        raise StartupError(
+            f"The checkpoint in {folder} lacks {len(missing)} weights, such as {missing[0]}; "
+            "download or copy it again."
+        )
+    return model.requires_grad_(False)
 
-    decoder: Decoder
-    model: LanguageModel | None = None
-    tower: VisionTower | None = None
-    draft: LanguageModel | None = None
-    num_bytes: int = 0
-    matrix_kernel: str = ""
+
+@dataclass(frozen=True)
+class Weights:
+    """Only rank 0 has the draft model and the vision tower."""
+
+    target: Backbone
+    draft: Backbone | None
+    tower: VisionTower | None
+    num_bytes: int
+    matrix_kernel: str
 
     @classmethod
-    def place(
+    def load(
         cls, config: EngineConfig, checkpoint: Any, draft_checkpoint: Any, rank: int, device: torch.device
     ) -> "Weights":
-        loader = config.loader(device)
-        share = Shard(config.target.shape, rank, config.settings.tensor_parallel_size)
-        weights = cls(Decoder(checkpoint.get_decoder(), share, loader))
-        if rank == 0:
-            weights.model = LanguageModel(checkpoint, weights.decoder, loader)
-            if config.target.vision and config.takes_images:
-                weights.tower = VisionTower(config.target.vision, checkpoint, loader)
-            if config.draft:
-                text_model = draft_checkpoint.get_decoder()
-                decoder = Decoder(text_model, Shard(config.draft.shape), loader, sees_images=False)
-                weights.draft = LanguageModel(draft_checkpoint, decoder, loader)
-        weights.num_bytes = loader.num_bytes
-        return weights
+        loader = WeightLoader(device, config.dtype, packs_float16=config.packs_float16)
+        shard = Shard(config.target.shape, rank, config.settings.tensor_parallel_size)
+        target = FusedDecoder(checkpoint, shard, loader)
+        draft = tower = None
+        if rank == 0 and config.target.vision and config.takes_images:
+            tower = VisionTower(config.target.vision, checkpoint, loader)
+        if rank == 0 and config.draft:
+            draft = FusedDecoder(draft_checkpoint, Shard(config.draft.shape), loader, sees_images=False)
+        return cls(target, draft, tower, loader.num_bytes, loader.matrix_kernel)
 
     @property
-    def decoders(self) -> list[Decoder]:
-        return [self.decoder, self.draft.decoder] if self.draft else [self.decoder]
-
-    def allocate(self, backend: type[PagedCache], capacity: Capacity) -> None:
-        for decoder in self.decoders:
-            decoder.allocate(backend, capacity)
+    def cache_specs(self) -> list[CacheSpec]:
+        """Of the self-attention layers of both backbones."""
+        return self.target.cache_specs + (self.draft.cache_specs if self.draft else [])

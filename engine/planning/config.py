@@ -18,8 +18,8 @@ from ..device.diagnosis import first_line
 from ..device.probe import Device, Gpus, choose_device, find_gpus, presume_device
 from ..families import family_for
 from ..families.base import Family, VisionFamily
-from ..kernels.linear import WeightLoader, has_float16_products
-from .files import find_descriptions
+from ..kernels.choice import has_float16_linear
+from .files import find_config_files
 from .shape import DecoderShape
 
 _DTYPES = {
@@ -38,7 +38,7 @@ class ImageCost(NamedTuple):
 
 
 class ParameterCounts(NamedTuple):
-    """Of the weights outside the decoder's layers."""
+    """How many weights there are outside the decoder's layers."""
 
     embeddings: int
     head: int
@@ -49,6 +49,8 @@ class ParameterCounts(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """One model, as its configuration files describe it."""
+
     folder: Path
     family: Family
 
@@ -56,7 +58,7 @@ class ModelConfig:
     def read(
         cls, model: str, revision: str | None, settings: Settings, *, is_draft: bool = False
     ) -> "ModelConfig":
-        folder = find_descriptions(model, revision, settings.download_dir, settings.hf_token)
+        folder = find_config_files(model, revision, settings.download_dir, settings.hf_token)
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
         except Exception as error:  # transformers and its validators raise many types
@@ -121,6 +123,8 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class EngineConfig:
+    """The flags, the models and the device, and the limits that follow from them."""
+
     settings: Settings
     target: ModelConfig
     draft: ModelConfig | None
@@ -129,7 +133,7 @@ class EngineConfig:
 
     @classmethod
     def read(cls, settings: Settings, gpus: Gpus | None = None, *, is_local: bool = True) -> "EngineConfig":
-        """`gpus` describes cards that are not here."""
+        """With `gpus`, plan for those cards instead of this machine's."""
         target = ModelConfig.read(settings.model, settings.revision, settings)
         draft = None
         if settings.draft_model:
@@ -207,8 +211,6 @@ class EngineConfig:
         return self.target.vision.cross_slots_per_image if self.target.vision else 0
 
     @property
-    def packs_halves(self) -> bool:
-        return self.device == "cpu" and self.settings.dtype == "auto" and has_float16_products()
-
-    def loader(self, device: torch.device) -> WeightLoader:
-        return WeightLoader(device, self.dtype, self.packs_halves)
+    def packs_float16(self) -> bool:
+        """Whether half-precision matrices are kept in float16 although the arithmetic is float32."""
+        return self.device == "cpu" and self.settings.dtype == "auto" and has_float16_linear()

@@ -15,9 +15,9 @@ from huggingface_hub.errors import (
 from ...contract.errors import StartupError
 from ..device.diagnosis import first_line
 
-_DESCRIPTIONS = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
-# What transformers reads of those. A local folder may also hold logs and data, which are free to change.
-_READ_DESCRIPTIONS = (
+_CONFIG_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
+# The ones that transformers reads. A local folder may also hold logs and data, which are free to change.
+_READ_CONFIG_FILES = (
     "*config*.json",
     "*token*.json",
     "*tekken*.json",
@@ -34,7 +34,7 @@ _WHOLE_WEIGHTS = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
 
 
-def find_descriptions(
+def find_config_files(
     model: str, revision: str | None, download_dir: str | None, token: str | None = None
 ) -> Path:
     """The folder with the model's configuration, tokenizer and processor. Downloads no weights."""
@@ -44,14 +44,14 @@ def find_descriptions(
     if not folder.is_dir():
         if model.startswith(("/", ".", "~")):
             raise StartupError(f"There is no folder {model}; check the path.")
-        folder = _download_or_use_cache(model, revision, download_dir, token, _DESCRIPTIONS)
+        folder = _download_or_use_cache(model, revision, download_dir, token, _CONFIG_FILES)
     if not (folder / "config.json").is_file():
         raise StartupError(_why_no_config(model, folder))
     return folder
 
 
-def list_descriptions(folder: Path) -> list[Path]:
-    return sorted({path for pattern in _READ_DESCRIPTIONS for path in folder.glob(pattern) if path.is_file()})
+def list_config_files(folder: Path) -> list[Path]:
+    return sorted({path for pattern in _READ_CONFIG_FILES for path in folder.glob(pattern) if path.is_file()})
 
 
 def fetch_weights(model: str, folder: Path, download_dir: str | None, token: str | None = None) -> list[Path]:
@@ -101,7 +101,7 @@ def commit_of(model: str, folder: Path) -> str | None:
 def _download_or_use_cache(
     model: str, revision: str | None, download_dir: str | None, token: str | None, patterns: list[str]
 ) -> Path:
-    """With the hub out of reach, what the cache lacks may never be read. Each loader names what it needs."""
+    """If the hub is out of reach, use whatever is cached. A loader that misses a file will name it."""
     try:
         return _download(model, revision, download_dir, token, patterns)
     except StartupError as error:

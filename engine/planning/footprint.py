@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ...contract.model import Capacity
 from ...contract.resources import usable_memory_bytes
-from ..kernels.kv_pool import FIRST_JOB_PAGE
+from ..kernels.kv_pool import FIRST_CROSS_PAGE, FIRST_JOB_PAGE
 from .config import EngineConfig, ModelConfig
 from .shape import Shard
 from .sizing import bytes_per_slot, capacity_within, cpu_cache_bytes, empty_capacity
@@ -38,7 +38,7 @@ class RankBytes(NamedTuple):
 @dataclass(frozen=True)
 class Footprint:
     capacity: Capacity
-    ranks: list[RankBytes]  # the leader, and the fullest of the others if there are any
+    ranks: list[RankBytes]  # rank 0, and the largest of the other ranks if there are any
     memory_bytes: int  # of each card, or of the machine
     headroom_bytes: list[int]  # on the cards of `ranks`, or on the machine
 
@@ -90,17 +90,17 @@ def _ranks(config: EngineConfig, capacity: Capacity) -> list[RankBytes]:
 
 def _rank(config: EngineConfig, capacity: Capacity, rank: int) -> RankBytes:
     target, draft = config.target, config.draft
-    share = Shard(target.shape, rank, config.settings.tensor_parallel_size)
+    shard = Shard(target.shape, rank, config.settings.tensor_parallel_size)
     token_bytes, image_row_bytes = bytes_per_slot(config, rank)
     num_layers = target.shape.num_layers + target.shape.num_cross_layers
     follower = RankBytes(
-        layers=_layer_bytes(config, target, share) * num_layers,
+        layers=_layer_bytes(config, target, shard) * num_layers,
         embeddings=0,
         tower=0,
         draft=0,
         cache=(FIRST_JOB_PAGE + capacity.num_pages) * capacity.page_size * token_bytes,
-        image_cache=(1 + capacity.num_cross_pages) * capacity.page_size * image_row_bytes,
-        working=_working_bytes(config, share),
+        image_cache=(FIRST_CROSS_PAGE + capacity.num_cross_pages) * capacity.page_size * image_row_bytes,
+        working=_working_bytes(config, shard),
     )
     if rank > 0:
         return follower
@@ -112,12 +112,12 @@ def _rank(config: EngineConfig, capacity: Capacity, rank: int) -> RankBytes:
 
 
 def _matrix_itemsize(config: EngineConfig, model: ModelConfig) -> int:
-    return 2 if model.stored_dtype.itemsize == 2 and config.packs_halves else config.dtype.itemsize
+    return 2 if model.stored_dtype.itemsize == 2 and config.packs_float16 else config.dtype.itemsize
 
 
-def _layer_bytes(config: EngineConfig, model: ModelConfig, share: Shard) -> int:
+def _layer_bytes(config: EngineConfig, model: ModelConfig, shard: Shard) -> int:
     norms = 2 * model.shape.hidden_size * config.dtype.itemsize
-    return share.num_layer_weights * _matrix_itemsize(config, model) + norms
+    return shard.num_layer_weights * _matrix_itemsize(config, model) + norms
 
 
 def _embedding_bytes(config: EngineConfig, model: ModelConfig) -> int:
@@ -139,15 +139,15 @@ def _draft_bytes(config: EngineConfig, draft: ModelConfig) -> int:
     return layers + _embedding_bytes(config, draft)
 
 
-def _working_bytes(config: EngineConfig, share: Shard) -> int:
+def _working_bytes(config: EngineConfig, shard: Shard) -> int:
     """The tower, the decoder and the sampler take turns, so the largest of them counts."""
     target, itemsize = config.target, config.dtype.itemsize
-    row_width = 6 * target.shape.hidden_size + 3 * (share.columns.stop - share.columns.start)
+    row_width = 6 * target.shape.hidden_size + 3 * (shard.columns.stop - shard.columns.start)
     peaks = [config.limits.max_num_batched_tokens * row_width * itemsize]
-    if share.rank == 0:
+    if shard.rank == 0:
         num_logits = target.counts.head // target.shape.hidden_size
         peaks.append(config.max_sampled_rows * num_logits * 4 * _LOGIT_COPIES)
-    if share.rank == 0 and config.takes_images:
+    if shard.rank == 0 and config.takes_images:
         count, length = target.costliest_image.encoder_shape
         width = target.family.config.vision_config.hidden_size
         peaks.append(count * length * width * _TOWER_COPIES * itemsize)

@@ -1,4 +1,4 @@
-"""A decoder's dimensions, and each rank's share of them."""
+"""A decoder's dimensions, and each rank's shard of them."""
 
 import math
 from dataclasses import dataclass
@@ -31,13 +31,13 @@ class DecoderShape:
 
     @property
     def num_weights(self) -> int:
-        """In the layers' matrices."""
+        """How many weights the layers' matrices have."""
         return Shard(self).num_layer_weights * (self.num_layers + self.num_cross_layers)
 
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's heads and MLP columns: transformers' column-then-row plan, which all our decoders have."""
+    """The attention heads and MLP columns that one tensor-parallel rank computes."""
 
     shape: DecoderShape
     rank: int = 0
@@ -50,11 +50,11 @@ class Shard:
 
     @property
     def kv_heads(self) -> list[int]:
-        """Those that its query heads read. One that several ranks read is replicated."""
+        """The KV heads that its query heads read. One that several ranks read is replicated."""
         group_size = self.shape.num_heads // self.shape.num_kv_heads
-        read = [head // group_size for head in self.heads]
-        # Where ranks cut groups unevenly, a head is repeated until all of a rank's groups are equal.
-        return read[:: math.gcd(group_size, len(read))]
+        needed = [head // group_size for head in self.heads]
+        # If the shard cuts through a group, a KV head is repeated so that each serves as many query heads.
+        return needed[:: math.gcd(group_size, len(needed))]
 
     @property
     def columns(self) -> "slice[int, int, None]":
@@ -63,6 +63,6 @@ class Shard:
 
     @property
     def num_layer_weights(self) -> int:
-        """In one layer's matrices."""
+        """How many weights this shard of one layer's matrices has."""
         attention = 2 * (len(self.heads) + len(self.kv_heads)) * self.shape.head_dim
         return self.shape.hidden_size * (attention + 3 * (self.columns.stop - self.columns.start))

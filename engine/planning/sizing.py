@@ -10,13 +10,13 @@ _CPU_CACHE_CAP_BYTES = 2 * 2**30
 
 
 def cpu_cache_bytes(config: EngineConfig, weight_bytes: int) -> int:
-    """For each rank: a quarter of what the weights leave, and modest even on a large machine."""
+    """One rank's part of a quarter of the memory that the weights leave, up to a cap."""
     whole = min(_CPU_CACHE_CAP_BYTES, (usable_memory_bytes() - weight_bytes) // 4)
     return whole // config.num_local_ranks
 
 
 def bytes_per_slot(config: EngineConfig, rank: int = 0) -> tuple[int, int]:
-    """What one token costs a rank, and what one row of an image does. Rank 0, with the draft, pays most."""
+    """A rank's cache bytes for one token, and for one image row. Rank 0's include the draft model's."""
 
     def per_layer(shape: DecoderShape, num_ranks: int) -> int:
         return 2 * len(Shard(shape, 0, num_ranks).kv_heads) * shape.head_dim * config.dtype.itemsize
@@ -50,7 +50,7 @@ def capacity_within(config: EngineConfig, num_bytes: int) -> Capacity:
         one_image = empty.cross_pages_for(1)
         wanted = max(limits.max_num_seqs, config.settings.max_images) * one_image
         num_cross_pages = min(wanted, max(one_image, num_bytes // 2 // cross_page_bytes))
-        # Images get up to half, but not the room that would just let a request of full length fit.
+        # Images get up to half, or less if that lets a request of full length fit.
         if (spare_bytes := num_bytes - bytes_for_one_request(config)) >= 0:
             num_cross_pages = min(num_cross_pages, one_image + spare_bytes // cross_page_bytes)
     num_pages = min(

@@ -6,13 +6,13 @@ import torch
 
 from selfright.engine.device.forward_batch import Segment
 from selfright.engine.kernels import cpu
-from selfright.engine.kernels.attention import CacheShape, PagedCache
+from selfright.engine.kernels.attention import AttentionBackend
 from selfright.engine.kernels.choice import fast_backends
-from selfright.engine.kernels.cpu.attention import InPlaceCache
+from selfright.engine.kernels.cpu.attention import CompiledAttention
 from selfright.engine.kernels.cpu.compiler import kernel
 from selfright.engine.kernels.cpu.pointwise import CompiledPointwise
 from selfright.engine.kernels.pointwise import Pointwise
-from support.decoders import BATCHES, CPU, error_against_sdpa
+from support.decoders import BATCHES, CPU, error_against_sdpa, spec_of
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def three_threads():
 @pytest.mark.parametrize("window", [None, 1, 23])
 @pytest.mark.parametrize("heads", [(9, 3, 64), (1, 1, 6), (4, 4, 128)])
 def test_attention_equals_sdpa(batch, window, heads):
-    assert error_against_sdpa(InPlaceCache, BATCHES[batch], window, heads, torch.float32, CPU) < 1e-5
+    assert error_against_sdpa(CompiledAttention, BATCHES[batch], window, heads, torch.float32, CPU) < 1e-5
 
 
 @pytest.mark.parametrize("num_rows", [1, 2, 37])
@@ -45,19 +45,23 @@ def test_gelu_equals_torchs():
 
 
 def stored_and_attended(backend, heads):
-    cache = backend(CacheShape(1, 3, 32, 4, 2, 16), torch.float32, CPU)
-    cache.clear([0, 1, 2])
-    reads = [Segment([2, 0], 0, 40), Segment([1], 0, 3)]
+    attention = backend.with_new_pool([spec_of(4, 2, 16)], 3, 32, torch.float32, CPU)
+    pool, pointwise = attention.pool, CompiledPointwise() if backend is CompiledAttention else Pointwise()
+    pool.clear([0, 1, 2])
+    segments = [Segment([2, 0], 0, 40), Segment([1], 0, 3)]
     rotation = torch.polar(torch.ones(43, 1, 8), torch.arange(43 * 8.0).view(43, 1, 8))
-    queries = cache.store(0, cache.locate(reads).unbind(), heads.clone(), rotation)
-    return queries, cache.keys[0], cache.values[0], cache.attend(0, cache.plan(reads), queries, None)
+    queries = pointwise.rope_and_store(heads.clone(), rotation, pool, 0, pool.locate(segments).unbind())
+    return queries, pool.keys[0], pool.values[0], attention.attend(0, attention.metadata(segments), queries)
 
 
 @pytest.mark.parametrize("scale", [1, 8])
 def test_heads_are_rotated_and_stored_as_by_torch(scale):
     heads = scale * torch.randn(43, 8, 16)
     torch.testing.assert_close(
-        stored_and_attended(InPlaceCache, heads), stored_and_attended(PagedCache, heads), rtol=1e-4, atol=1e-3
+        stored_and_attended(CompiledAttention, heads),
+        stored_and_attended(AttentionBackend, heads),
+        rtol=1e-4,
+        atol=1e-3,
     )
 
 
@@ -65,7 +69,7 @@ def test_heads_are_rotated_and_stored_as_by_torch(scale):
 def test_nan_shows_in_its_own_sequence_and_in_no_other(spoiled_head):
     heads = torch.randn(43, 8, 16)
     heads[39, spoiled_head, 5] = torch.nan
-    attended = stored_and_attended(InPlaceCache, heads)[-1]
+    attended = stored_and_attended(CompiledAttention, heads)[-1]
     assert attended[39].isnan().any()
     assert attended[40:].isfinite().all()
     assert CompiledPointwise().gate(torch.tensor([[torch.nan, 1]])).isnan().all()

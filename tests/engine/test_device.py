@@ -74,8 +74,10 @@ def test_an_engine_on_cuda_keeps_sdpa_away_from_cudnn(monkeypatch):
 
 def test_engines_that_run_elsewhere_are_taken_at_their_word(monkeypatch):
     monkeypatch.setattr(config, "find_gpus", lambda: pytest.fail("this machine's GPUs were probed"))
-    read = config.EngineConfig.read(Settings(model=str(checkpoint("llama")), device="cuda"), is_local=False)
-    assert (read.limits.device, read.limits.max_num_batched_tokens) == ("cuda", 8192)
+    segment = config.EngineConfig.read(
+        Settings(model=str(checkpoint("llama")), device="cuda"), is_local=False
+    )
+    assert (segment.limits.device, segment.limits.max_num_batched_tokens) == ("cuda", 8192)
 
 
 @pytest.mark.parametrize(

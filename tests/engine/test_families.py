@@ -19,8 +19,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from selfright.contract.errors import StartupError
 from selfright.contract.images import ImageSpan
 from selfright.engine.device.tensors import to_array, to_tensor
-from selfright.engine.families import FAMILIES, family_for
-from selfright.engine.families.base import Family
+from selfright.engine.families import family_for
+from selfright.engine.families.base import FAMILIES, Family
 from support import oracle
 from support.checkpoints import TEXT_MODELS, VISION_MODELS, checkpoint
 from support.pictures import picture

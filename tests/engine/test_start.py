@@ -1,35 +1,31 @@
 """What an engine proves before it serves: parity with transformers, and the first engine's canary."""
 
-import socket
-import threading
 from unittest.mock import patch
 
 import msgspec
 import pytest
 import torch
 
-from selfright.cli.launcher.loading import facts_for
 from selfright.contract.faults import Fault, FaultKind
-from selfright.contract.frames import Channel
-from selfright.contract.messages import CannotStart, FromEngine, Ready, Start
+from selfright.contract.messages import CannotStart, Ready
 from selfright.contract.model import Capacity
 from selfright.engine import main
 from selfright.engine.checks import parity
 from selfright.engine.checks.canary import Canary
-from selfright.engine.kernels.attention import PagedCache
+from selfright.engine.kernels.attention import AttentionBackend
 from selfright.engine.kernels.attention_check import relative_error
-from selfright.engine.models import decoder
-from selfright.engine.models.model import map_checkpoint
-from selfright.engine.models.weights import Weights
+from selfright.engine.models import fused_decoder
+from selfright.engine.models.model import Models
+from selfright.engine.models.weights import Weights, map_checkpoint
 from selfright.engine.planning.files import fetch_weights
 from selfright.engine.planning.footprint import Footprint
 from selfright.engine.runner import Runner
-from selfright.guards.loading import load_guard
 from support.checkpoints import VISION_MODELS
 from support.decoders import CPU, config_of
+from support.engine_start import first_message
 from support.model_files import copy_of, other_weights, overwrite_in_place
 from support.pictures import picture
-from support.server import PATIENCE_S, SMOL_VLM
+from support.server import SMOL_LM, SMOL_VLM
 
 
 @pytest.fixture(autouse=True)
@@ -37,31 +33,16 @@ def keep_this_process_as_it_is(monkeypatch):
     monkeypatch.setattr(main, "claim", lambda *_: CPU)
 
 
-def first_message(config, baseline=None):
-    codec = load_guard(facts_for(config), config.limits).codec
-    template = main.EngineTemplate(config, codec.vocabulary, codec.tokenizer)
-    ours, theirs = socket.socketpair()
-    engine = threading.Thread(target=template.run, args=[theirs], daemon=True)
-    engine.start()
-    with theirs:
-        with ours:
-            channel = Channel(ours, FromEngine)
-            channel.send(Start(0, 0, None, baseline))
-            word = channel.receive()
-        engine.join(PATIENCE_S)
-    return word
-
-
 def no_rotation(self, positions):
-    return torch.ones(len(positions[0]), 1, self.share.shape.head_dim // 2, dtype=torch.complex64)
+    return torch.ones(len(positions[0]), 1, self.shape.head_dim // 2, dtype=torch.complex64)
 
 
 @pytest.mark.parametrize(
     ("name", "module", "part", "mistake"),
     [
-        ("llama", decoder.Decoder, "rotation", no_rotation),
-        ("mistral", decoder, "_window", lambda attention, config: None),
-        ("mllama", decoder, "cross_context", lambda cache, reads: None),
+        ("llama", fused_decoder.FusedDecoder, "rotation", no_rotation),
+        ("mistral", fused_decoder, "_window", lambda attention, config: None),
+        ("mllama", fused_decoder, "cross_context", lambda attention, segments: None),
     ],
 )
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -79,25 +60,27 @@ def test_rounding_that_transformers_suffers_too_is_no_mistake():
     model = map_checkpoint(config.target.family, config.target.folder)
     model.get_decoder().layers[0].self_attn.k_proj.bias.mul_(1000)
     with torch.inference_mode():
-        weights = Weights.place(config, model, None, 0, CPU)
-        weights.allocate(PagedCache, Capacity(256, 2))
+        weights = Weights.load(config, model, None, 0, CPU)
+        ours = Models.allocate(weights, AttentionBackend, Capacity(256, 2)).target
         errors = []
         with patch.object(
             parity, "relative_error", lambda *pair: errors.append(relative_error(*pair)) or errors[-1]
         ):
-            parity.check_parity(weights.model, model)
+            parity.check_parity(ours, model)
     assert min(errors) > 0.1, "the bias is too small to prove anything"
 
 
 @pytest.mark.parametrize("name", ["qwen2", *VISION_MODELS])
 @pytest.mark.parametrize("dtype", ["auto", "float32", "bfloat16"])
-def test_placed_weights_do_not_change_with_the_file(tmp_path, name, dtype):
+def test_loaded_weights_do_not_change_with_the_file(tmp_path, name, dtype):
     config, folder = config_of(name, dtype=dtype), copy_of(name, tmp_path / "model")
     family, model = config.target.vision, map_checkpoint(config.target.family, folder)
     with torch.inference_mode():
-        weights = Weights.place(config, model, None, 0, CPU)
-        weights.allocate(PagedCache, Capacity(256, 4, 4, config.cross_slots_per_image))
-        runner = Runner(weights.model, weights.model.num_logits, weights.tower, config.cross_slots_per_image)
+        weights = Weights.load(config, model, None, 0, CPU)
+        ours = Models.allocate(
+            weights, AttentionBackend, Capacity(256, 4, 4, config.cross_slots_per_image)
+        ).target
+        runner = Runner(ours, ours.num_logits, weights.tower, config.cross_slots_per_image)
 
         def answers():
             canary = Canary(runner, 256, None)
@@ -109,6 +92,17 @@ def test_placed_weights_do_not_change_with_the_file(tmp_path, name, dtype):
         for file in folder.glob("*.safetensors"):
             overwrite_in_place(file, other_weights(file))
         assert answers() == before
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="the fast kernels need AVX2"
+)
+@pytest.mark.parametrize(("dtype", "kernel"), [("auto", "fbgemm-fp16"), ("float32", "onednn")])
+def test_a_processor_that_has_the_fast_kernels_uses_them(dtype, kernel):
+    config = config_of(SMOL_LM, dtype=dtype, kv_cache_memory_bytes=2**23)
+    fetch_weights(SMOL_LM, config.target.folder, None)
+    ready = first_message(config)
+    assert (ready.matrix_kernel, ready.description) == (kernel, "cpu, float32, compiled kernels")
 
 
 def test_a_later_engine_is_held_to_the_first():

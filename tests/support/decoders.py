@@ -7,10 +7,11 @@ import torch
 from selfright.contract.model import Capacity
 from selfright.contract.settings import Settings
 from selfright.engine.device.forward_batch import CrossSegment, ForwardBatch, Segment
-from selfright.engine.kernels.attention import CacheShape, PagedCache
+from selfright.engine.kernels.attention import AttentionBackend
 from selfright.engine.kernels.attention_check import relative_error
-from selfright.engine.models.model import map_checkpoint
-from selfright.engine.models.weights import Weights
+from selfright.engine.kernels.kv_pool import CacheSpec
+from selfright.engine.models.model import Models
+from selfright.engine.models.weights import Weights, map_checkpoint
 from selfright.engine.planning.config import EngineConfig
 from support.checkpoints import checkpoint
 
@@ -43,44 +44,50 @@ def config_of(name, **settings):
     )
 
 
-def place(name, backend, device=CPU, **settings):
-    """The leader's weights with a small cache, and transformers' model."""
+def load(name, backend, device=CPU, **settings):
+    """Our model with a small cache, and transformers' model."""
     config = config_of(name, **settings)
-    model = map_checkpoint(config.target.family, config.target.folder)
-    weights = Weights.place(config, model, None, 0, device)
-    weights.allocate(backend, Capacity(PAGE, 8, 4, config.cross_slots_per_image))
-    return weights, model
+    reference = map_checkpoint(config.target.family, config.target.folder)
+    weights = Weights.load(config, reference, None, 0, device)
+    capacity = Capacity(PAGE, 8, 4, config.cross_slots_per_image)
+    return Models.allocate(weights, backend, capacity).target, reference
 
 
-def error_against_sdpa(backend, reads, window, heads, dtype, device):
+def spec_of(num_heads, num_kv_heads, head_dim, window=None):
+    """Its scale is not the usual one, so that a back end which ignores the scale is found out."""
+    return CacheSpec(num_heads, num_kv_heads, head_dim, 0.8 * head_dim**-0.5, window)
+
+
+def error_against_sdpa(backend, segments, window, heads, dtype, device):
     """`heads` is how many there are for queries and for keys, and their width."""
-    shape = CacheShape(2, 8, PAGE, *heads)
+    specs = [spec_of(*heads), spec_of(*heads, window)]
     generator = torch.Generator().manual_seed(0)
-    tried, plain = backend(shape, dtype, device), PagedCache(shape, torch.float32, CPU)
-    tried.storage.copy_(torch.randn(tried.storage.shape, generator=generator))
-    plain.keys[1].copy_(tried.keys[1])
-    plain.values[1].copy_(tried.values[1])
-    num_rows = sum(read.stop - read.start for read in reads)
+    tried = backend.with_new_pool(specs, 8, PAGE, dtype, device)
+    plain = AttentionBackend.with_new_pool(specs, 8, PAGE, torch.float32, CPU)
+    tried.pool.storage.copy_(torch.randn(tried.pool.storage.shape, generator=generator))
+    plain.pool.keys[1].copy_(tried.pool.keys[1])
+    plain.pool.values[1].copy_(tried.pool.values[1])
+    num_rows = sum(segment.stop - segment.start for segment in segments)
     # As in a layer, the queries are a slice of the fused product.
     fused = torch.randn(num_rows, heads[0] + 2 * heads[1], heads[2], generator=generator).to(device, dtype)
     queries = fused[:, : heads[0]]
-    got = tried.attend(1, tried.plan(reads), queries, window)
-    wanted = plain.attend(1, plain.plan(reads), queries.float().cpu(), window)
+    got = tried.attend(1, tried.metadata(segments), queries)
+    wanted = plain.attend(1, plain.metadata(segments), queries.float().cpu())
     return relative_error(got.flatten(1), wanted.flatten(1))
 
 
-def decode_steps(run, decoder, num_axes=1):
+def decode_steps(run, model, num_axes=1):
     """Hidden states of a long step and then short ones, whose batches shrink, grow and cross a page's end.
 
     Under cross-attention, the first and third sequences have an image and the others none.
     """
     generator = torch.Generator().manual_seed(0)
     pages, lengths = [[3, 2], [4], [5], [6], [7]], [0] * 5
-    images = {0: ([2], 30), 2: ([1], 11)} if decoder.cross_cache else {}
+    images = {0: ([2], 30), 2: ([1], 11)} if model.cache.cross_attention else {}
 
     def noise(count):
-        rows = torch.randn(count, decoder.share.shape.hidden_size, generator=generator)
-        return rows.to(decoder.device, decoder.dtype)
+        rows = torch.randn(count, model.shape.hidden_size, generator=generator)
+        return rows.to(model.device, model.dtype)
 
     steps = [
         {0: 254, 1: 30, 2: 9, 3: 9, 4: 9},
@@ -92,18 +99,20 @@ def decode_steps(run, decoder, num_axes=1):
     ]
     outputs = []
     for step in steps:
-        reads, cross_segments, positions = [], [], []
+        segments, cross_segments, positions = [], [], []
         for index, count in step.items():
             if index in images:
                 cross_segments.append(
                     CrossSegment(len(positions), count, images[index][0], 0, images[index][1], False)
                 )
-            reads.append(Segment(pages[index], lengths[index], lengths[index] + count))
+            segments.append(Segment(pages[index], lengths[index], lengths[index] + count))
             positions += range(lengths[index], lengths[index] + count)
             lengths[index] += count
-        loads = [] if outputs else [Segment(own, 0, count) for own, count in images.values()]
+        image_segments = [] if outputs else [Segment(own, 0, count) for own, count in images.values()]
         axes = [[position // (1 + axis) for position in positions] for axis in range(num_axes)]
-        layout = ForwardBatch(reads, axes, [] if outputs else list(range(2, 8)), cross_segments, loads)
-        image_states = noise(sum(load.stop for load in loads)) if loads else None
-        outputs.append(run(layout, noise(len(positions)), image_states))
+        batch = ForwardBatch(
+            segments, axes, [] if outputs else list(range(2, 8)), cross_segments, image_segments
+        )
+        image_states = noise(sum(each.stop for each in image_segments)) if image_segments else None
+        outputs.append(run(batch, noise(len(positions)), image_states))
     return torch.cat(outputs[1:])

@@ -21,6 +21,6 @@ def first_message(config, baseline=None):
         with ours:
             channel = Channel(ours, FromEngine)
             channel.send(Start(0, 0, None, baseline))
-            word = channel.receive()
+            message = channel.receive()
         engine.join(PATIENCE_S)
-    return word
+    return message

@@ -21,7 +21,7 @@ _COMES_FROM_HOST = "lift_fresh"
 _THREAD_BLOCKS_AT_ONCE = 2 * 58  # an L4's. Larger cards split keys more readily
 
 
-def paged_kernel(q, k, v, offsets_q, offsets_k, lengths_k, table, max_q, max_k, causal, left, right):
+def paged_kernel(q, k, v, offsets_q, offsets_k, lengths_k, table, max_q, max_k, causal, left, right, scale):
     assert q.dtype in (torch.float16, torch.bfloat16), "the kernel takes only half precision"
     assert k.dtype == v.dtype == q.dtype
     assert q.stride(-1) == k.stride(-1) == v.stride(-1) == table.stride(-1) == 1
@@ -50,7 +50,7 @@ def paged_kernel(q, k, v, offsets_q, offsets_k, lengths_k, table, max_q, max_k, 
             pool[pages[: -(-length // page_size)]].flatten(0, 1)[:length].float() for pool in (k, v)
         )
         grouped = q[start:stop].float().unflatten(1, (num_kv_heads, -1))
-        scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * head_dim**-0.5
+        scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * (scale or head_dim**-0.5)
         ahead = torch.arange(length) - torch.arange(length - (stop - start), length)[:, None]
         is_hidden = ((left >= 0) & (ahead < -left)) | ((right >= 0) & (ahead > right))
         shares = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
@@ -82,12 +82,13 @@ def _aten_forward(
     q, k, v, offsets_q, offsets_k, max_q, max_k, dropout_p, causal, return_debug_mask, **options
 ):
     num_splits = options.pop("num_splits", None)
+    scale = options.pop("scale", None)
     assert options.keys() <= {"window_size_left", "window_size_right", "seqused_k", "block_table"}
     assert options.get("seqused_k") is not None, "a block table needs seqused_k"
     assert (dropout_p, return_debug_mask) == (0, False)
     paging = options["seqused_k"], options["block_table"]
     reach = options["window_size_left"], options["window_size_right"]
-    output = paged_kernel(q, k, v, offsets_q, offsets_k, *paging, max_q, max_k, causal, *reach)
+    output = paged_kernel(q, k, v, offsets_q, offsets_k, *paging, max_q, max_k, causal, *reach, scale)
     # For such a call it gives the queries a batch dimension, and then it knows where each sequence goes.
     is_batched = max_q == 1 and q.shape[1] > k.shape[2] and max(reach) < 0
     splits = num_splits > 1 if num_splits else _splits_keys(len(offsets_q) - 1, *q.shape[1:], max_q, max_k)
@@ -102,7 +103,7 @@ _flash_attn_forward = torch.library.custom_op(
     paged_kernel,
     mutates_args=(),
     schema="(Tensor q, Tensor k, Tensor v, Tensor offsets_q, Tensor offsets_k, Tensor? lengths_k, "
-    "Tensor table, int max_q, int max_k, bool causal, int left, int right) -> Tensor",
+    "Tensor table, int max_q, int max_k, bool causal, int left, int right, float? scale) -> Tensor",
 )
 
 
@@ -115,13 +116,14 @@ def flash_attn_varlen_func(
     max_seqlen_q,
     max_seqlen_k,
     *,
+    softmax_scale=None,
     causal=False,
     window_size=(-1, -1),
     block_table=None,
 ):
     """Those of the real function's parameters that may be given, by their real names."""
     arguments = q, k, v, cu_seqlens_q, cu_seqlens_k, None, block_table, max_seqlen_q, max_seqlen_k
-    return _flash_attn_forward(*arguments, causal, *window_size)
+    return _flash_attn_forward(*arguments, causal, *window_size, softmax_scale)
 
 
 def flash_attn_module():
@@ -155,7 +157,7 @@ class _Tape(TorchDispatchMode):
 class GraphCapturer:
     """Like a CUDA graph, it replays operators on the very tensors that it saw, and runs no Python between."""
 
-    def record(self, compute):
+    def capture(self, compute):
         with _Tape() as tape:
             output = compute()
 
@@ -174,13 +176,13 @@ class GraphCapturer:
 
 def install_in_launcher():
     """Makes a CPU server take the paths of a CUDA one."""
-    from selfright.engine.kernels import choice as fast_paths
-    from selfright.engine.kernels.cuda.attention import FlashAttnCache, TorchVarlenCache
+    from selfright.engine.kernels import choice
+    from selfright.engine.kernels.cuda.attention import FlashAttention, TorchVarlenAttention
     from selfright.engine.models import graphs
     from selfright.engine.planning import config
 
     install_torch_kernel()
     sys.modules["flash_attn"] = None  # as if it were built for another torch
-    fast_paths.fast_backends = lambda *_: [FlashAttnCache, TorchVarlenCache]
+    choice.fast_backends = lambda *_: [FlashAttention, TorchVarlenAttention]
     config.EngineConfig.page_size = 256
     graphs.GraphCapturer = GraphCapturer

@@ -1,7 +1,7 @@
 """Float32 kernels for all that a CPU does between its matrix products.
 
-A product sweeps the caches clean, so each small torch call after it costs tens of microseconds, and a step
-would make a thousand of them. The kernels do that work in five calls a layer.
+A matrix product evicts the processor's caches, so each small torch call after it costs tens of microseconds,
+and a step would make a thousand of them. The kernels do that work in five calls a layer.
 """
 
 import functools
@@ -14,7 +14,7 @@ from ...device.diagnosis import first_line
 
 
 def has_kernels(device: str, dtype: torch.dtype) -> bool:
-    """The first call compiles them. The launcher makes it, so no engine ever does."""
+    """The first call compiles them. That happens in the launcher, so engines inherit the compiled code."""
     return device == "cpu" and dtype == torch.float32 and _compile()
 
 
@@ -22,7 +22,7 @@ def has_kernels(device: str, dtype: torch.dtype) -> bool:
 def _compile() -> bool:
     try:
         importlib.import_module(".kernels", __package__)
-    except Exception as error:  # a torch without OpenMP, or any of Numba's own
+    except Exception as error:  # torch may lack OpenMP, and Numba raises many types
         cause = f"{type(error).__name__}: {first_line(error)}"
         print(
             f"The CPU kernels did not compile, so a slower path is used. {cause}", file=sys.stderr, flush=True

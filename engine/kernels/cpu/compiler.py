@@ -1,7 +1,7 @@
 """Numba as the kernels use it: compiled on import, kept on disk, and run on torch's own OpenMP threads.
 
-Numba's parallel loops will not do: they refuse to run after a fork, and a second pool of threads would
-fight torch's for the cores. So `for_each` writes out the call to OpenMP itself.
+Numba's parallel loops cannot be used: they refuse to run after a fork, and a second thread pool would
+compete with torch's for the cores. So `for_each` writes out the call to OpenMP itself.
 """
 
 import ctypes
@@ -30,25 +30,25 @@ def kernel(parameters: str) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         try:
             return cast(Function, numba.njit(f"void({parameters})", cache=True, **_OPTIONS)(function))
-        except Exception:  # there is nowhere to keep the code, or what was kept is damaged
+        except Exception:  # Numba's cache folder cannot be written, or its files are damaged
             return cast(Function, numba.njit(f"void({parameters})", **_OPTIONS)(function))
 
     return decorate
 
 
-def part(function: Function) -> Function:
+def inlined(function: Function) -> Function:
     """For kernels to call. Its sums may be reordered, so that they vectorise, but NaN stays NaN."""
     return _inner(function, {"contract", "reassoc", "nsz"})
 
 
-def exact_part(function: Function) -> Function:
-    """A part whose arithmetic stays in the order written."""
+def inlined_exactly(function: Function) -> Function:
+    """The same, but its arithmetic stays in the order written."""
     return _inner(function, {"contract"})
 
 
-def _inner(function: Function, liberties: set[str]) -> Function:
+def _inner(function: Function, fastmath_flags: set[str]) -> Function:
     unwrapped: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    return cast(Function, numba.njit(fastmath=liberties, **unwrapped, **_OPTIONS)(function))
+    return cast(Function, numba.njit(fastmath=fastmath_flags, **unwrapped, **_OPTIONS)(function))
 
 
 def _for_each(typing: Any, function: Any, count: Any, arguments: Any) -> Any:
@@ -60,12 +60,12 @@ def _for_each(typing: Any, function: Any, count: Any, arguments: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
         context.add_linking_libs([compiled.library])
         shared = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, values[1:]))
-        share = ir.Function(builder.module, ir.FunctionType(ir.VoidType(), [shared.type]), "share")
-        share.linkage = "internal"
+        body = ir.Function(builder.module, ir.FunctionType(ir.VoidType(), [shared.type]), "thread_body")
+        body.linkage = "internal"
 
         # What each thread runs: every nth item, from its own number on.
-        thread = ir.IRBuilder(share.append_basic_block())
-        stop, rest = cgutils.unpack_tuple(thread, thread.load(share.args[0]))
+        thread = ir.IRBuilder(body.append_basic_block())
+        stop, rest = cgutils.unpack_tuple(thread, thread.load(body.args[0]))
         start = thread.sext(_call(thread, "omp_get_thread_num", _INT), stop.type)
         step = thread.sext(_call(thread, "omp_get_num_threads", _INT), stop.type)
         with cgutils.for_range_slice(thread, start, stop, step) as (item, _):
@@ -76,9 +76,9 @@ def _for_each(typing: Any, function: Any, count: Any, arguments: Any) -> Any:
         is_alone = builder.icmp_signed("==", values[1], stop.type(1))
         with builder.if_else(is_alone) as (alone, together):
             with alone:
-                builder.call(share, [shared])
+                builder.call(body, [shared])
             with together:
-                _call(builder, "GOMP_parallel", ir.VoidType(), share, shared, _INT(0), _INT(0))
+                _call(builder, "GOMP_parallel", ir.VoidType(), body, shared, _INT(0), _INT(0))
 
     return types.void(function, types.intp, arguments), generate
 

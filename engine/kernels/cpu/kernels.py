@@ -1,4 +1,4 @@
-"""The kernels. Each gives its threads one row at a time, or one row's share of the heads.
+"""The kernels. Each gives its threads one row at a time, or one row's group of heads.
 
 Keys and values are [pages, kv_heads, page_size, head_dim], so that a head's part of a page is one block.
 """
@@ -9,7 +9,7 @@ import numpy as np
 from numpy import float32
 from numpy.typing import NDArray
 
-from .compiler import exact_part, for_each, kernel, part
+from .compiler import for_each, inlined, inlined_exactly, kernel
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
@@ -25,9 +25,9 @@ _EXP_LIMIT = float32(60)
 _GELU_LINEAR, _GELU_CUBIC = float32(np.sqrt(8 / np.pi)), float32(0.044715 * np.sqrt(8 / np.pi))
 
 
-@exact_part
+@inlined_exactly
 def _exp(x: Any) -> Any:
-    """Within a bit or two of libm's, which would not vectorise: e^x = 2^whole * e^rest."""
+    """Within a bit or two of libm's exp, but it vectorises: e^x = 2^whole * e^rest."""
     x = -_EXP_LIMIT if x < -_EXP_LIMIT else x
     x = _EXP_LIMIT if x > _EXP_LIMIT else x
     shifted = float32(x * _LOG2_E + _ROUNDER)
@@ -39,7 +39,7 @@ def _exp(x: Any) -> Any:
     return total * np.int32((shifted.view(np.int32) + 127) << 23).view(np.float32)
 
 
-@part
+@inlined
 def _norm_row(row: int, rows: Floats, weight: Floats, epsilon: float32, output: Floats) -> None:
     squares = float32(0)
     for i in range(len(weight)):
@@ -54,7 +54,7 @@ def norm(rows: Floats, weight: Floats, epsilon: float, output: Floats) -> None:
     for_each(_norm_row, len(rows), (rows, weight, epsilon, output))
 
 
-@part
+@inlined
 def _gate_row(row: int, gate_up: Floats, output: Floats) -> None:
     width = output.shape[1]
     gates, ups = gate_up[row, :width], gate_up[row, width:]
@@ -67,7 +67,7 @@ def gate(gate_up: Floats, output: Floats) -> None:
     for_each(_gate_row, len(output), (gate_up, output))
 
 
-@part
+@inlined
 def _gelu_tanh_row(row: int, rows: Floats) -> None:
     for i in range(rows.shape[1]):
         x = rows[row, i]
@@ -80,7 +80,7 @@ def gelu_tanh(rows: Floats) -> None:
     for_each(_gelu_tanh_row, len(rows), (rows,))
 
 
-@part
+@inlined
 def _rotate(head: Floats, rotation: Floats, output: Floats) -> None:
     for pair in range(len(head) // 2):
         real, imaginary = head[2 * pair], head[2 * pair + 1]
@@ -89,8 +89,8 @@ def _rotate(head: Floats, rotation: Floats, output: Floats) -> None:
         output[2 * pair + 1] = real * sin + imaginary * cos
 
 
-@part
-def _store_row(
+@inlined
+def _rope_and_store_row(
     row: int,
     heads: Floats,
     rotation: Floats,
@@ -111,13 +111,13 @@ def _store_row(
 
 
 @kernel(f"{_HEADS}, {_HEADS}, i8[::1], i8[::1], {_CACHE}, {_HEADS}")
-def store(
+def rope_and_store(
     heads: Floats, rotation: Floats, pages: Integers, offsets: Integers, cache: Cache, queries: Floats
 ) -> None:
-    for_each(_store_row, len(heads), (heads, rotation, pages, offsets, cache, queries))
+    for_each(_rope_and_store_row, len(heads), (heads, rotation, pages, offsets, cache, queries))
 
 
-@part
+@inlined
 def _score(query: Floats, keys: Floats, count: int, scores: Floats) -> None:
     for group in range(-(-count // KEYS_AT_ONCE)):
         slot = KEYS_AT_ONCE * group
@@ -130,7 +130,7 @@ def _score(query: Floats, keys: Floats, count: int, scores: Floats) -> None:
         scores[slot], scores[slot + 1], scores[slot + 2], scores[slot + 3] = a, b, c, d
 
 
-@part
+@inlined
 def _add_weighted(weights: Floats, values: Floats, count: int, total: Floats) -> None:
     for group in range(-(-count // KEYS_AT_ONCE)):
         slot = KEYS_AT_ONCE * group
@@ -144,7 +144,7 @@ def _add_weighted(weights: Floats, values: Floats, count: int, total: Floats) ->
             )
 
 
-@part
+@inlined
 def _attend_head(
     query: Floats,
     cache: Cache,
@@ -152,12 +152,13 @@ def _attend_head(
     pages: Integers,
     start: int,
     stop: int,
+    scale: float32,
     weights: Floats,
     result: Floats,
 ) -> None:
-    """A softmax that runs page by page: when a higher peak turns up, what was summed so far fades."""
+    """Online softmax, page by page: when a higher score turns up, the sums so far are scaled down."""
     keys, values = cache
-    page_size, scale = len(weights), float32(1) / np.sqrt(float32(len(query)))
+    page_size = len(weights)
     peak, total = float32(-np.inf), float32(0)
     for i in range(len(result)):
         result[i] = 0
@@ -167,10 +168,10 @@ def _attend_head(
         old_peak = peak
         for slot in range(first, count):
             peak = max(peak, weights[slot])
-        fade = _exp((old_peak - peak) * scale)
-        total *= fade
+        rescale = _exp((old_peak - peak) * scale)
+        total *= rescale
         for i in range(len(result)):
-            result[i] *= fade
+            result[i] *= rescale
         for slot in range(page_size):
             weight = _exp((weights[slot] - peak) * scale)
             weight = weight if (first <= slot) & (slot < count) else float32(0)
@@ -181,7 +182,7 @@ def _attend_head(
         result[i] /= total
 
 
-@part
+@inlined
 def _attend_group(
     item: int,
     queries: Floats,
@@ -189,6 +190,7 @@ def _attend_group(
     pages: Integers,
     lookups: Integers,
     window: int,
+    scale: float32,
     scratch: Floats,
     output: Floats,
 ) -> None:
@@ -199,17 +201,26 @@ def _attend_group(
     group_size = queries.shape[1] // num_kv_heads
     for head in range(kv_head * group_size, (kv_head + 1) * group_size):
         _attend_head(
-            queries[row, head], cache, kv_head, own_pages, start, stop, scratch[item], output[row, head]
+            queries[row, head],
+            cache,
+            kv_head,
+            own_pages,
+            start,
+            stop,
+            scale,
+            scratch[item],
+            output[row, head],
         )
 
 
-@kernel(f"{_HEADS}, {_CACHE}, i8[::1], i8[:, ::1], i8, {_ROWS}, {_HEADS}")
+@kernel(f"{_HEADS}, {_CACHE}, i8[::1], i8[:, ::1], i8, f4, {_ROWS}, {_HEADS}")
 def attend(
     queries: Floats,
     cache: Cache,
     pages: Integers,
     lookups: Integers,
     window: int,
+    scale: float,
     scratch: Floats,
     output: Floats,
 ) -> None:
@@ -217,4 +228,4 @@ def attend(
 
     `scratch` is [lookups * kv_heads, page_size].
     """
-    for_each(_attend_group, len(scratch), (queries, cache, pages, lookups, window, scratch, output))
+    for_each(_attend_group, len(scratch), (queries, cache, pages, lookups, window, scale, scratch, output))

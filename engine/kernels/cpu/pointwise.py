@@ -1,7 +1,10 @@
+"""The operations that treat each row alone, by the compiled kernels."""
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..kv_pool import KVPool, Slots
 from ..pointwise import Pointwise
 from . import kernels
 
@@ -25,3 +28,16 @@ class CompiledPointwise(Pointwise):
         rows = rows.contiguous()
         kernels.gelu_tanh(rows.view(-1, rows.shape[-1]).numpy())
         return rows
+
+    def rope_and_store(
+        self, heads: Tensor, rotation: Tensor, pool: KVPool, layer: int, slots: Slots
+    ) -> Tensor:
+        if not pool.is_head_major:
+            return super().rope_and_store(heads, rotation, pool, layer, slots)
+        pages, offsets = slots
+        queries = np.empty((len(heads), pool.num_heads, pool.head_dim), np.float32)
+        pairs = rotation.numpy().view(np.float32)
+        kernels.rope_and_store(
+            heads.numpy(), pairs, pages.numpy(), offsets.numpy(), pool.arrays[layer], queries
+        )
+        return torch.from_numpy(queries)

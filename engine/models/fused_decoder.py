@@ -1,0 +1,119 @@
+"""The backbone for Llama-type decoders: transformers' weights, run by our own fused layers."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..device.forward_batch import ForwardBatch
+from ..device.tensors import upload
+from ..kernels.linear import Linear
+from ..planning.shape import Shard
+from .backbone import AllReduce, Backbone, KVCache
+from .cross_attention import CrossAttentionLayer, CrossContext, cross_context
+from .layers import ForwardContext, RmsNorm, SelfAttentionLayer
+from .loader import WeightLoader
+
+
+class FusedDecoder(Backbone):
+    def __init__(
+        self, checkpoint: Any, shard: Shard, loader: WeightLoader, *, sees_images: bool = True
+    ) -> None:
+        """Without `sees_images`, cross-attention layers are left out."""
+        self.device, self.dtype, self.shape = loader.device, loader.dtype, shard.shape
+        text_model = checkpoint.get_decoder()
+        self._layers: list[SelfAttentionLayer | CrossAttentionLayer] = []
+        self._cross_layers: list[CrossAttentionLayer] = []
+        for module in text_model.layers:
+            if not hasattr(module, "cross_attn"):
+                index = len(self._layers) - len(self._cross_layers)
+                window = _window(module.self_attn, text_model.config)
+                self._layers.append(SelfAttentionLayer(module, index, window, shard, loader))
+            elif sees_images:
+                self._cross_layers.append(CrossAttentionLayer(module, len(self._cross_layers), shard, loader))
+                self._layers.append(self._cross_layers[-1])
+        self.cache_specs = [layer.cache_spec for layer in self._layers if layer not in self._cross_layers]
+        self.cross_cache_specs = [layer.cache_spec for layer in self._cross_layers]
+        self._norm = RmsNorm(text_model.norm, loader)
+        self._rotary = copy.deepcopy(text_model.rotary_emb).to(self.device)
+        self._float32 = torch.zeros((), device=self.device)  # tells `_rotary` its device and dtype
+
+        table, head = checkpoint.get_input_embeddings().weight, checkpoint.get_output_embeddings().weight
+        self.num_embeddings, self.num_logits = len(table), len(head)
+        self._table, self._head = _load_embeddings(table, head, loader) if shard.rank == 0 else (None, None)
+
+    def embed(self, token_ids: list[int]) -> Tensor:
+        assert self._table is not None
+        return self._table.index_select(0, upload(np.array(token_ids), self.device)).to(self.dtype)
+
+    def run(
+        self,
+        cache: KVCache,
+        all_reduce: AllReduce,
+        batch: ForwardBatch,
+        inputs: Tensor,
+        image_states: Tensor | None,
+    ) -> Tensor:
+        self.prepare_cache(cache, batch, image_states)
+        attention = cache.attention
+        slots = attention.pool.locate(batch.segments).unbind()
+        rotation = self.rotation(batch.positions)
+        context = ForwardContext(attention, attention.metadata(batch.segments), slots, rotation, all_reduce)
+        cross = None
+        if cache.cross_attention and batch.cross_segments:
+            cross = cross_context(cache.cross_attention, batch.cross_segments)
+        return self.run_layers(inputs, context, cross, batch.depth)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        assert self._head is not None
+        return self._head(hidden).to(torch.float32)
+
+    def prepare_cache(self, cache: KVCache, batch: ForwardBatch, image_states: Tensor | None) -> None:
+        """Zero the batch's new pages, and write its new images to the cross-attention pool."""
+        cache.attention.pool.clear(batch.fresh_pages)
+        if cache.cross_attention and image_states is not None:
+            pool = cache.cross_attention.pool
+            pool.clear([page for segment in batch.image_segments for page in segment.pages])
+            slots = pool.locate(batch.image_segments).unbind()
+            for layer in self._cross_layers:
+                layer.store_images(pool, slots, image_states)
+
+    def rotation(self, positions: list[list[int]]) -> Tensor:
+        """RoPE's angles at these positions, as complex numbers [rows, 1, head_dim / 2]."""
+        position_ids = upload(np.array(positions), self.device)
+        cos, sin = self._rotary(self._float32, position_ids if len(positions) == 1 else position_ids[:, None])
+        half = self.shape.head_dim // 2
+        return torch.complex(cos[0, :, None, :half], sin[0, :, None, :half])
+
+    def run_layers(
+        self, inputs: Tensor, context: ForwardContext, cross: CrossContext | None, depth: int | None = None
+    ) -> Tensor:
+        """Device work alone, with no copy from the host and no wait, so that a CUDA graph can hold it."""
+        hidden, *layer_inputs = inputs.split(self.shape.hidden_size, dim=1)
+        hidden = hidden.clone(memory_format=torch.contiguous_format)
+        for number, layer in enumerate(self._layers[:depth]):
+            if isinstance(layer, SelfAttentionLayer):
+                hidden = layer(hidden, context)
+            elif cross:
+                hidden = layer(hidden, cross, context.all_reduce)
+            if number < len(layer_inputs):
+                hidden += layer_inputs[number]
+        return self._norm(hidden)
+
+
+def _load_embeddings(table: Tensor, head: Tensor, loader: WeightLoader) -> tuple[Tensor, Linear]:
+    if loader.device.type == "cpu":
+        # A step reads only a few rows of the table, so it can stay in the checkpoint's precision.
+        return loader.tensor(table, table.dtype), loader.linear(head)
+    loaded = loader.tensor(table)
+    return loaded, (lambda rows: rows @ loaded.T) if head is table else loader.linear(head)
+
+
+def _window(attention: Any, config: Any) -> int | None:
+    # Qwen decides layer by layer; Mistral once for all.
+    if hasattr(attention, "sliding_window"):
+        window: int | None = attention.sliding_window
+        return window
+    return config.sliding_window if config.model_type == "mistral" else None
