@@ -1,1 +1,4 @@
-"""The disposable process that turns jobs into tokens: schedule, run, sample, report."""
+"""The process that turns jobs into tokens. `main.py` starts it, and `loop.py` runs its steps.
+
+A step is `Scheduler.schedule`, then `Runner.run`, then `Scheduler.update`.
+"""

@@ -55,6 +55,7 @@ def _engine(service: Service, index: int) -> dict[str, object]:
         "num_requests": len(replica.loads),
         "cache_usage": seat.load.cache_usage,
         "device": seat.ready and seat.ready.description,
+        "matrix_kernel": seat.ready and seat.ready.matrix_kernel,
         "weight_bytes": seat.ready and seat.ready.weight_bytes,
         "cache_bytes": seat.ready and seat.ready.cache_bytes,
     }
