@@ -19,7 +19,7 @@ def eight_threads():
 
 
 def test_threads_give_way_to_other_programs_and_come_back(monkeypatch, eight_threads):
-    usage = cores.Usage(at_s=-1000, others_s=0, num_cores=10)
+    usage = cores.CpuUsage(at_s=-1000, others_s=0, num_cores=10)
     monkeypatch.setattr(cores, "_measure_usage", lambda: usage)
 
     def threads_after_a_second(num_busy_cores, *, is_busy=True):
