@@ -21,7 +21,7 @@ from ..contract.settings import Settings
 from ..gateway.app import build_app
 from ..gateway.http.connections import Connections
 from ..gateway.service import Service
-from ..supervisor.incidents.recorder import Recorder
+from ..supervisor.incidents.writer import Recorder
 from ..supervisor.supervisor import Supervisor
 from .server import network
 from .server.hand_over import SharedPort

@@ -11,7 +11,7 @@ import msgspec
 from ..contract.checks import Checked
 from ..contract.errors import Problem
 from ..contract.jobs import FinishReason, Job, Output
-from .policy.evidence import Gain
+from .policy.fault_history import Gain
 from .scores import PackedScores
 from .timeline import Timeline
 

@@ -19,8 +19,8 @@ from .incidents.injections import Injections
 from .incidents.log import Incident, IncidentLog
 from .incidents.quarantine import Quarantine
 from .journal import JobState, Journal, RequestState
-from .policy.blame import MAX_REPLAYS_WITHOUT_PROGRESS, Verdict
-from .policy.evidence import Gain
+from .policy.isolation import MAX_REPLAYS_WITHOUT_PROGRESS, Verdict
+from .policy.fault_history import Gain
 from .policy.lifecycle import RESTART_BUDGET, State
 from .policy.policy import Action, Dispatch, GiveUp, Policy, Reject, RetireEngine, StartEngine, Withdraw
 from .processes.launcher import LauncherError

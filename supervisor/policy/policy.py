@@ -1,6 +1,6 @@
 """What the supervisor does, with no I/O: events and a clock go in, and `decide` gives the actions.
 
-`lifecycle.py` says when an engine starts, `blame.py` who is tried, and `routing.py` where a request goes.
+`lifecycle.py` says when an engine starts, `isolation.py` who is tried, and `routing.py` where a request goes.
 This module joins them. Trials use one replica, the court, so that a suspect cannot take down the others.
 If the court is the only replica that is ready, then after each failed trial there is a recess, as long as
 the time that the trial cost, in which it serves the streams that are known to be harmless. Those streams
@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...contract.faults import FaultKind
-from .blame import Blame, Verdict
-from .evidence import Gain
+from .isolation import Blame, Verdict
+from .fault_history import Gain
 from .lifecycle import Replica, State
 from .routing import Router
 

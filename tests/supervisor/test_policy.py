@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from selfright.contract.faults import FaultKind
-from selfright.supervisor.policy.blame import Verdict
+from selfright.supervisor.policy.isolation import Verdict
 from selfright.supervisor.policy.lifecycle import RESTART_BUDGET, State
 from support.simulation import HANG_S, START_S, STEP_S, Request, World
 

@@ -7,8 +7,8 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from selfright.contract.faults import FaultKind
-from selfright.supervisor.policy.blame import Verdict
-from selfright.supervisor.policy.evidence import Gain
+from selfright.supervisor.policy.isolation import Verdict
+from selfright.supervisor.policy.fault_history import Gain
 from selfright.supervisor.policy.policy import (
     Dispatch,
     GiveUp,

@@ -3,8 +3,8 @@
 import pytest
 
 from selfright.contract.faults import FaultKind
-from selfright.supervisor.policy.blame import Blame
-from selfright.supervisor.policy.evidence import Gain
+from selfright.supervisor.policy.isolation import Blame
+from selfright.supervisor.policy.fault_history import Gain
 
 
 @pytest.mark.parametrize("kind", [FaultKind.ABORT, FaultKind.KILLED])

@@ -20,7 +20,7 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from ...contract.faults import LONG_RUN_STEPS, FaultKind
-from .evidence import Evidence, Gain
+from .fault_history import Evidence, Gain
 
 MAX_REPLAYS_WITHOUT_PROGRESS = 32
 _SOLO_FAULTS_TO_CONVICT = 2
