@@ -12,7 +12,7 @@ from ..contract.faults import Fault
 from ..contract.messages import Arm, Ready, Report, Submit
 from ..contract.settings import Settings
 from ..supervisor import incident_files
-from ..supervisor.hosts.base import Death, Engine
+from ..supervisor.hosts.base import Death, EngineHandle
 from ..supervisor.hosts.local import LocalHost
 from ..supervisor.incident_files import IncidentFile
 from ..supervisor.processes.launcher import Launcher, LauncherError
@@ -64,7 +64,7 @@ async def _replay(settings: Settings, incident: IncidentFile) -> Death | None:
         await launcher.close()
 
 
-async def _run_jobs(engine: Engine, incident: IncidentFile) -> Death | None:
+async def _run_jobs(engine: EngineHandle, incident: IncidentFile) -> Death | None:
     """The watchdog bounds this: an engine that makes no progress is reported dead."""
     first = await engine.receive()
     if isinstance(first, Death) and first.is_hopeless:

@@ -1,7 +1,8 @@
 """Finished image features, kept outside the engine: neither a crash nor a second question encodes twice."""
 
-from collections import OrderedDict
 from collections.abc import Iterable
+
+from cachetools import LRUCache
 
 from ..contract.arrays import Array
 from ..contract.images import ImageUnit
@@ -11,30 +12,26 @@ _CAPACITY_BYTES = 512 * 2**20
 
 class FeatureStore:
     def __init__(self, capacity_bytes: int = _CAPACITY_BYTES) -> None:
-        self.num_bytes = 0
-        self._capacity_bytes = capacity_bytes
-        self._features: OrderedDict[str, Array] = OrderedDict()  # least recently used first
+        self._features: LRUCache[str, Array] = LRUCache(capacity_bytes, lambda array: len(array.data))
+
+    @property
+    def num_bytes(self) -> int:
+        return int(self._features.currsize)
 
     def add(self, key: str, features: Array) -> None:
-        self.discard([key])
-        self._features[key] = features
-        self.num_bytes += len(features.data)
-        while self.num_bytes > self._capacity_bytes:
-            self.discard([next(iter(self._features))])
+        if len(features.data) <= self._features.maxsize:
+            self._features[key] = features
 
     def discard(self, keys: Iterable[str]) -> None:
         for key in keys:
-            if features := self._features.pop(key, None):
-                self.num_bytes -= len(features.data)
+            self._features.pop(key, None)
 
     def clear(self) -> None:
-        self.discard(list(self._features))
+        self._features.clear()
 
     def complete(self, units: dict[str, ImageUnit]) -> dict[str, ImageUnit]:
         """The units to send: features in place of pixels, where they are known."""
-        known = {key: self._features[key] for key in units if key in self._features}
-        for key in known:
-            self._features.move_to_end(key)
-        return units | {
-            key: ImageUnit(None, units[key].geometry, features) for key, features in known.items()
+        return {
+            key: ImageUnit(None, unit.geometry, self._features[key]) if key in self._features else unit
+            for key, unit in units.items()
         }

@@ -11,7 +11,7 @@ import msgspec
 from ..contract.checks import Checked
 from ..contract.errors import Problem
 from ..contract.jobs import FinishReason, Job, Output
-from .policy.fault_history import Gain
+from .policy.fault_history import ProgressKind
 from .scores import PackedScores
 from .timeline import Timeline
 
@@ -22,7 +22,7 @@ _AFFINITY_TOKENS = 64
 class JobState:
     """One job. The job's own `output_ids` and `next_to_score` are kept up to date."""
 
-    flight: "RequestState"
+    request: "RequestState"
     job: Job
     scores: PackedScores = field(default_factory=PackedScores)
     prompt_scores: PackedScores = field(default_factory=PackedScores)
@@ -30,14 +30,17 @@ class JobState:
     finish_reason: FinishReason | None = None
     # New at each dispatch, so that what an engine says of a job it has lost is ignored.
     job_id: int | None = None
-    furthest: int = 0
+    furthest: int = 0  # the most tokens that any engine has computed for it
     has_token_on_engine: bool = False
 
-    def record(self, output: Output) -> Gain | None:
+    def copy_job(self) -> Job:
+        """The job as it stands now. Later tokens do not change the copy."""
+        return msgspec.structs.replace(self.job, output_ids=list(self.job.output_ids))
+
+    def record(self, output: Output) -> ProgressKind | None:
         """Returns how the job got further than it ever has, if it did."""
-        is_decode = self.has_token_on_engine and output.start + 1 == len(self.job.prompt_ids) + len(
-            self.job.output_ids
-        )
+        length = len(self.job.prompt_ids) + len(self.job.output_ids)
+        is_decode = self.has_token_on_engine and output.start + 1 == length
         self.has_token_on_engine |= bool(output.token_ids)
         self.job.output_ids += output.token_ids
         self.scores += output.scores
@@ -50,10 +53,10 @@ class JobState:
         self.finish_reason = output.finish_reason
         num_further = max(0, output.num_computed_tokens - self.furthest)
         self.furthest += num_further
-        self.flight.position += num_further
+        self.request.position += num_further
         if output.token_ids or output.finish_reason:
-            return Gain.DECODE if is_decode else Gain.FIRST_TOKEN
-        return Gain.PREFILL if num_further else None
+            return ProgressKind.DECODE if is_decode else ProgressKind.FIRST_TOKEN
+        return ProgressKind.PREFILL if num_further else None
 
 
 class RequestState:
@@ -76,11 +79,10 @@ class RequestState:
         self.jobs = [JobState(self, job) for job in checked.jobs]
         self.on_end = on_end
         self.on_output = on_output  # raises Refusal if the gateway has no room for it
-        self.replica: int | None = None
         self.problem: Problem | None = None
         self.timeline = Timeline(time.monotonic())
-        self.was_interrupted = False
-        self.news = asyncio.Event()
+        self.was_interrupted = False  # its engine died, and it has not been dispatched again
+        self.news = asyncio.Event()  # set when it is first scheduled, gets output, or ends
 
     @property
     def has_started(self) -> bool:
@@ -88,11 +90,11 @@ class RequestState:
 
     @property
     def live_jobs(self) -> list[JobState]:
-        return [track for track in self.jobs if track.finish_reason is None]
+        return [job_state for job_state in self.jobs if job_state.finish_reason is None]
 
     @property
     def affinity(self) -> int | None:
-        """Equal for requests that begin alike enough to share cached pages."""
+        """A key for routing, equal for requests that begin alike enough to share cached pages."""
         job = self.jobs[0].job
         if job.image_spans:
             return hash((job.cache_salt, job.image_spans[0].key))
@@ -102,7 +104,7 @@ class RequestState:
 
 class Journal:
     def __init__(self) -> None:
-        self.flights: dict[int, RequestState] = {}
+        self.requests: dict[int, RequestState] = {}
         self.jobs: dict[int, JobState] = {}  # those that an engine has, by job id
         self._numbers = itertools.count()
 
@@ -113,34 +115,33 @@ class Journal:
         on_end: Callable[[], None],
         on_output: Callable[[Output], None],
     ) -> RequestState:
-        flight = RequestState(next(self._numbers), request_id, checked, on_end, on_output)
-        self.flights[flight.number] = flight
-        return flight
+        request = RequestState(next(self._numbers), request_id, checked, on_end, on_output)
+        self.requests[request.number] = request
+        return request
 
-    def check_out(self, flight: RequestState, replica: int) -> dict[int, Job]:
-        """The unfinished jobs as they stand now, under new ids."""
-        flight.replica = flight.timeline.replica = replica
+    def attach(self, request: RequestState) -> dict[int, Job]:
+        """Gives the unfinished jobs new ids, and returns them as they stand now, to be sent to an engine."""
         jobs = {}
-        for track in flight.live_jobs:
-            track.job_id, track.has_token_on_engine = next(self._numbers), False
-            self.jobs[track.job_id] = track
-            jobs[track.job_id] = msgspec.structs.replace(track.job, output_ids=list(track.job.output_ids))
+        for job_state in request.live_jobs:
+            job_state.job_id, job_state.has_token_on_engine = next(self._numbers), False
+            self.jobs[job_state.job_id] = job_state
+            jobs[job_state.job_id] = job_state.copy_job()
         return jobs
 
-    def recall(self, tracks: list[JobState]) -> list[int]:
-        """Stop listening to the engine about these. Returns the ids under which it knows them."""
-        job_ids = [track.job_id for track in tracks if track.job_id is not None]
+    def detach(self, job_states: list[JobState]) -> list[int]:
+        """From now on, ignore the engine's outputs for these jobs. Returns the ids that they had."""
+        job_ids = [job_state.job_id for job_state in job_states if job_state.job_id is not None]
         for job_id in job_ids:
             self.jobs.pop(job_id).job_id = None
         return job_ids
 
-    def flights_of(self, job_ids: list[int] | tuple[int, ...]) -> list[RequestState]:
-        return list({self.jobs[job_id].flight: None for job_id in job_ids if job_id in self.jobs})
+    def requests_of(self, job_ids: list[int] | tuple[int, ...]) -> list[RequestState]:
+        return list({self.jobs[job_id].request: None for job_id in job_ids if job_id in self.jobs})
 
-    def close(self, flight: RequestState, problem: Problem | None) -> None:
-        del self.flights[flight.number]
-        flight.problem = problem
-        flight.timeline.end_pause(time.monotonic())
-        flight.units = {}
-        flight.news.set()
-        flight.on_end()
+    def close(self, request: RequestState, problem: Problem | None) -> None:
+        del self.requests[request.number]
+        request.problem = problem
+        request.timeline.end_pause(time.monotonic())
+        request.units = {}
+        request.news.set()
+        request.on_end()

@@ -1,4 +1,4 @@
-"""Scores as the gateway keeps them."""
+"""Log probabilities, packed for the journal."""
 
 from array import array
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ _DECODER = msgspec.msgpack.Decoder(Score)
 
 
 class PackedScores:
-    """A list of scores at a tenth of the size. As objects, millions of them would stall the collector."""
+    """A list of scores at a tenth of the size. As objects, millions of them would stall garbage collection."""
 
     def __init__(self) -> None:
         self._data = bytearray()

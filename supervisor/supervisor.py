@@ -1,88 +1,87 @@
-"""The thin layer around the policy: it turns what engines do into events, and actions into I/O."""
+"""Keeps the engines running and the requests on them. The gateway calls only `Supervisor`.
+
+Each event, from the gateway or from an engine, is told to the policy (`policy/`), and the actions that the
+policy then decides on are carried out here. `replica.py` starts and stops engines, `dispatcher.py` moves
+requests on and off them, and `reports.py` records their tokens in the journal.
+"""
 
 import asyncio
+import copy
 import time
-from collections.abc import Callable, Coroutine, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol
 
 import structlog
 from msgspec import UNSET
 
 from ..contract.checks import Checked
 from ..contract.errors import Code, Problem, Refusal, StartupError, shown
-from ..contract.faults import Fault, FaultKind, Injection
+from ..contract.faults import FaultKind, Injection
 from ..contract.jobs import Output
-from ..contract.messages import Arm, Baseline, Cancel, Fired, Load, Ready, Report, Submit, Tally
-from .features import FeatureStore
-from .hosts.base import Death, Engine, Host
+from ..contract.messages import Baseline, Fired, Ready, Report
+from ..contract.model import Capacity
+from .dispatcher import Dispatcher
+from .hosts.base import Death, Event, Host
 from .incidents.injections import Injections
-from .incidents.log import Incident, IncidentLog
-from .incidents.quarantine import Quarantine
-from .journal import JobState, Journal, RequestState
-from .policy.isolation import MAX_REPLAYS_WITHOUT_PROGRESS, Verdict
-from .policy.fault_history import Gain
-from .policy.lifecycle import RESTART_BUDGET, State
-from .policy.policy import Action, Dispatch, GiveUp, Policy, Reject, RetireEngine, StartEngine, Withdraw
-from .processes.launcher import LauncherError
+from .incidents.log import IncidentLog
+from .incidents.writer import IncidentWriter
+from .journal import JobState, RequestState
+from .policy.actions import Action, Dispatch, GiveUp, Reject, RetireEngine, StartEngine, Withdraw
+from .policy.lifecycle import RESTART_BUDGET, ReplicaState
+from .policy.policy import Policy
+from .replica import ReplicaRunner
+from .reports import ReportHandler
+from .snapshot import ReplicaSnapshot, Snapshot, Totals
 
 _TICK_S = 0.05
 
 log = structlog.get_logger()
 
 
-@dataclass
-class Seat:
-    """One replica's present engine, and what is known of it."""
+class RecoveryObserver(Protocol):
+    def observe_recovery(self, seconds: float) -> None:
+        """The time from a fault until its replica worked again."""
 
-    host: Host
-    engine: Engine | None = None
-    ready: Ready | None = None
-    load: Load = field(default_factory=Load)
-    num_starts: int = 0
-    task: "asyncio.Task[None] | None" = None
-    step: list[RequestState] = field(default_factory=list)
-    recalled: dict[int, RequestState] = field(
-        default_factory=dict
-    )  # by job id, while the engine may still run it
-
-    @property
-    def num_restarts(self) -> int:
-        return max(0, self.num_starts - 1)
-
-
-@dataclass
-class Totals:
-    resumed: int = 0
-    recomputed_tokens: int = 0
-    quarantined: int = 0
-    engine: Tally = field(default_factory=Tally)
+    def observe_pause(self, seconds: float) -> None:
+        """The time from a reply's last token before a fault to its next."""
 
 
 class Supervisor:
-    def __init__(self, hosts: Sequence[Host]) -> None:
-        self.seats = [Seat(host) for host in hosts]
-        self.policy = Policy(len(hosts))
-        self.journal = Journal()
-        self.incidents = IncidentLog()
-        self.quarantine = Quarantine()
-        self.features = FeatureStore()
-        self.injections = Injections()
-        self.totals = Totals()
-        self.baseline: Baseline | None = None
-        self.on_incident: Callable[[Incident, Fault, list[RequestState]], None] = lambda *_: None
-        self.on_pause: Callable[[float], None] = lambda seconds: None
-        self.recovering_s = 0.0  # in all, the time in which faults have held requests up
-        self.start_s = 0.0  # how long the last engine took to start
+    def __init__(
+        self, hosts: Sequence[Host], observer: RecoveryObserver, writer: IncidentWriter | None = None
+    ) -> None:
         self.has_started = asyncio.Event()
+        self.recovering_s = 0.0  # the total time for which faults have held requests up
+        self.start_s = 0.0  # how long the last engine took to start
+        self._runners = [
+            ReplicaRunner(index, host, self._on_event, self._on_stopped, self._give_up)
+            for index, host in enumerate(hosts)
+        ]
+        self._policy = Policy(len(hosts))
+        self._totals = Totals()
+        self._injections = Injections([runner.send for runner in self._runners])
+        self._incidents = IncidentLog(observer.observe_recovery, writer, self._injections)
+        self._dispatcher = Dispatcher(self._policy, self._runners, self._injections, self._totals)
+        self._reports = ReportHandler(
+            self._policy, self._dispatcher, self._incidents, self._totals, observer.observe_pause
+        )
+        self._journal = self._dispatcher.journal
+        self._baseline: Baseline | None = None
         self._has_baseline = asyncio.Event()
         self._failure: asyncio.Future[BaseException] = asyncio.get_running_loop().create_future()
         self._last_ready_at = time.monotonic()
         self._is_running = False
 
     @property
+    def capacity(self) -> Capacity | None:
+        """The size of each engine's KV cache, once one has started."""
+        return self._baseline.capacity if self._baseline else None
+
+    @property
     def outage_s(self) -> float:
         """For how long no engine has been ready."""
-        is_up = any(replica.state == State.READY for replica in self.policy.replicas)
+        is_up = any(replica.state == ReplicaState.READY for replica in self._policy.replicas)
         return 0.0 if is_up else time.monotonic() - self._last_ready_at
 
     async def run(self) -> None:
@@ -97,14 +96,12 @@ class Supervisor:
             raise self._failure.result()
         finally:
             self._is_running = False
-            self.fail_all(
-                "The server is stopping. Send the request again, to another server if there is one."
-            )
-            for seat in self.seats:
-                if seat.task:
-                    seat.task.cancel()
-            await asyncio.gather(*(seat.engine.stop() for seat in self.seats if seat.engine))
-            await asyncio.gather(*(seat.host.close() for seat in self.seats))
+            message = "The server is stopping. Send the request again, to another server if there is one."
+            for request in list(self._journal.requests.values()):
+                self._dispatcher.end(request, Problem(Code.ENGINE_UNAVAILABLE, message))
+            for runner in self._runners:
+                runner.cancel()
+            await asyncio.gather(*(runner.close() for runner in self._runners))
 
     def submit(
         self,
@@ -113,328 +110,155 @@ class Supervisor:
         on_end: Callable[[], None] = lambda: None,
         on_output: Callable[[Output], None] = lambda output: None,
     ) -> RequestState:
+        """The request's tokens appear in the state that this returns. Pass it to `end` when done with it."""
         if not self._is_running:
             raise Refusal(Code.ENGINE_UNAVAILABLE, "The server is stopping. Try another, or try again later.")
-        if conviction := self.quarantine.find(checked.fingerprint):
-            raise Refusal.of(conviction.problem)
-        flight = self.journal.open(request_id, checked, on_end, on_output)
-        self.policy.arrived(
-            flight.number, flight.fingerprint, time.monotonic(), len(flight.jobs), flight.affinity
-        )
+        request = self._dispatcher.open(request_id, checked, on_end, on_output)
         self._act()
-        return flight
+        return request
 
-    def stop_job(self, track: JobState) -> None:
-        """The reader has all that it wants of this job."""
-        if track.finish_reason is None:
-            track.finish_reason = "stop"
-            self._recall(track.flight, [track])
-            if not track.flight.live_jobs:
-                self.end(track.flight)
+    def stop_job(self, job_state: JobState) -> None:
+        """Finish one job early, as at a stop string. The request's other jobs go on."""
+        self._dispatcher.stop_job(job_state)
 
-    def end(self, flight: RequestState, problem: Problem | None = None) -> None:
-        if flight.number in self.journal.flights:
-            self.policy.left(flight.number, time.monotonic(), is_finished=not flight.live_jobs)
-            self._close(flight, problem)
-
-    def fail_all(self, message: str) -> None:
-        for flight in list(self.journal.flights.values()):
-            self.end(flight, Problem(Code.ENGINE_UNAVAILABLE, message))
+    def end(self, request: RequestState, problem: Problem | None = None) -> None:
+        """Cancel whatever of the request is still running. Does nothing if it has ended already."""
+        self._dispatcher.end(request, problem)
 
     def reload(self) -> None:
-        self.quarantine.clear()
-        self.policy.reload_requested()
+        self._dispatcher.quarantine.clear()
+        self._policy.reload_requested()
         self._act()
 
     def inject(self, injection: Injection) -> None:
-        live_ids = (flight.request_id for flight in self.journal.flights.values())
+        live_ids = (request.request_id for request in self._journal.requests.values())
         if injection.request_id is not UNSET and injection.request_id not in live_ids:
             message = f"No live request has the id {shown(injection.request_id)}; name one that is running."
             raise Refusal(Code.INVALID_VALUE, message, "request_id")
         busiest = max(
-            self.policy.replicas, key=lambda replica: (len(replica.loads), replica.state == State.READY)
+            self._policy.replicas, key=lambda each: (len(each.requests), each.state == ReplicaState.READY)
         )
-        target = busiest.index if injection.seed is None and not injection.request_id else None
-        self.injections.add(injection, target)
-        self._tell(Arm(injection), target)
+        names_a_request = injection.seed is not None or injection.request_id
+        self._injections.add(injection, None if names_a_request else busiest.index)
 
     def disarm(self) -> None:
-        self.injections.clear()
-        self._tell(Arm(None), None)
+        self._injections.clear()
 
-    def _drop_injection(self, request_id: str) -> None:
-        if self.injections.drop_for(request_id):
-            self._tell(Arm(None), None)
-            for replica in range(len(self.seats)):
-                self._arm(replica)
-
-    def _arm(self, replica: int) -> None:
-        for injection in self.injections.armed_on(replica):
-            self._tell(Arm(injection), replica)
+    def snapshot(self) -> Snapshot:
+        replicas = [
+            ReplicaSnapshot(
+                state=replica.state,
+                pids=runner.engine.pids if runner.engine else [],
+                node=runner.engine.node if runner.engine else None,
+                num_restarts=runner.num_restarts,
+                num_requests=len(replica.requests),
+                load=runner.load,
+                ready=runner.ready,
+            )
+            for runner, replica in zip(self._runners, self._policy.replicas, strict=True)
+        ]
+        return Snapshot(
+            replicas=replicas,
+            capacity=self.capacity,
+            num_requests=len(self._journal.requests),
+            num_unfinished_jobs=sum(len(request.live_jobs) for request in self._journal.requests.values()),
+            totals=copy.deepcopy(self._totals),
+            fault_counts={kind: self._incidents.counts[kind] for kind in FaultKind},
+            incidents=list(self._incidents.recent),
+            quarantined=self._dispatcher.quarantine.entries,
+        )
 
     def _is_recovering(self) -> bool:
-        flights = self.journal.flights.values()
-        is_replaying = any(flight.timeline.paused_at is not None for flight in flights)
-        return bool(self.baseline and (self.outage_s or is_replaying or self.policy.is_isolating))
-
-    def _tell(self, message: Submit | Cancel | Arm, replica: int | None) -> None:
-        for index, seat in enumerate(self.seats):
-            if replica in (None, index) and seat.engine and seat.ready:
-                seat.engine.send(message)
+        requests = self._journal.requests.values()
+        is_replaying = any(request.timeline.paused_at is not None for request in requests)
+        return bool(self._baseline and (self.outage_s or is_replaying or self._policy.is_isolating))
 
     def _act(self) -> None:
         if self._is_running and not self._failure.done():
-            for action in self.policy.decide(time.monotonic()):
+            for action in self._policy.decide(time.monotonic()):
                 self._perform(action)
 
     def _perform(self, action: Action) -> None:
         match action:
             case Dispatch(request, replica):
-                self._dispatch(self.journal.flights[request], replica)
-            case Withdraw(request, _):
-                flight = self.journal.flights[request]
-                self._recall(flight, flight.jobs)
-                flight.replica = None
-                flight.timeline.pause()
+                self._dispatcher.dispatch(request, replica)
+            case Withdraw(request, replica):
+                self._dispatcher.withdraw(request, replica)
+            case Reject():
+                self._dispatcher.reject(action, self._incidents.recent[-1].cause)
             case StartEngine(replica):
-                self.seats[replica].num_starts += 1
-                self._occupy(replica, self._live(replica))
-                self._note_start()
-            case RetireEngine(replica):
-                self._vacate(replica)
-                self._occupy(replica, self._bury(replica))
-            case Reject(request, verdict, kind):
-                self._reject(request, verdict, kind)
+                self._runners[replica].start_engine(partial(self._baseline_for, replica))
+                self._check_started()
+            case RetireEngine(replica, requests):
+                self._dispatcher.detach_all(requests)
+                self._stop_engine(replica)
             case GiveUp():
-                last = self.incidents.recent[-1]
-                self._give_up(
-                    StartupError(f"{RESTART_BUDGET} engines in a row were of no use; the last: {last.cause}.")
+                message = (
+                    f"The engine failed {RESTART_BUDGET} times in a row without serving a request, which is "
+                    f"the restart limit. The last fault was: {self._incidents.recent[-1].cause}."
                 )
+                self._give_up(StartupError(message))
 
-    def _occupy(self, replica: int, work: Coroutine[None, None, None]) -> None:
-        def report_bug(task: "asyncio.Task[None]") -> None:
-            if not task.cancelled() and (error := task.exception()):
-                self._give_up(error)
+    async def _baseline_for(self, replica: int) -> Baseline | None:
+        """The first replica's first engine measures the baseline, which all later engines must match."""
+        if replica > 0:
+            await self._has_baseline.wait()
+        return self._baseline
 
-        seat = self.seats[replica]
-        if seat.task and seat.task is not asyncio.current_task():
-            seat.task.cancel()
-        seat.task = asyncio.create_task(work)
-        seat.task.add_done_callback(report_bug)
+    def _stop_engine(self, replica: int) -> None:
+        if self._runners[replica].ready:
+            self._last_ready_at = time.monotonic()
+        self._reports.forget_step(replica)
+        self._runners[replica].stop_engine()
 
     def _give_up(self, error: BaseException) -> None:
         if not self._failure.done():
             self._failure.set_result(error)
 
-    async def _live(self, replica: int) -> None:
-        """One engine, from its start to its death."""
-        seat = self.seats[replica]
-        if replica > 0:
-            await self._has_baseline.wait()
-        try:
-            seat.engine = await seat.host.start_engine(self.baseline)
-        except LauncherError as error:
-            self._on_death(replica, Death(Fault(FaultKind.START, str(error))))
-            return
-        while seat.task is asyncio.current_task():
-            match await seat.engine.receive():
-                case Report() as report:
-                    self._on_report(replica, report)
-                case Ready() as ready:
-                    self._on_ready(replica, ready)
-                case Fired(injection):
-                    self.injections.note_fired(injection, replica)
-                    if injection.request_id:
-                        self._drop_injection(injection.request_id)
-                case Death() as death:
-                    self._on_death(replica, death)
-            self._act()
+    def _check_started(self) -> None:
+        """Each replica gets one attempt, since one that cannot start must not hold up the others."""
+        if not self.outage_s and all(each.ready or each.num_restarts > 0 for each in self._runners):
+            self.has_started.set()
 
-    async def _bury(self, replica: int) -> None:
-        seat = self.seats[replica]
-        if seat.engine and not await seat.engine.stop():
-            raise StartupError(
-                f"Engine processes {seat.engine.pids} will not die; restart this machine or its driver."
-            )
-        seat.engine = None
-        self.policy.engine_gone(replica, time.monotonic())
+    def _on_event(self, replica: int, event: Event) -> None:
+        match event:
+            case Report():
+                self._reports.handle(replica, event)
+            case Ready():
+                self._on_ready(replica, event)
+            case Fired(injection):
+                self._injections.note_fired(injection, replica)
+            case Death():
+                self._on_death(replica, event)
         self._act()
 
     def _on_ready(self, replica: int, ready: Ready) -> None:
-        seat = self.seats[replica]
-        seat.ready = ready
-        self.baseline = ready.baseline
+        self._baseline = ready.baseline
         self._has_baseline.set()
-        self.policy.engine_ready(replica, time.monotonic())
-        self.incidents.close(replica)
-        self._arm(replica)
-        self.start_s = time.monotonic() - self.policy.replicas[replica].started_at
-        log.info("engine ready", engine=replica, on=ready.description, restarts=seat.num_restarts)
-        self._note_start()
-
-    def _note_start(self) -> None:
-        """A replica that fails to start must not keep the others from serving."""
-        if not self.outage_s and all(each.ready or each.num_restarts > 0 for each in self.seats):
-            self.has_started.set()
-
-    def _on_report(self, replica: int, report: Report) -> None:
-        seat, now = self.seats[replica], time.monotonic()
-        seat.load = report.load
-        for name in Tally.__struct_fields__:
-            setattr(self.totals.engine, name, getattr(self.totals.engine, name) + getattr(report.tally, name))
-        for flight in self.journal.flights_of(report.accepted):
-            self.policy.accepted(replica, flight.number)
-        self._record(seat, report, now)
-        self._note_troubles(replica, report)
-
-        job_ids = report.next_step.job_ids if report.next_step else []
-        seat.step = self.journal.flights_of(job_ids)
-        seat.recalled = {job_id: seat.recalled[job_id] for job_id in seat.recalled.keys() & job_ids}
-        in_step = frozenset(flight.number for flight in (*seat.step, *seat.recalled.values()))
-        self.policy.step_began(replica, in_step if job_ids else None, now)
-        for flight in seat.step:
-            if not flight.has_started:
-                flight.timeline.scheduled_at = now
-                flight.news.set()
-
-    def _record(self, seat: Seat, report: Report, now: float) -> None:
-        gains = dict.fromkeys(self._keep_features(seat, report), Gain.PREFILL)
-        for output in report.outputs:
-            if not (track := self.journal.jobs.get(output.job_id)):
-                continue
-            try:
-                track.flight.on_output(output)
-            except Refusal as refusal:
-                gains.pop(track.flight, None)
-                self.end(track.flight, refusal.problem)
-                continue
-            num_repeated = min(output.num_computed_tokens, track.furthest) - output.start
-            self.totals.recomputed_tokens += max(0, num_repeated)
-            if gain := track.record(output):
-                gains[track.flight] = max(gain, gains.get(track.flight, gain))
-            else:
-                self.policy.replayed(track.flight.number, now)
-            if track.finish_reason:
-                self.journal.recall([track])
-        for flight, gain in gains.items():
-            self._note_progress(flight, gain, now)
-            if not flight.live_jobs:
-                self.end(flight)
-
-    def _keep_features(self, seat: Seat, report: Report) -> Iterator[RequestState]:
-        """Yields the requests that these bring further."""
-        for key, features in report.features.items():
-            self.features.add(key, features)
-            for flight in seat.step:
-                if key in flight.units and key not in flight.encoded_keys:
-                    flight.encoded_keys.add(key)
-                    flight.position += 1
-                    yield flight
-
-    def _note_progress(self, flight: RequestState, gain: Gain, now: float) -> None:
-        self.policy.progressed(flight.number, flight.position, gain, now)
-        flight.news.set()
-        pause_s = flight.timeline.end_pause(now)
-        if pause_s is not None and flight.timeline.first_token_at is not None:
-            self.on_pause(pause_s)
-        flight.timeline.note_progress(now, has_token=gain > Gain.PREFILL)
-
-    def _note_troubles(self, replica: int, report: Report) -> None:
-        for fault in report.survived:
-            flights = self.journal.flights_of(fault.job_ids)
-            self._open_incident(replica, fault, flights, flights, None)
-            if fault.kind == FaultKind.NAN:
-                self.features.discard(key for flight in flights for key in flight.units)
-        if not report.survived:
-            self.incidents.close(replica)
-        for fault in report.culprits:
-            for flight in self.journal.flights_of(fault.job_ids):
-                self.end(flight, self._convict(flight, fault.kind, fault.cause))
-        for job_id, problem in report.failures.items():
-            for flight in self.journal.flights_of([job_id]):
-                self.end(flight, problem)
+        self._policy.engine_ready(replica, time.monotonic())
+        self._incidents.close(replica)
+        self._injections.arm(replica)
+        self.start_s = time.monotonic() - self._policy.replicas[replica].started_at
+        restarts = self._runners[replica].num_restarts
+        log.info("engine ready", engine=replica, on=ready.description, restarts=restarts)
+        self._check_started()
 
     def _on_death(self, replica: int, death: Death) -> None:
         fault = death.fault
-        if self.baseline is None and fault.kind != FaultKind.KILLED:
-            message = (
-                fault.cause
-                if death.is_hopeless
-                else f"The engine did not start ({fault.kind}: {fault.cause})."
-            )
-            self._give_up(StartupError(message))
-        affected = self._vacate(replica)
-        for flight in affected:
-            flight.was_interrupted = True
+        if self._baseline is None and fault.kind != FaultKind.KILLED:
+            message = f"The engine did not start ({fault.kind}: {fault.cause})."
+            self._give_up(StartupError(fault.cause if death.is_hopeless else message))
+        self._stop_engine(replica)
+        affected = self._dispatcher.detach_all(sorted(self._policy.replicas[replica].requests))
+        for request in affected:
+            request.was_interrupted = True
         if fault.kind == FaultKind.CANARY:
-            self.features.clear()
-        suspects = self.policy.engine_failed(replica, fault.kind, time.monotonic())
+            self._dispatcher.features.clear()  # the engine that computed them gave wrong answers
+        numbers = self._policy.engine_failed(replica, fault.kind, time.monotonic())
         if not self._failure.done():
-            self._open_incident(
-                replica, fault, affected, [f for f in affected if f.number in suspects], death
-            )
-        self._occupy(replica, self._bury(replica))
+            suspects = [request for request in affected if request.number in numbers]
+            self._incidents.open(replica, fault, affected, suspects, death.last_output, restarted=True)
 
-    def _open_incident(
-        self,
-        replica: int,
-        fault: Fault,
-        affected: list[RequestState],
-        suspects: list[RequestState],
-        death: Death | None,
-    ) -> None:
-        request_ids = [flight.request_id for flight in affected]
-        last_output = death.last_output if death else []
-        incident = self.incidents.open(replica, fault, request_ids, last_output, restarted=death is not None)
-        self.on_incident(incident, fault, suspects)
-
-    def _vacate(self, replica: int) -> list[RequestState]:
-        seat = self.seats[replica]
-        if seat.ready:
-            self._last_ready_at = time.monotonic()
-        seat.ready, seat.load, seat.step = None, Load(), []
-        flights = [flight for flight in self.journal.flights.values() if flight.replica == replica]
-        for flight in flights:
-            self.journal.recall(flight.jobs)
-            flight.replica = None
-            flight.timeline.pause()
-        return flights
-
-    def _dispatch(self, flight: RequestState, replica: int) -> None:
-        self.totals.resumed += flight.was_interrupted
-        flight.timeline.num_resumptions += flight.was_interrupted
-        flight.was_interrupted = False
-        jobs, units = self.journal.check_out(flight, replica), self.features.complete(flight.units)
-        self._tell(Submit(jobs, units, flight.fingerprint, flight.request_id), replica)
-
-    def _recall(self, flight: RequestState, tracks: list[JobState]) -> None:
-        if job_ids := self.journal.recall(tracks):
-            assert flight.replica is not None
-            self.seats[flight.replica].recalled |= dict.fromkeys(job_ids, flight)
-            self._tell(Cancel(job_ids), flight.replica)
-
-    def _reject(self, request: int, verdict: Verdict, kind: FaultKind) -> None:
-        """Its caller may have left already, and then the quarantine awaits the retry."""
-        departed = {flight.number: flight for seat in self.seats for flight in seat.recalled.values()}
-        flight = self.journal.flights.get(request) or departed[request]
-        if verdict == Verdict.GUILTY:
-            problem = self._convict(flight, kind, self.incidents.recent[-1].cause)
-        else:
-            message = (
-                f"The engine failed {MAX_REPLAYS_WITHOUT_PROGRESS} times under this request; try it later."
-            )
-            problem = Problem(Code.ENGINE_UNAVAILABLE, message)
-        if request in self.journal.flights:
-            self._close(flight, problem)
-
-    def _convict(self, flight: RequestState, kind: FaultKind, cause: str) -> Problem:
-        if conviction := self.quarantine.find(flight.fingerprint):
-            return conviction.problem  # a copy's
-        self.totals.quarantined += 1
-        log.error("request quarantined", request_id=flight.request_id, kind=kind.value, cause=cause)
-        return self.quarantine.add(flight.fingerprint, flight.request_id, kind, cause).problem
-
-    def _close(self, flight: RequestState, problem: Problem | None) -> None:
-        self._recall(flight, flight.jobs)
-        self._drop_injection(flight.request_id)
-        self.journal.close(flight, problem)
+    def _on_stopped(self, replica: int) -> None:
+        self._policy.engine_gone(replica, time.monotonic())
+        self._act()

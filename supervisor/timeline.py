@@ -22,7 +22,7 @@ class Timeline:
             self.last_token_at = now
 
     def pause(self) -> None:
-        """From its last progress, since a hang has held it up long before it is noticed."""
+        """The pause counts from the last progress, since a hang is noticed long after it began."""
         if self.paused_at is None:
             self.paused_at = self._progressed_at or self.scheduled_at
 

@@ -40,7 +40,7 @@ class SharedPort(network.Port):
         self._peers: set[socket.socket] = set()
         self._has_peer = asyncio.Event()
         self._is_closed = False
-        listener, self._meeting_point = self._inherit(settings) or _open_anew(settings)
+        listener, self._offer_socket = self._inherit(settings) or _open_anew(settings)
         super().__init__(listener)
 
     def attach(self, connections: Connections) -> None:
@@ -53,8 +53,8 @@ class SharedPort(network.Port):
     def accept(self) -> None:
         if not self._is_closed:
             super().accept()
-            self._meeting_point.setblocking(False)
-            self._loop.add_reader(self._meeting_point, self._pass_on)
+            self._offer_socket.setblocking(False)
+            self._loop.add_reader(self._offer_socket, self._pass_on)
 
     async def hand_over(self) -> None:
         """Until this returns, requests are served as ever, but each reply closes its connection."""
@@ -73,7 +73,7 @@ class SharedPort(network.Port):
         if not self._is_closed:
             self._is_closed = True
             super().close()
-            for sock in (self._meeting_point, *self._peers):
+            for sock in (self._offer_socket, *self._peers):
                 self._loop.remove_reader(sock)
                 sock.close()
 
@@ -94,12 +94,12 @@ class SharedPort(network.Port):
 
     def _pass_on(self) -> None:
         try:
-            peer, _ = self._meeting_point.accept()
+            peer, _ = self._offer_socket.accept()
         except OSError:  # another holder of the port was quicker
             return
         with contextlib.suppress(OSError):
             if _is_same_user(peer):
-                socket.send_fds(peer, [b"."], [self.listener.fileno(), self._meeting_point.fileno()])
+                socket.send_fds(peer, [b"."], [self.listener.fileno(), self._offer_socket.fileno()])
                 self._peers.add(peer)
                 self._watch(peer)
                 log.info("port shared")

@@ -17,7 +17,7 @@ class Death(msgspec.Struct, frozen=True, tag=True):
 Event = Ready | Report | Fired | Death
 
 
-class Engine(Protocol):
+class EngineHandle(Protocol):
     """All the ranks of one engine. They live and die together."""
 
     @property
@@ -37,7 +37,7 @@ class Engine(Protocol):
 
 
 class Host(Protocol):
-    async def start_engine(self, baseline: Baseline | None) -> Engine:
+    async def start_engine(self, baseline: Baseline | None) -> EngineHandle:
         """Raises LauncherError if no process could be made."""
 
     async def close(self) -> None: ...

@@ -17,7 +17,7 @@ from ..processes.watchdog import Watchdog, sample_activity
 from .base import Death, Event
 
 _EXIT_TIMEOUT_S = 60.0  # a large CUDA context takes many seconds to tear down
-_LAST_WORDS_S = 0.25
+_FINAL_OUTPUT_S = 0.25  # for a failing engine's stack traces, or another rank's exit, to arrive
 _FIRST_START_ALLOWANCE_S = 600.0
 _KIND_OF_SIGNAL: dict[int, FaultKind] = {
     signal.SIGABRT: FaultKind.ABORT,
@@ -80,10 +80,10 @@ class LocalEngine:
         path = str(Path(self._rendezvous.name, "ranks")) if self._rendezvous else None
         for rank, child in enumerate(ranks):
             child.channel.send(Start(first_slot + rank, rank, path, baseline))
-        duties = [self._watch(), *map(self._listen, ranks)]
-        self._tasks = [asyncio.create_task(duty) for duty in duties]
+        coroutines = [self._watch(), *map(self._listen, ranks)]
+        self._tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
         for task in list(self._tasks):
-            task.add_done_callback(self._note_failed_duty)
+            task.add_done_callback(self._on_task_done)
 
     def send(self, message: Submit | Cancel | Arm) -> None:
         self._ranks[0].channel.send(message)
@@ -102,11 +102,11 @@ class LocalEngine:
         self._end_rendezvous()
         return None not in exit_codes
 
-    def _note_failed_duty(self, task: "asyncio.Task[None]") -> None:
-        """An engine that nobody watches could hang unseen."""
+    def _on_task_done(self, task: "asyncio.Task[None]") -> None:
+        """If a task that watches the engine raises, the engine is replaced, or it could hang unnoticed."""
         if not task.cancelled() and (error := task.exception()):
             fault = Fault(FaultKind.EXCEPTION, f"watching the engine raised {error!r}")
-            self._tasks.append(asyncio.create_task(self._die(fault)))
+            self._tasks.append(asyncio.create_task(self._report_death(fault)))
 
     async def _listen(self, child: Child) -> None:
         try:
@@ -122,25 +122,25 @@ class LocalEngine:
                     self._check_files = None  # it has its own copy of the weights now
                     self._watchdog.expect_step(None, time.monotonic())
                     self._end_rendezvous()
-                    # From here on, what it prints is its last words, and goes in the incident's one record.
+                    # From here on, what it prints is logged only if it fails, in the incident's record.
                     for each in self._ranks:
                         each.echoes_output = False
                 await self._events.put(message)
         except EOFError:
             await child.wait(_EXIT_TIMEOUT_S / 10)
-            await self._die(self._fault_of_exit(child))
+            await self._report_death(self._fault_of_exit(child))
         else:
-            await self._hear_last_words(child, message)
+            await self._on_reported_fault(child, message)
 
-    async def _hear_last_words(self, child: Child, message: Fault | CannotStart) -> None:
+    async def _on_reported_fault(self, child: Child, message: Fault | CannotStart) -> None:
         if isinstance(message, CannotStart):
-            await self._die(Fault(FaultKind.START, message.message), is_hopeless=True)
+            await self._report_death(Fault(FaultKind.START, message.message), is_hopeless=True)
             return
         if message.kind == FaultKind.EXCEPTION and len(self._ranks) > 1:
-            # A rank also raises when another has died, and that one's death is the better account.
-            await asyncio.sleep(_LAST_WORDS_S)
+            # A rank also raises when another has died, so give that death time to be reported first.
+            await asyncio.sleep(_FINAL_OUTPUT_S)
         await asyncio.sleep(0)  # its traceback was written first, and is ready to be read
-        await self._die(message)
+        await self._report_death(message)
 
     def _fault_of_exit(self, child: Child) -> Fault:
         who = "the engine" if len(self._ranks) == 1 else f"rank {self._ranks.index(child)}"
@@ -153,27 +153,27 @@ class LocalEngine:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(self._watchdog.tick_s)
-            if self._is_checking_files or not self._watchdog.is_worth_a_look(time.monotonic()):
+            if self._is_checking_files or not self._watchdog.is_check_due(time.monotonic()):
                 continue
             activity = sample_activity(self.pids)
             if self._watchdog.is_hung(activity, time.monotonic()):
                 break
         if activity.is_stopped:
-            await self._die(Fault(FaultKind.HANG, "the engine's process was stopped"))
+            await self._report_death(Fault(FaultKind.HANG, "the engine's process was stopped"))
             return
         cause = f"no progress in {self._watchdog.allowance_s:.3g} s"
         for child in self._ranks:
             child.echoes_output = False
             child.signal(STACK_SIGNAL)
-        await asyncio.sleep(_LAST_WORDS_S)
-        await self._die(Fault(FaultKind.HANG, cause))
+        await asyncio.sleep(_FINAL_OUTPUT_S)
+        await self._report_death(Fault(FaultKind.HANG, cause))
 
-    async def _die(self, fault: Fault, *, is_hopeless: bool = False) -> None:
+    async def _report_death(self, fault: Fault, *, is_hopeless: bool = False) -> None:
         death = Death(fault, [line for child in self._ranks for line in child.output], is_hopeless)
         await self._events.put(await self._death_by_changed_files() or death)
 
     async def _death_by_changed_files(self) -> Death | None:
-        """Weights that change under a start show as a wrong canary, a bus error, or not at all."""
+        """Weights that change during a start can cause any fault, or none, so the files are checked."""
         if self._check_files is None:
             return None
         self._is_checking_files = True

@@ -8,6 +8,10 @@ import msgspec
 import structlog
 
 from ...contract.faults import Fault, FaultKind
+from ..journal import RequestState
+from .incident import Incident
+from .injections import Injections
+from .writer import IncidentWriter
 
 _MAX_INCIDENTS = 100
 _MAX_REQUEST_IDS = 64
@@ -15,30 +19,18 @@ _MAX_REQUEST_IDS = 64
 log = structlog.get_logger()
 
 
-class Incident(msgspec.Struct):
-    id: int
-    time: float
-    engine: int
-    kind: FaultKind
-    cause: str
-    restarted: bool  # false if the engine cured the fault itself
-    num_requests: int
-    requests: list[str]
-    last_output: list[str]
-    recovery_seconds: float | None = None
-    file: str | None = None
-
-
 class IncidentLog:
-    def __init__(self) -> None:
+    def __init__(self, observe_recovery: Callable[[float], None], writer: IncidentWriter | None, injections: Injections) -> None:
         self.recent: deque[Incident] = deque(maxlen=_MAX_INCIDENTS)
         self.counts: Counter[FaultKind] = Counter()
-        self.on_recovery: Callable[[float], None] = lambda seconds: None
+        self._observe_recovery = observe_recovery
+        self._writer = writer
+        self._injections = injections
         self._open: deque[tuple[Incident, float]] = deque(maxlen=_MAX_INCIDENTS)
 
     def open(
-        self, engine: int, fault: Fault, request_ids: list[str], last_output: list[str], *, restarted: bool
-    ) -> Incident:
+        self, engine: int, fault: Fault, affected: list[RequestState], suspects: list[RequestState], last_output: list[str], *, restarted: bool
+    ) -> None:
         self.counts[fault.kind] += 1
         incident = Incident(
             id=self.counts.total(),
@@ -47,8 +39,8 @@ class IncidentLog:
             kind=fault.kind,
             cause=fault.cause,
             restarted=restarted,
-            num_requests=len(request_ids),
-            requests=request_ids[:_MAX_REQUEST_IDS],
+            num_requests=len(affected),
+            requests=[request.request_id for request in affected[:_MAX_REQUEST_IDS]],
             last_output=last_output,
         )
         self.recent.append(incident)
@@ -62,7 +54,9 @@ class IncidentLog:
             requests=incident.requests,
             last_output=last_output,
         )
-        return incident
+        if self._writer:
+            seeds = {job_state.job.seed for request in suspects for job_state in request.jobs}
+            self._writer.write(incident, fault, suspects, self._injections.of_seeds(seeds))
 
     def close(self, engine: int) -> None:
         """This engine works again."""
@@ -70,4 +64,4 @@ class IncidentLog:
             self._open.remove(entry)
             incident, began_at = entry
             incident.recovery_seconds = round(time.monotonic() - began_at, 4)
-            self.on_recovery(incident.recovery_seconds)
+            self._observe_recovery(incident.recovery_seconds)

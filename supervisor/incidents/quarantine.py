@@ -1,9 +1,9 @@
-"""Convicted requests, which are refused at the door for a while."""
+"""Poison requests, which for a while are refused before they reach an engine."""
 
 import time
-from collections import OrderedDict
 
 import msgspec
+from cachetools import TTLCache
 
 from ...contract.errors import Code, Problem
 from ...contract.faults import FaultKind
@@ -12,7 +12,7 @@ QUARANTINE_S = 600.0
 _MAX_ENTRIES = 1024
 
 
-class Conviction(msgspec.Struct, frozen=True):
+class QuarantineEntry(msgspec.Struct, frozen=True):
     fingerprint: str
     request_id: str
     kind: FaultKind
@@ -31,24 +31,21 @@ class Conviction(msgspec.Struct, frozen=True):
 
 class Quarantine:
     def __init__(self) -> None:
-        self._entries: OrderedDict[str, Conviction] = OrderedDict()
+        # On the wall clock, since /status shows when each entry expires.
+        self._entries: TTLCache[str, QuarantineEntry] = TTLCache(_MAX_ENTRIES, QUARANTINE_S, time.time)
 
     @property
-    def entries(self) -> list[Conviction]:
-        return [entry for entry in self._entries.values() if entry.expires_at > time.time()]
+    def entries(self) -> list[QuarantineEntry]:
+        with self._entries.timer:  # holds the cache's clock, so that no entry expires while they are read
+            return list(self._entries.values())
 
-    def add(self, fingerprint: str, request_id: str, kind: FaultKind, cause: str) -> Conviction:
-        self._entries.pop(fingerprint, None)
-        self._entries[fingerprint] = Conviction(
-            fingerprint, request_id, kind, cause, time.time() + QUARANTINE_S
-        )
-        if len(self._entries) > _MAX_ENTRIES:
-            self._entries.popitem(last=False)
-        return self._entries[fingerprint]
+    def add(self, fingerprint: str, request_id: str, kind: FaultKind, cause: str) -> QuarantineEntry:
+        entry = QuarantineEntry(fingerprint, request_id, kind, cause, time.time() + QUARANTINE_S)
+        self._entries[fingerprint] = entry
+        return entry
 
-    def find(self, fingerprint: str) -> Conviction | None:
-        entry = self._entries.get(fingerprint)
-        return entry if entry and entry.expires_at > time.time() else None
+    def find(self, fingerprint: str) -> QuarantineEntry | None:
+        return self._entries.get(fingerprint)
 
     def clear(self) -> None:
         self._entries.clear()

@@ -1,15 +1,15 @@
-"""Finds the request that breaks the engine. No I/O.
+"""Finds the poison request, the one that breaks the engine, by bisecting the batch.
 
-A device error surfaces later than its cause, so only running suspects apart can tell who is guilty.
+A device error surfaces later than its cause, so the only way to find the cause is to run requests apart.
 
-- Each fault is a strike against the requests in its step. Real progress wipes a request's strikes
-  (`evidence.py`). Hanging up does not: they pass to a retry with the same fingerprint.
-- After one strike nothing changes, since most faults do not repeat.
-- After a second, the step's requests are split in two groups, and each is tried alone on the engine.
-  Real progress in decoding acquits a request. A group that fails is split again.
-- A request that fails alone, again and again in the same way, is convicted. Each of those engines had just
-  passed its canary, and the more such faults have lately gone unexplained, the more proof it takes.
-- Requests that are acquitted apart and yet fail together again are kept apart until they finish.
+- Each fault counts against the requests in its step, the suspects. Real progress resets a request's count
+  (`fault_history.py`). Hanging up does not: the count passes to a retry with the same fingerprint.
+- After one fault nothing changes, since most faults do not repeat.
+- After a second, the suspects are split into two groups, and each gets an isolation run, in which it has
+  an engine to itself. Real progress in decoding clears a request. A group that fails is split again.
+- A request that fails alone, again and again in the same way, is poison. Each of those engines had just
+  passed its canary, and the more faults have lately gone unexplained, the more failures it takes.
+- Groups that are cleared apart but fail together again are an incompatible pair, and never share a replica.
 """
 
 from collections import deque
@@ -20,235 +20,246 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from ...contract.faults import LONG_RUN_STEPS, FaultKind
-from .fault_history import Evidence, Gain
+from .fault_history import FaultHistory, ProgressKind
 
 MAX_REPLAYS_WITHOUT_PROGRESS = 32
-_SOLO_FAULTS_TO_CONVICT = 2
-_MORE_FOR_KILLS = 3  # a kill may be the kernel's, for want of memory, but may also be an operator's
-_MOST_FOR_NOISE = 8
-_NOISE_WINDOW_S = 30.0
-_NOISE_WINDOW_RESTARTS = 20  # for a large model, whose faults cannot come quickly
-_UNWELL_WINDOW_S = 120.0  # outlasts the backoff between engines that fail their canary
-_MAX_REMEMBERED = 4096
-_REMEMBERED_S = 600.0
+_SOLO_FAULTS_FOR_POISON = 2
+# SIGKILL may mean that the request exhausted memory, but an operator sends the same signal.
+_EXTRA_FAULTS_FOR_KILLS = 3
+_MAX_EXTRA_FAULTS_FOR_UNEXPLAINED = 8
+_UNEXPLAINED_WINDOW_S = 30.0
+_UNEXPLAINED_WINDOW_RESTARTS = 20  # a large model restarts slowly, so its faults are far apart
+_UNHEALTHY_WINDOW_S = 120.0  # longer than the backoff between engines that fail their canary
+_MAX_ABANDONED = 4096
+_ABANDONED_S = 600.0
 
 
-class Verdict(Enum):
-    GUILTY = auto()
-    UNLUCKY = auto()  # it cannot make progress, yet nothing shows that it is to blame
+class RejectReason(Enum):
+    POISON = auto()
+    NO_PROGRESS = auto()  # engines keep failing under it, but nothing shows that it is the cause
 
 
 @dataclass
-class Record:
+class RequestHealth:
     fingerprint: str
-    evidence: Evidence = field(default_factory=Evidence)
+    history: FaultHistory = field(default_factory=FaultHistory)
     position: int = 0
     num_decode_steps: int = 0
     faults_without_progress: int = 0
-    was_acquitted: bool = False
-    needs_trial: bool = False  # a retry that has inherited strikes
+    was_cleared: bool = False
+    needs_isolation: bool = False  # it is a retry, and has inherited faults
 
     @property
-    def has_spoken(self) -> bool:
+    def has_output(self) -> bool:
+        """Whether a decode step has given it a token."""
         return self.num_decode_steps > 0
 
     @property
-    def strikes(self) -> int:
-        return self.evidence.strikes
+    def num_faults(self) -> int:
+        return self.history.num_faults
 
     def note_fault(self, kind: FaultKind, *, is_alone: bool) -> None:
-        # A retry that has run well, and fails where the first try did not, has met another fault.
-        if LONG_RUN_STEPS <= self.num_decode_steps < self.evidence.num_decode_steps - LONG_RUN_STEPS:
-            self.evidence.rewind(self.position, self.num_decode_steps)
-        self.evidence.note_fault(kind, is_alone=is_alone)
+        # A retry that ran for long, and failed well before the first attempt did, met a different fault.
+        if LONG_RUN_STEPS <= self.num_decode_steps < self.history.num_decode_steps - LONG_RUN_STEPS:
+            self.history.rewind(self.position, self.num_decode_steps)
+        self.history.note_fault(kind, is_alone=is_alone)
         self.faults_without_progress += 1
 
 
 class _PastFault(NamedTuple):
     at: float
-    kind: FaultKind | None  # None if the engine itself was unwell
-    suspects: set[Evidence]  # of those that have made no real progress since
+    kind: FaultKind | None  # None if no request can have caused it
+    suspects: set[FaultHistory]  # those with no real progress since; if none is left, it is unexplained
 
 
-class Blame:
+class Isolator:
     def __init__(self) -> None:
         self.restart_s = 0.0
-        self.records: dict[int, Record] = {}
-        self.on_trial: set[int] = set()
-        self._groups: deque[set[int]] = deque()
-        self._accused: set[int] = set()  # everyone in a group or on trial
-        self._quarrels: list[tuple[set[int], set[int]]] = []
+        self.health: dict[int, RequestHealth] = {}
+        self.running: set[int] = set()  # the group that has its isolation run now
+        self._queue: deque[set[int]] = deque()  # the groups that wait for theirs
+        self._isolated: set[int] = set()  # the requests of all those groups
+        self._incompatible_pairs: list[tuple[set[int], set[int]]] = []
         self._faults: deque[_PastFault] = deque(maxlen=64)
-        self._abandoned: LRUCache[str, tuple[Evidence, float]] = LRUCache(_MAX_REMEMBERED)
+        self._abandoned: LRUCache[str, tuple[FaultHistory, float]] = LRUCache(_MAX_ABANDONED)
         self._suspects_had_last_turn = False
 
     @property
-    def is_open(self) -> bool:
-        return self._has_strikes(self._accused)
+    def is_active(self) -> bool:
+        return bool(self._isolated)
 
-    @property
-    def has_accused(self) -> bool:
-        return bool(self._accused)
+    def is_isolated(self, request: int) -> bool:
+        """Whether it may run only in an isolation run."""
+        return request in self._isolated
 
-    def is_accused(self, request: int) -> bool:
-        return request in self._accused
+    def has_faults(self, requests: set[int]) -> bool:
+        return any(self.health[request].num_faults for request in requests)
 
-    def opponents(self, request: int) -> set[int]:
-        """Those that it must not run with."""
-        sides = (
-            right if request in left else left for left, right in self._quarrels if request in left | right
-        )
+    def incompatible_with(self, request: int) -> set[int]:
+        pairs = self._incompatible_pairs
+        sides = (right if request in left else left for left, right in pairs if request in left | right)
         return set().union(*sides)
 
     def add(self, request: int, fingerprint: str, now: float) -> None:
-        self.records[request] = Record(fingerprint)
-        if (abandoned := self._abandoned.pop(fingerprint, None)) and now - abandoned[1] < _REMEMBERED_S:
+        self.health[request] = RequestHealth(fingerprint)
+        if (abandoned := self._abandoned.pop(fingerprint, None)) and now - abandoned[1] < _ABANDONED_S:
             self._inherit(request, abandoned[0])
 
     def remove(self, request: int, now: float, *, may_be_retried: bool) -> None:
-        record = self.records.pop(request)
+        health = self.health.pop(request)
         self._release(request)
-        for left, right in self._quarrels:
+        for left, right in self._incompatible_pairs:
             left.discard(request)
             right.discard(request)
-        self._quarrels = [(left, right) for left, right in self._quarrels if left and right]
-        if not may_be_retried or not any(record.evidence.weight):
+        self._incompatible_pairs = [pair for pair in self._incompatible_pairs if all(pair)]
+        if not may_be_retried or not any(health.history.severity):
             return
         # The retry may have come before the hang-up was seen, or while the step was hung.
-        if retries := [copy for copy in self._untested_copies(record.fingerprint) if copy > request]:
-            self._inherit(retries[0], record.evidence)
+        if retries := [copy for copy in self._untested_copies(health.fingerprint) if copy > request]:
+            self._inherit(retries[0], health.history)
         else:
-            self._abandoned[record.fingerprint] = record.evidence, now
+            self._abandoned[health.fingerprint] = health.history, now
 
     def forget_abandoned(self) -> None:
         self._abandoned.clear()
 
-    def note_progress(self, request: int, position: int, gain: Gain) -> None:
-        record = self.records[request]
-        record.position = position
-        record.num_decode_steps += gain is Gain.DECODE
-        if gain is not Gain.FIRST_TOKEN:
-            record.faults_without_progress = 0
-        had_strikes = bool(record.strikes)
-        if record.evidence.note_progress(position, gain):
-            record.needs_trial = False
-            for fault in self._faults if had_strikes else ():
-                fault.suspects.discard(record.evidence)
-        self._accuse_if_caught_up(request)
-        if gain is Gain.DECODE and not record.strikes and request in self._accused:
-            record.was_acquitted = True
+    def note_progress(self, request: int, position: int, kind: ProgressKind) -> None:
+        health = self.health[request]
+        health.position = position
+        health.num_decode_steps += kind is ProgressKind.DECODE
+        if kind is not ProgressKind.FIRST_TOKEN:
+            health.faults_without_progress = 0
+        had_faults = bool(health.num_faults)
+        if health.history.note_progress(position, kind):
+            health.needs_isolation = False
+            for fault in self._faults if had_faults else ():
+                fault.suspects.discard(health.history)
+        self._isolate_if_caught_up(request)
+        if request in self._isolated and kind is ProgressKind.DECODE and not health.num_faults:
+            health.was_cleared = True
             self._release(request)
 
     def note_unhealthy_engine(self, now: float) -> None:
-        """A fault that no request can have caused, which casts doubt on the evidence so far."""
+        """A fault that no request can have caused. The device may have caused the earlier ones too."""
         self._faults.append(_PastFault(now, None, set()))
-        for record in self.records.values():
-            record.evidence.note_unhealthy_engine()
+        for health in self.health.values():
+            health.history.note_unhealthy_engine()
 
     def note_fault(
         self, suspects: set[int], kind: FaultKind, now: float, *, is_alone: bool
-    ) -> dict[int, Verdict]:
-        was_trial = bool(suspects & self.on_trial)
+    ) -> dict[int, RejectReason]:
+        """Returns the requests to reject."""
+        was_isolated = bool(suspects & self.running)
         for request in suspects:
-            self.records[request].note_fault(kind, is_alone=is_alone)
-        verdicts = {
-            request: verdict for request in suspects if (verdict := self._judge(request, was_trial, now))
+            self.health[request].note_fault(kind, is_alone=is_alone)
+        rejected = {
+            request: reason
+            for request in suspects
+            if (reason := self._reason_to_reject(request, was_isolated, now))
         }
-        self._faults.append(_PastFault(now, kind, {self.records[request].evidence for request in suspects}))
-        if any(self.records[request].strikes > 1 for request in suspects):
-            self._split(suspects - verdicts.keys())
-        elif was_trial:
-            self._split(suspects & self.on_trial)  # and not the streams that ran beside these newcomers
-        for request in [request for request, verdict in verdicts.items() if verdict == Verdict.GUILTY]:
-            # It explains the quarrels that it was part of.
-            self._quarrels = [sides for sides in self._quarrels if request not in sides[0] | sides[1]]
-            # A moment later, these would have been refused on arrival.
-            verdicts |= dict.fromkeys(
-                self._untested_copies(self.records[request].fingerprint), Verdict.GUILTY
-            )
-        return verdicts
+        self._faults.append(_PastFault(now, kind, {self.health[request].history for request in suspects}))
+        if any(self.health[request].num_faults > 1 for request in suspects):
+            self._split(suspects - rejected.keys())
+        elif was_isolated:
+            self._split(suspects & self.running)  # but not the streams that ran beside this untested group
+        for poison in [request for request, reason in rejected.items() if reason == RejectReason.POISON]:
+            # The poison explains why these groups failed together.
+            self._incompatible_pairs = [
+                (left, right) for left, right in self._incompatible_pairs if poison not in left | right
+            ]
+            # The quarantine would have refused these copies, had they come a moment later.
+            copies = self._untested_copies(self.health[poison].fingerprint)
+            rejected |= dict.fromkeys(copies, RejectReason.POISON)
+        return rejected
 
-    def accuse(self, requests: set[int]) -> None:
-        """Put a group at the back of the line for a trial."""
+    def isolate(self, requests: set[int]) -> None:
+        """Queue a group for an isolation run."""
         if requests:
-            self._groups.append(requests)
-            self._accused |= requests
+            self._queue.append(requests)
+            self._isolated |= requests
 
-    def begin_trial(self) -> None:
-        assert not self.on_trial
-        # Newcomers get every other turn, or they would wait for each suspect's replay.
-        turns = self._groups if self._suspects_had_last_turn else ()
-        self.on_trial = next((group for group in turns if not self._has_strikes(group)), self._groups[0])
-        self._groups.remove(self.on_trial)
-        self._suspects_had_last_turn = self._has_strikes(self.on_trial)
+    def begin_run(self) -> None:
+        assert not self.running
+        # Untested groups get every other turn, or they would wait for each suspect's replay.
+        groups = self._queue if self._suspects_had_last_turn else ()
+        self.running = next((group for group in groups if not self.has_faults(group)), self._queue[0])
+        self._queue.remove(self.running)
+        self._suspects_had_last_turn = self.has_faults(self.running)
 
-    def adjourn(self) -> None:
-        """The trial's engine has gone. Those who have no result yet will be tried again."""
-        group, self.on_trial = self.on_trial, set()
-        self.accuse(group)
+    def abort_run(self) -> None:
+        """The run's engine has gone. The requests that have no result yet go back in the queue."""
+        group, self.running = self.running, set()
+        self.isolate(group)
 
-    def close(self) -> None:
-        self.on_trial, self._accused = set(), set()
-        self._groups.clear()
-
-    def _has_strikes(self, requests: set[int]) -> bool:
-        return any(self.records[request].strikes for request in requests)
+    def end_if_no_suspects(self) -> None:
+        """Untested groups need no isolation run once no suspect is left."""
+        if self._isolated and not self.running and not self.has_faults(self._isolated):
+            self._isolated.clear()
+            self._queue.clear()
 
     def _untested_copies(self, fingerprint: str) -> list[int]:
-        records = self.records.items()
         return [
-            each for each, record in records if record.fingerprint == fingerprint and not record.has_spoken
+            request
+            for request, health in self.health.items()
+            if health.fingerprint == fingerprint and not health.has_output
         ]
 
-    def _inherit(self, request: int, evidence: Evidence) -> None:
-        record = self.records[request]
-        record.evidence = max(evidence, record.evidence, key=lambda each: each.weight)
-        record.needs_trial = record.strikes > 1
-        self._accuse_if_caught_up(request)
+    def _inherit(self, request: int, history: FaultHistory) -> None:
+        health = self.health[request]
+        health.history = max(history, health.history, key=lambda each: each.severity)
+        health.needs_isolation = health.num_faults > 1
+        self._isolate_if_caught_up(request)
 
-    def _accuse_if_caught_up(self, request: int) -> None:
-        """A retry runs with the others for as long as it only repeats what went well before."""
-        record = self.records[request]
+    def _isolate_if_caught_up(self, request: int) -> None:
+        """A retry runs with the others until it nears the place where the first attempt failed."""
+        health = self.health[request]
         if (
-            record.needs_trial
-            and record.num_decode_steps + LONG_RUN_STEPS >= record.evidence.num_decode_steps
+            health.needs_isolation
+            and health.num_decode_steps + LONG_RUN_STEPS >= health.history.num_decode_steps
         ):
-            record.needs_trial = False
+            health.needs_isolation = False
             self._release(request)
-            self.accuse({request})
+            self.isolate({request})
 
-    def _judge(self, request: int, was_trial: bool, now: float) -> Verdict | None:
-        record, evidence = self.records[request], self.records[request].evidence
-        window_s = max(_NOISE_WINDOW_S, _NOISE_WINDOW_RESTARTS * self.restart_s)
-        windows_s = {evidence.solo_kind: window_s, None: max(window_s, _UNWELL_WINDOW_S)}
-        noise = sum(
+    def _reason_to_reject(self, request: int, was_isolated: bool, now: float) -> RejectReason | None:
+        health = self.health[request]
+        if was_isolated and health.history.num_solo_faults >= self._solo_faults_needed(health.history, now):
+            return RejectReason.POISON
+        if health.faults_without_progress >= MAX_REPLAYS_WITHOUT_PROGRESS:
+            return RejectReason.NO_PROGRESS
+        return None
+
+    def _solo_faults_needed(self, history: FaultHistory, now: float) -> int:
+        window_s = max(_UNEXPLAINED_WINDOW_S, _UNEXPLAINED_WINDOW_RESTARTS * self.restart_s)
+        windows_s = {history.solo_kind: window_s, None: max(window_s, _UNHEALTHY_WINDOW_S)}
+        num_unexplained = sum(
             now - fault.at < windows_s.get(fault.kind, 0) and not fault.suspects for fault in self._faults
         )
-        # A request that has run well before has that in its favour.
-        needed = _SOLO_FAULTS_TO_CONVICT + bool(evidence.num_decode_steps) + min(noise, _MOST_FOR_NOISE)
-        needed += _MORE_FOR_KILLS if evidence.solo_kind == FaultKind.KILLED else 0
-        if was_trial and evidence.solo_strikes >= needed:
-            return Verdict.GUILTY
-        return Verdict.UNLUCKY if record.faults_without_progress >= MAX_REPLAYS_WITHOUT_PROGRESS else None
+        return (
+            _SOLO_FAULTS_FOR_POISON
+            + bool(history.num_decode_steps)  # a request that has decoded before is less likely to be poison
+            + min(num_unexplained, _MAX_EXTRA_FAULTS_FOR_UNEXPLAINED)
+            + (_EXTRA_FAULTS_FOR_KILLS if history.solo_kind == FaultKind.KILLED else 0)
+        )
 
     def _split(self, suspects: set[int]) -> None:
         for request in suspects:
             self._release(request)
-        ordered = sorted(suspects, key=lambda request: (self.records[request].strikes, request))
-        # Streams that were doing well until newcomers joined them are likely innocent, and go first.
-        left = {request for request in suspects if self.records[request].has_spoken}
-        if not left and len({self.records[request].fingerprint for request in suspects}) == 1:
-            left = set(ordered[:1])  # one copy can stand for all
+        ordered = sorted(suspects, key=lambda request: (self.health[request].num_faults, request))
+        # Streams that were decoding until new requests joined them are likely harmless, and go first.
+        left = {request for request in suspects if self.health[request].has_output}
+        if not left and len({self.health[request].fingerprint for request in suspects}) == 1:
+            left = set(ordered[:1])  # they are copies, so one run tests them all
         elif not left or left == suspects:
             left = set(ordered[: len(ordered) // 2])
         right = suspects - left
-        if all(any(self.records[request].was_acquitted for request in side) for side in (left, right)):
-            self._quarrels.append((set(left), set(right)))
-        self.accuse(left)
-        self.accuse(right)
+        if all(any(self.health[request].was_cleared for request in side) for side in (left, right)):
+            self._incompatible_pairs.append((set(left), set(right)))
+        self.isolate(left)
+        self.isolate(right)
 
     def _release(self, request: int) -> None:
-        if request in self._accused:
-            self._accused.remove(request)
-            self.on_trial.discard(request)
-            self._groups = deque(rest for group in self._groups if (rest := group - {request}))
+        if request in self._isolated:
+            self._isolated.remove(request)
+            self.running.discard(request)
+            self._queue = deque(rest for group in self._queue if (rest := group - {request}))

@@ -1,6 +1,6 @@
-"""The launcher's own side. It pays once for imports and weights, and then forks on request.
+"""The launcher's own side. It imports the libraries and loads the weights once, and then forks on request.
 
-It must stay fit to fork: it never touches CUDA and starts no thread pool.
+It must stay safe to fork: it never touches CUDA and starts no thread pool.
 """
 
 import contextlib
@@ -35,11 +35,11 @@ def main(prepare: Preparer) -> None:
     """The arguments are descriptors, as `launcher.py` and `_spawn` pass them."""
     if sys.argv[1] == _SPAWNED:
         _run_spawned(prepare, cast(Role, sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
-    control_fd, courier_fd, lifeline_fd = own_fds = [int(argument) for argument in sys.argv[1:]]
+    control_fd, fd_socket_fd, lifeline_fd = own_fds = [int(argument) for argument in sys.argv[1:]]
     lifeline.hold(lifeline_fd)
     setproctitle("selfright launcher")
     control = Channel(socket.socket(fileno=control_fd), ToLauncher)
-    courier = socket.socket(fileno=courier_fd)
+    fd_socket = socket.socket(fileno=fd_socket_fd)
     with contextlib.suppress(EOFError, ConnectionError):
         order = control.receive()
         try:
@@ -56,7 +56,7 @@ def main(prepare: Preparer) -> None:
         while True:
             match control.receive():
                 case Fork(role):
-                    _, fds, _, _ = socket.recv_fds(courier, 1, 3)
+                    _, fds, _, _ = socket.recv_fds(fd_socket, 1, 3)
                     pid = _fork(role, roles, fds, own_fds) if is_forking else _spawn(role, fds)
                     for fd in fds:
                         os.close(fd)
@@ -84,7 +84,7 @@ def _run_forked(role: Role, roles: Roles, fds: list[int], own_fds: list[int]) ->
     for standard_fd in (1, 2):
         os.dup2(output_fd, standard_fd)
     os.close(output_fd)
-    _be_child(role, lambda _: roles, channel_fd, lifeline_fd)
+    _run_child(role, lambda _: roles, channel_fd, lifeline_fd)
 
 
 def _spawn(role: Role, fds: list[int]) -> int:
@@ -101,10 +101,10 @@ def _run_spawned(prepare: Preparer, role: Role, channel_fd: int, lifeline_fd: in
     def get_roles(sock: socket.socket) -> Roles:
         return prepare(Channel(sock, Prepare).receive(), lambda stage: None)[1]
 
-    _be_child(role, get_roles, channel_fd, lifeline_fd)
+    _run_child(role, get_roles, channel_fd, lifeline_fd)
 
 
-def _be_child(
+def _run_child(
     role: Role, get_roles: Callable[[socket.socket], Roles], channel_fd: int, lifeline_fd: int
 ) -> NoReturn:
     exit_code = 1

@@ -27,14 +27,14 @@ class HeldFiles:
         """Raises OSError if a file cannot be opened."""
         self._descriptors = contextlib.ExitStack()
         self._sources = {file: self._hold(file) for file in files}
-        self._verdicts = {file: (file.stamp, True) for file in self._sources}
+        self._last_checks = {file: (file.stamp, True) for file in self._sources}
         self._reading = threading.Lock()
 
     def close(self) -> None:
         self._descriptors.close()
 
     def find_change(self, *, in_weights: bool = True) -> str | None:
-        """The path of a file whose content is no longer to be had."""
+        """The path of a file whose original content can no longer be read."""
         files = [file for file in self._sources if in_weights or not file.is_weights]
         with self._reading:
             return next((file.path for file in files if not self._is_intact(file)), None)
@@ -75,12 +75,12 @@ class HeldFiles:
         try:
             with open(self._sources[file], "rb") as source:
                 stamp = Stamp.of(source.fileno())
-                if stamp != self._verdicts[file][0]:
+                if stamp != self._last_checks[file][0]:
                     is_same = stamp.size == file.stamp.size and digest_of(source.fileno()) == file.digest
-                    self._verdicts[file] = stamp, is_same
+                    self._last_checks[file] = stamp, is_same
         except OSError:
             return False
-        return self._verdicts[file][1]
+        return self._last_checks[file][1]
 
 
 def _can_share_descriptors() -> bool:

@@ -30,7 +30,8 @@ from .secrets import child_environment, hub_token, without_secrets
 
 _FIRST_LOAD_TIMEOUT_S = 12 * 3600  # it may download hundreds of gigabytes
 _FIRST_LOAD_ATTEMPTS = 3
-_RELOAD_MARGIN, _SHORTEST_RELOAD_TIMEOUT_S = 10, 300  # the margin is over the first load's time
+_RELOAD_MARGIN = 10  # a later load may take this many times as long as the first
+_SHORTEST_RELOAD_TIMEOUT_S = 300
 _EXIT_TIMEOUT_S = 10
 _FILE_POLL_S = 2
 
@@ -155,8 +156,8 @@ class Launcher:
         except BaseException:
             process.kill()
             raise
-        patience_s = max(_SHORTEST_RELOAD_TIMEOUT_S, _RELOAD_MARGIN * (time.monotonic() - began_at))
-        self._load_timeout_s = min(self._load_timeout_s, patience_s)
+        timeout_s = max(_SHORTEST_RELOAD_TIMEOUT_S, _RELOAD_MARGIN * (time.monotonic() - began_at))
+        self._load_timeout_s = min(self._load_timeout_s, timeout_s)
         process.child.exit.add_done_callback(self._replace)
         return process
 
@@ -180,12 +181,12 @@ class Launcher:
         try:
             await process.prepare(await self._later_order(process.child, self._roles), self._load_timeout_s)
         except LauncherError:
-            await self.check_files()  # a write during the load is the better account of its failure
+            await self.check_files()  # a write during the load is the likelier cause, so report that
             raise
         await self.check_files()
 
     def _replace(self, exit_task: "asyncio.Task[int]") -> None:
-        """At once, so that the next restart is a fork again. Engines and workers serve on meanwhile."""
+        """Load a new launcher at once, so that the next restart need not wait for it."""
         if not self._is_closed and not exit_task.cancelled():
             log.error("launcher lost", cause=describe_exit(exit_task.result()))
             self._load_if_needed()
@@ -205,25 +206,25 @@ async def _report_replaced_files(files: HeldFiles) -> None:
 
 
 class _Process:
-    """One launcher. It answers in the order that it is asked."""
+    """One launcher process. Its replies come in the order of the requests."""
 
-    def __init__(self, child: Child, courier: socket.socket, timeout_s: float) -> None:
+    def __init__(self, child: Child, fd_socket: socket.socket, timeout_s: float) -> None:
         self.child = child
         self.is_alive = True
-        self._courier = courier
+        self._fd_socket = fd_socket
         self._timeout_s = timeout_s
         self._replies: deque[asyncio.Future[Any]] = deque()
         self._reader = asyncio.create_task(self._read())
 
     @classmethod
     async def spawn(cls, program: Program, settings: Settings) -> "_Process":
-        with _Ends.made() as ends:
+        with _Descriptors.made() as ends:
             control, their_control = ends.sockets()
-            courier, their_courier = ends.sockets()
+            fd_socket, their_fd_socket = ends.sockets()
             our_lifeline, their_lifeline = ends.pipe(we_read=False)
             # On a terminal, its download and load bars are shown as they are.
             output, their_output = (None, 2) if sys.stderr.isatty() else ends.pipe(we_read=True)
-            fds = [their_control, their_courier, their_lifeline]
+            fds = [their_control, their_fd_socket, their_lifeline]
             popen = program.start(fds, their_output, child_environment(settings))
 
         async def poll() -> int | None:
@@ -232,7 +233,7 @@ class _Process:
         channel = await AsyncChannel.open(control, FromLauncher)
         return cls(
             Child("launcher", popen.pid, channel, our_lifeline, output, poll),
-            courier,
+            fd_socket,
             max(10, settings.hang_timeout),
         )
 
@@ -255,12 +256,12 @@ class _Process:
         return reply.card
 
     async def fork(self, role: Role, incoming: Any, adopt: Callable[[Child], None]) -> Child:
-        with _Ends.made() as ends:
+        with _Descriptors.made() as ends:
             ours, theirs = ends.sockets()
             our_lifeline, their_lifeline = ends.pipe(we_read=False)
             output, their_output = ends.pipe(we_read=True)
             try:
-                socket.send_fds(self._courier, [b"."], [theirs, their_lifeline, their_output])
+                socket.send_fds(self._fd_socket, [b"."], [theirs, their_lifeline, their_output])
             except OSError:
                 self.kill()
                 raise
@@ -307,12 +308,12 @@ class _Process:
         except EOFError:
             self.kill()
             self.child.channel.close()
-            self._courier.close()
+            self._fd_socket.close()
             while self._replies:
                 self._replies.popleft().set_result(None)
 
 
-class _Ends:
+class _Descriptors:
     """The descriptors between us and a new child: each method gives ours, then the child's."""
 
     def __init__(self) -> None:
@@ -321,7 +322,7 @@ class _Ends:
 
     @classmethod
     @contextmanager
-    def made(cls) -> Iterator["_Ends"]:
+    def made(cls) -> Iterator["_Descriptors"]:
         """Closes the child's ends afterwards, and ours too if no child came of it."""
         ends = cls()
         try:

@@ -1,4 +1,4 @@
-"""What children are not told. They parse callers' images and grammars, so they get no key."""
+"""Keeps API keys and tokens from child processes, which parse callers' images and grammars."""
 
 import os
 

@@ -1,7 +1,7 @@
 """Tells a hung engine from a slow one.
 
 A step's deadline scales with its planned work, by the time that steps of about its size took. Its clock does
-not count time in which the engine was waiting for a core, so a starved machine is no hang.
+not count time in which the engine was waiting for a core, so an overloaded machine does not cause a hang fault.
 """
 
 import contextlib
@@ -60,13 +60,13 @@ class StepTimes:
 
     def record(self, flops: float, seconds: float) -> None:
         if self._timings:
-            # A step seems quick if it failed early or if its start was heard late, so one proves little.
+            # A step seems quick if it failed early or was reported late, so one at most halves the estimate.
             seconds = max(seconds, self.estimate_s(flops) / 2)
         self._timings[math.floor(math.log2(flops))] = Timing(flops, seconds)
 
 
 class Watchdog:
-    """It outlives its engines, since what it has learnt of the device's speed still holds."""
+    """One serves all of a replica's engines, so that the step times survive a restart."""
 
     def __init__(self, floor_s: float) -> None:
         self.tick_s = min(0.25, floor_s / 4)
@@ -90,7 +90,7 @@ class Watchdog:
         else:
             self._begin(max(self._floor_s, _MARGIN * self._times.estimate_s(flops)), flops, now)
 
-    def is_worth_a_look(self, now: float) -> bool:
+    def is_check_due(self, now: float) -> bool:
         return now - self._began_at >= self.tick_s
 
     def is_hung(self, activity: Activity, now: float) -> bool:

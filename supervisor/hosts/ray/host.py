@@ -21,7 +21,7 @@ from ...processes.program import Program
 from ..base import Event
 from . import placement as ray_placement
 from .link import Link
-from .messages import Connected, Launch, Launched, Node, Prime, Primed, Reserve, Reserved, Stop, Stopped
+from .messages import Connected, Launch, Launched, Node, LoadModel, ModelLoaded, Reserve, Reserved, Stop, Stopped
 
 _ROOM_TIMEOUT_S = 30.0
 
@@ -37,7 +37,7 @@ class RayLauncher(Launcher):
         super().__init__(program, settings, ("guard",))
         self.hosts = [RayHost(self) for _ in range(settings.data_parallel_size)]
         self.placing = asyncio.Lock()  # one at a time, so that each replica sees where the others are
-        self.files: set[ServedFile] = set()  # what every node is held to
+        self.files: set[ServedFile] = set()  # what every node must load
         asked = os.environ.get("OMP_NUM_THREADS", "")
         self.threads_per_rank = max(1, int(asked)) if asked.isdigit() else 1
 
@@ -50,7 +50,7 @@ class RayLauncher(Launcher):
             # Before any node loads: this finds mistakes in the flags, and pins a hub model to one commit.
             card = await super().start()
             self.files.update(card.files)
-            await _all(host.move_in(nodes) for host in self.hosts)
+            await _all(host.place(nodes) for host in self.hosts)
         except LauncherError as error:
             raise StartupError(f"{error}.") from error
         return card
@@ -73,12 +73,12 @@ class RayHost:
     async def start_engine(self, baseline: Baseline | None) -> "RayEngine":
         try:
             if self.node_id is None:
-                await self.move_in(await self.connect())
+                await self.place(await self.connect())
             assert self._link is not None
             self._link.send(Launch(baseline))
             return RayEngine(self._link, (await self._link.expect(Launched)).pids)
         except asyncio.CancelledError:
-            await self.close()  # its answer would be taken for the answer to the next question
+            await self.close()  # or the late reply would be mistaken for the next request's
             raise
 
     async def connect(self) -> list[Node]:
@@ -86,7 +86,7 @@ class RayHost:
         self._link = await Link.open(self._cluster.settings)
         return (await self._link.expect(Connected)).nodes
 
-    async def move_in(self, nodes: list[Node]) -> None:
+    async def place(self, nodes: list[Node]) -> None:
         """Reserve room on a node, and load the model there."""
         assert self._link is not None
         cluster, link = self._cluster, self._link
@@ -100,7 +100,7 @@ class RayHost:
         log.info("replica placed", engine=cluster.hosts.index(self), node=node.name)
         settings = ray_placement.for_node(cluster.settings)
         link.send(
-            Prime(
+            LoadModel(
                 cluster.program,
                 settings,
                 cluster.threads_per_rank,
@@ -108,7 +108,7 @@ class RayHost:
                 cluster.card.draft_commit,
             )
         )
-        files = (await link.expect(Primed)).files
+        files = (await link.expect(ModelLoaded)).files
         if path := ray_placement.differing_file(cluster.files, files):
             link.abandon(
                 f"the model's files changed, or differ between machines: {path} is not what this server "

@@ -1,4 +1,4 @@
-"""The gateway's end of one placement: its relay process, and the judgement that its node is lost."""
+"""The gateway's end of one placement: its relay process, and the timeout after which its node counts as lost."""
 
 import asyncio
 import os
@@ -30,13 +30,13 @@ log = structlog.get_logger()
 
 class Link:
     node: Node | None = None  # once one is reserved
-    loss: str | None = None  # why it is of no further use
+    loss: str | None = None  # why the placement was given up
 
     def __init__(self, relay: Child, hang_timeout_s: float) -> None:
         self._relay = relay
         self._inbox: asyncio.Queue[Reply | Event] = asyncio.Queue(64)
         self._longest_silence_s = max(_SHORTEST_SILENCE_S, hang_timeout_s)
-        self._patience_s = _START_SILENCE_S
+        self._timeout_s = _START_SILENCE_S
         self._silence_s = 0.0
         self._is_awaited = True  # false while the relay waits for the gateway, and so has nothing to say
         self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._watch())]
@@ -63,7 +63,7 @@ class Link:
         self._relay.channel.send(message)
 
     async def next_event(self) -> Event:
-        """The running engine's. The loss of the node is that engine's death."""
+        """The running engine's next event. A lost node arrives as a `Death`."""
         event = await self._next()
         assert isinstance(event, Event), event
         return event
@@ -76,7 +76,7 @@ class Link:
         return message
 
     def abandon(self, why: str) -> None:
-        """Ray then ends the actor and frees its resources, and the actor's end is its engine's."""
+        """Kill the relay. Ray then frees the placement and ends the actor, which ends its engine."""
         if self.loss is not None:
             return
         self.loss = (f"Ray node {self.node.name}: {why}" if self.node else why).removesuffix(".")
@@ -104,14 +104,14 @@ class Link:
             while True:
                 batch = await self._relay.channel.receive()
                 self._silence_s = 0.0
-                if self.node:  # so this came from the actor, which from now on never keeps quiet
-                    self._patience_s = self._longest_silence_s
+                if self.node:  # so this came from the actor, which sends heartbeats from now on
+                    self._timeout_s = self._longest_silence_s
                 for message in batch:
-                    await self._hear(message)
+                    await self._handle(message)
         except EOFError:
             self.abandon("the relay to Ray ended; check that this machine is still in the cluster")
 
-    async def _hear(self, message: FromRelay) -> None:
+    async def _handle(self, message: FromRelay) -> None:
         match message:
             case Failed(why):
                 self.abandon(why)
@@ -125,8 +125,8 @@ class Link:
 
     async def _watch(self) -> None:
         # It counts ticks, since time in which this process was held up says nothing about the node.
-        while self._silence_s <= self._patience_s:
+        while self._silence_s <= self._timeout_s:
             await asyncio.sleep(_TICK_S)
             self._silence_s += _TICK_S * self._is_awaited
         silent = "it was silent" if self.node else "Ray did not answer"
-        self.abandon(f"{silent} for {self._patience_s:g} s; check it with `ray status`")
+        self.abandon(f"{silent} for {self._timeout_s:g} s; check it with `ray status`")

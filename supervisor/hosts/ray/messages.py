@@ -42,7 +42,7 @@ class Reserved(msgspec.Struct, frozen=True, tag=True):
     node: Node
 
 
-class Prime(msgspec.Struct, frozen=True, tag=True):
+class LoadModel(msgspec.Struct, frozen=True, tag=True):
     """Start the node's launcher, which loads the model."""
 
     program: Program
@@ -52,7 +52,7 @@ class Prime(msgspec.Struct, frozen=True, tag=True):
     draft_revision: str | None
 
 
-class Primed(msgspec.Struct, frozen=True, tag=True):
+class ModelLoaded(msgspec.Struct, frozen=True, tag=True):
     files: tuple[ServedFile, ...]
 
 
@@ -75,7 +75,7 @@ class Stopped(msgspec.Struct, frozen=True, tag=True):
 
 
 class Failed(msgspec.Struct, frozen=True, tag=True):
-    """The placement is of no further use."""
+    """The placement has failed, and must be given up."""
 
     message: str
 
@@ -86,7 +86,7 @@ class Logged(msgspec.Struct, frozen=True, tag=True):
     fields: dict[str, Any]
 
 
-ToActor = Prime | Launch | Stop | Submit | Cancel | Arm
-Reply = Connected | Reserved | Primed | Launched | Stopped
-# These travel in lists. An empty list is the actor's sign of life.
+ToActor = LoadModel | Launch | Stop | Submit | Cancel | Arm
+Reply = Connected | Reserved | ModelLoaded | Launched | Stopped
+# These travel in lists. An empty list is the actor's heartbeat.
 FromRelay = Reply | Failed | Logged | Event

@@ -15,29 +15,29 @@ import structlog
 from ....contract.errors import StartupError
 from ....contract.sharing import Packed, unpack
 from ...processes.launcher import Launcher, LauncherError
-from ..base import Death, Engine
+from ..base import Death, EngineHandle
 from ..local import LocalHost
-from .messages import Failed, FromRelay, Launch, Launched, Logged, Prime, Primed, Stop, Stopped, ToActor
+from .messages import Failed, FromRelay, Launch, Launched, Logged, LoadModel, ModelLoaded, Stop, Stopped, ToActor
 
-_PULSE_S = 0.5
+_HEARTBEAT_S = 0.5
 _MAX_UNREAD = 256
 
 
 class ReplicaActor:
     """The relay keeps one `write` and one `read` in flight, and never more, which keeps both in order."""
 
-    _host: LocalHost  # once it is primed
+    _host: LocalHost  # once the model is loaded
 
     def __init__(self) -> None:
         self._decoder = msgspec.msgpack.Decoder(list[ToActor | Packed])
         self._unread: asyncio.Queue[FromRelay] = asyncio.Queue(_MAX_UNREAD)
-        self._running: tuple[Engine, asyncio.Task[None]] | None = None
+        self._running: tuple[EngineHandle, asyncio.Task[None]] | None = None
         structlog.configure([self._log])
 
     async def write(self, batch: bytes) -> None:
         for message in self._decoder.decode(batch):
             try:
-                await self._obey(unpack(message))
+                await self._handle(unpack(message))
             except (StartupError, LauncherError) as error:
                 await self._unread.put(Failed(str(error)))
 
@@ -45,25 +45,25 @@ class ReplicaActor:
         """All that has happened since the last call, which after a short wait may be nothing."""
         batch = []
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_PULSE_S):
+            async with asyncio.timeout(_HEARTBEAT_S):
                 batch.append(await self._unread.get())
         batch += [self._unread.get_nowait() for _ in range(self._unread.qsize())]
         return msgspec.msgpack.encode(batch)
 
-    async def _obey(self, message: ToActor) -> None:
+    async def _handle(self, message: ToActor) -> None:
         match message:
-            case Prime():
-                await self._unread.put(await self._prime(message))
+            case LoadModel():
+                await self._unread.put(await self._load_model(message))
             case Launch(baseline):
                 engine = await self._host.start_engine(baseline)
                 await self._unread.put(Launched(engine.pids))
-                self._running = engine, asyncio.create_task(self._pass_on(engine))
+                self._running = engine, asyncio.create_task(self._forward_events(engine))
             case Stop():
                 await self._unread.put(Stopped(await self._stop()))
             case _ if self._running:
                 self._running[0].send(message)
 
-    async def _prime(self, order: Prime) -> Primed:
+    async def _load_model(self, order: LoadModel) -> ModelLoaded:
         if (own := version("selfright")) != order.version:
             raise StartupError(
                 f"it has Selfright {own} and the gateway has {order.version}; install the same on every node."
@@ -74,9 +74,9 @@ class ReplicaActor:
         card = await launcher.start()
         # Ray shows this process its own GPUs alone, so they count from zero.
         self._host = LocalHost(launcher, order.settings, first_slot=0)
-        return Primed(card.files)
+        return ModelLoaded(card.files)
 
-    async def _pass_on(self, engine: Engine) -> None:
+    async def _forward_events(self, engine: EngineHandle) -> None:
         event = None
         while not isinstance(event, Death):
             event = await engine.receive()
@@ -85,8 +85,8 @@ class ReplicaActor:
     async def _stop(self) -> bool:
         if self._running is None:
             return True
-        (engine, passing_on), self._running = self._running, None
-        passing_on.cancel()
+        (engine, forwarding), self._running = self._running, None
+        forwarding.cancel()
         return await engine.stop()
 
     def _log(self, _: Any, level: str, record: structlog.typing.EventDict) -> NoReturn:

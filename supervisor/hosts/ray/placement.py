@@ -21,15 +21,15 @@ def with_device(settings: Settings, nodes: list[Node]) -> Settings:
 
 
 def for_node(settings: Settings) -> Settings:
-    """A node runs one replica in the resources that Ray gave it, and learns nothing that is the gateway's."""
+    """A node runs one replica in the resources that Ray gave it, and gets none of the gateway's secrets."""
     downloads = any(
         not Path(name).expanduser().is_dir() for name in (settings.model, settings.draft_model) if name
     )
     return msgspec.structs.replace(
         settings,
-        model=_anchored(settings.model),
-        speculative_model=settings.speculative_model and _anchored(settings.speculative_model),
-        download_dir=settings.download_dir and _anchored(settings.download_dir),
+        model=_absolute(settings.model),
+        speculative_model=settings.speculative_model and _absolute(settings.speculative_model),
+        download_dir=settings.download_dir and _absolute(settings.download_dir),
         data_parallel_size=1,
         distributed_executor_backend="mp",
         api_key=(),
@@ -56,7 +56,7 @@ def differing_file(known: Collection[ServedFile], loaded: Collection[ServedFile]
     return None
 
 
-def _anchored(name: str) -> str:
+def _absolute(name: str) -> str:
     """A node has another working directory, so a folder goes by its full path."""
     folder = Path(name).expanduser()
     return str(folder.absolute()) if folder.is_dir() else name

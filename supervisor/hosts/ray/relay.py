@@ -1,6 +1,6 @@
 """The Ray driver of one replica: it places the replica, then carries bytes between it and the gateway.
 
-It is a process of its own because Ray treats its driver as its property. It sets signal handlers, publishes
+It is a process of its own because Ray takes over its driver's process. It sets signal handlers, publishes
 the command line, which may hold a key, to the cluster, and exits when it loses the cluster's head.
 Ray frees all that a driver placed when the driver ends, so the way to let go of a replica is to kill this.
 """
@@ -27,7 +27,7 @@ from .messages import Connected, Failed, Node, Reserve, Reserved, Resources
 from .node import ReplicaActor
 from .placement import describe
 
-_KNOCK_TIMEOUT_S = 10.0
+_CONNECT_TIMEOUT_S = 10.0
 _PREFERENCE_TIMEOUT_S = 5.0
 _POLL_S = 0.05
 _SHORTEST_ROUND_S = 0.005  # under load, this is what makes one call carry many frames
@@ -48,13 +48,13 @@ class Relay:
             group = _reserve(order)
             node_id = ray.util.placement_group_table(group)["bundles_to_node_id"][0]
             self._send([Reserved(next(node for node in _live_nodes() if node.id == node_id))])
-            self._carry(_start_actor(group, order.bundle))
+            self._forward(_start_actor(group, order.bundle))
         except StartupError as error:
             self._send([Failed(str(error))])
         except RayError as error:
             self._send([Failed(_explain(error))])
 
-    def _carry(self, actor: Any) -> None:
+    def _forward(self, actor: Any) -> None:
         """Ends only by raising what either direction raised."""
         errors: queue.SimpleQueue[Exception] = queue.SimpleQueue()
 
@@ -67,12 +67,12 @@ class Relay:
             except Exception as error:
                 errors.put(error)
 
-        for one_round in (self._carry_to_actor, self._carry_to_gateway):
+        for one_round in (self._forward_to_actor, self._forward_to_gateway):
             threading.Thread(target=repeat, args=(one_round,), daemon=True).start()
         # The gateway bounds every wait here: it kills a relay that has gone quiet.
         raise errors.get()
 
-    def _carry_to_actor(self, actor: Any) -> None:
+    def _forward_to_actor(self, actor: Any) -> None:
         batch = [self._channel.receive()]
         num_bytes = len(batch[0])
         while num_bytes < _BATCH_BYTES and self._channel.poll(0):
@@ -80,7 +80,7 @@ class Relay:
             num_bytes += len(batch[-1])
         ray.get(actor.write.remote(msgspec.msgpack.encode(batch)))
 
-    def _carry_to_gateway(self, actor: Any) -> None:
+    def _forward_to_gateway(self, actor: Any) -> None:
         self._send(msgspec.Raw(ray.get(actor.read.remote())))
 
     def _send(self, batch: object) -> None:
@@ -96,7 +96,7 @@ def _connect(address: str) -> None:
         if address != "auto":
             # Ray would keep trying a dead address for minutes.
             head = urlsplit(f"//{address}")
-            socket.create_connection((head.hostname, head.port or 0), _KNOCK_TIMEOUT_S).close()
+            socket.create_connection((head.hostname, head.port or 0), _CONNECT_TIMEOUT_S).close()
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, ValueError) as error:
         where = "on this machine" if address == "auto" else f"at {address}"

@@ -1,0 +1,54 @@
+"""The supervisor's state at one moment, for /status and /metrics."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..contract.faults import FaultKind
+from ..contract.messages import Load, Ready, Tally
+from ..contract.model import Capacity
+from .incidents.incident import Incident
+from .incidents.quarantine import QuarantineEntry
+from .policy.lifecycle import ReplicaState
+
+
+@dataclass
+class Totals:
+    """Counts since the server started."""
+
+    resumed: int = 0
+    recomputed_tokens: int = 0
+    quarantined: int = 0
+    engine: Tally = field(default_factory=Tally)
+
+    def add_tally(self, tally: Tally) -> None:
+        for name in Tally.__struct_fields__:
+            setattr(self.engine, name, getattr(self.engine, name) + getattr(tally, name))
+
+
+class ReplicaSnapshot(NamedTuple):
+    state: ReplicaState
+    pids: list[int]
+    node: str | None
+    num_restarts: int
+    num_requests: int
+    load: Load
+    ready: Ready | None
+
+
+class Snapshot(NamedTuple):
+    replicas: list[ReplicaSnapshot]
+    capacity: Capacity | None  # of each engine's KV cache, once one has started
+    num_requests: int
+    num_unfinished_jobs: int
+    totals: Totals
+    fault_counts: dict[FaultKind, int]
+    incidents: list[Incident]
+    quarantined: list[QuarantineEntry]
+
+    @property
+    def num_running_jobs(self) -> int:
+        return sum(replica.load.num_running for replica in self.replicas)
+
+    @property
+    def cache_usage(self) -> float:
+        return sum(replica.load.cache_usage for replica in self.replicas) / len(self.replicas)
