@@ -20,8 +20,9 @@ from ..contract.errors import StartupError
 from ..contract.settings import Settings
 from ..gateway.app import build_app
 from ..gateway.http.connections import Connections
+from ..gateway.monitoring.recovery_times import RecoveryTimes
 from ..gateway.service import Service
-from ..supervisor.incidents.writer import Recorder
+from ..supervisor.incidents.writer import IncidentWriter
 from ..supervisor.supervisor import Supervisor
 from .server import network
 from .server.hand_over import SharedPort
@@ -57,10 +58,10 @@ async def _serve(settings: Settings, log_writer: LogWriter) -> None:
     tls = network.tls_context(settings)
     port = SharedPort(settings) if settings.hand_over_port else Port(network.listen(settings))
     launcher, hosts = await place(settings)
-    supervisor = Supervisor(hosts)
-    if settings.incident_dir:
-        supervisor.on_incident = Recorder(Path(settings.incident_dir), launcher, supervisor.injections).record
-    service = Service(settings, launcher, supervisor)
+    writer = IncidentWriter(Path(settings.incident_dir), launcher) if settings.incident_dir else None
+    recovery_times = RecoveryTimes()
+    service = Service(settings, launcher, Supervisor(hosts, recovery_times, writer))
+    service.metrics.registry.register(recovery_times)
     service.metrics.registry.register(log_writer.dropped_lines)
     connections = Connections(service.metrics)
     runner = web.AppRunner(build_app(service, connections), handler_cancellation=True, shutdown_timeout=0.1)

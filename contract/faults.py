@@ -8,6 +8,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 LONG_RUN_STEPS = 16  # a request that decodes this long between two faults is making real progress
+RESTART_BUDGET = 8  # how many engines or guard workers in a row may fail before they have served a request
 
 
 class Symptom(Enum):

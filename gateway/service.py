@@ -44,8 +44,8 @@ class Service:
     @property
     def capacity(self) -> Capacity:
         """The size of each engine's KV cache. It is known once the service is open."""
-        assert self.supervisor.baseline is not None
-        return self.supervisor.baseline.capacity
+        assert self.supervisor.capacity is not None
+        return self.supervisor.capacity
 
     @property
     def state(self) -> State:

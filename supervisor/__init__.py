@@ -1,1 +1,1 @@
-"""Keeps engines alive and jobs moving: watches, blames, restarts, replays."""
+"""Watches the engines, restarts them after faults, replays their requests, and isolates poison requests."""

@@ -17,7 +17,7 @@ from msgspec import UNSET
 
 from ..contract.checks import Checked
 from ..contract.errors import Code, Problem, Refusal, StartupError, shown
-from ..contract.faults import FaultKind, Injection
+from ..contract.faults import RESTART_BUDGET, FaultKind, Injection
 from ..contract.jobs import Output
 from ..contract.messages import Baseline, Fired, Ready, Report
 from ..contract.model import Capacity
@@ -28,13 +28,11 @@ from .incidents.log import IncidentLog
 from .incidents.writer import IncidentWriter
 from .journal import JobState, RequestState
 from .policy.actions import Action, Dispatch, GiveUp, Reject, RetireEngine, StartEngine, Withdraw
-from .policy.lifecycle import RESTART_BUDGET, ReplicaState
-from .policy.policy import Policy
+from .policy.lifecycle import ReplicaState
+from .policy.policy import DECIDE_INTERVAL_S, Policy
 from .replica import ReplicaRunner
 from .reports import ReportHandler
 from .snapshot import ReplicaSnapshot, Snapshot, Totals
-
-_TICK_S = 0.05
 
 log = structlog.get_logger()
 
@@ -91,7 +89,7 @@ class Supervisor:
             while not self._failure.done():
                 self._act()
                 began_at, is_recovering = time.monotonic(), self._is_recovering()
-                await asyncio.wait([self._failure], timeout=_TICK_S)
+                await asyncio.wait([self._failure], timeout=DECIDE_INTERVAL_S)
                 self.recovering_s += (time.monotonic() - began_at) * is_recovering
             raise self._failure.result()
         finally:
@@ -194,8 +192,8 @@ class Supervisor:
                 self._stop_engine(replica)
             case GiveUp():
                 message = (
-                    f"The engine failed {RESTART_BUDGET} times in a row without serving a request, which is "
-                    f"the restart limit. The last fault was: {self._incidents.recent[-1].cause}."
+                    f"The engine failed {RESTART_BUDGET} times in a row without serving a request, so the "
+                    f"restart budget is used up. The last fault was: {self._incidents.recent[-1].cause}."
                 )
                 self._give_up(StartupError(message))
 

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ...contract.errors import Code
-from ...contract.faults import FaultKind
+from ...supervisor.snapshot import Snapshot
 from ...supervisor.supervisor import Supervisor
 from ..requests.admission import Admission
 
@@ -16,8 +16,6 @@ _FIRST_TOKEN_S = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, *_
 _INTER_TOKEN_S = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, *_LONG_WAITS_S)
 _REQUEST_S = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
 _TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
-
-_RECOVERY_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 
 
 def total_of(counter: Counter) -> int:
@@ -62,12 +60,6 @@ class Metrics:
             "selfright_guard_rejections", "Requests that got an error.", ["code"], registry=registry
         )
         self.rejections = {code: rejections.labels(code) for code in Code}
-        about = "From a fault until its engine works again."
-        recovery = Histogram("selfright_recovery_seconds", about, registry=registry, buckets=_RECOVERY_S)
-        supervisor.incidents.on_recovery = recovery.observe
-        about = "From a reply's last token before a fault to its next."
-        pause = Histogram("selfright_stream_pause_seconds", about, registry=registry, buckets=_RECOVERY_S)
-        supervisor.on_pause = pause.observe
         about = "Connections that the server closed for waiting too long, or for lack of descriptors."
         dropped = Counter("selfright_connections_dropped", about, ["reason"], registry=registry)
         reasons = ("silent", "idle", "displaced", "full")
@@ -75,41 +67,32 @@ class Metrics:
         ProcessCollector(registry=registry)
         registry.register(self)
 
-    @property
-    def num_running(self) -> int:
-        return sum(seat.load.num_running for seat in self._supervisor.seats)
-
-    @property
-    def num_waiting(self) -> int:
+    def count_waiting(self, snapshot: Snapshot) -> int:
         """Choices that no engine is running, and requests that are being checked.
 
         Counted from the journal, since an engine in a long step has not yet seen what arrived meanwhile.
         """
-        flights = self._supervisor.journal.flights.values()
-        num_live = sum(len(flight.live_jobs) for flight in flights)
-        num_unchecked = max(0, len(self._admission.holders) - len(flights))
-        return num_unchecked + max(0, num_live - self.num_running)
-
-    @property
-    def cache_usage(self) -> float:
-        return sum(seat.load.cache_usage for seat in self._supervisor.seats) / len(self._supervisor.seats)
+        num_unchecked = max(0, len(self._admission.holders) - snapshot.num_requests)
+        return num_unchecked + max(0, snapshot.num_unfinished_jobs - snapshot.num_running_jobs)
 
     def note_finish(self, finish_reason: str) -> None:
         self._by_reason["length" if finish_reason == "length" else "stop"].inc()
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._load()
-        yield from self._cache_size()
-        yield from self._engines()
-        yield from self._recovery()
+        snapshot = self._supervisor.snapshot()
+        yield from self._load(snapshot)
+        yield from self._cache_size(snapshot)
+        yield from self._engines(snapshot)
+        yield from self._recovery(snapshot)
 
-    def _load(self) -> Iterator[Metric]:
-        tally = self._supervisor.totals.engine
+    def _load(self, snapshot: Snapshot) -> Iterator[Metric]:
+        tally, cache_usage = snapshot.totals.engine, snapshot.cache_usage
+        num_running, num_waiting = snapshot.num_running_jobs, self.count_waiting(snapshot)
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
         for kind, name, about, value in (
-            (gauge, "num_requests_running", "Choices that an engine is running.", self.num_running),
-            (gauge, "num_requests_waiting", "Choices that wait for their turn.", self.num_waiting),
-            (gauge, "kv_cache_usage_perc", "The share of the cache in use, from 0 to 1.", self.cache_usage),
+            (gauge, "num_requests_running", "Choices that an engine is running.", num_running),
+            (gauge, "num_requests_waiting", "Choices that wait for their turn.", num_waiting),
+            (gauge, "kv_cache_usage_perc", "The share of the cache in use, from 0 to 1.", cache_usage),
             (counter, "num_preemptions", "Choices that gave up their pages to others.", tally.preemptions),
             (counter, "prefix_cache_queries", "Prompt tokens looked up in the cache.", tally.prefix_queries),
             (counter, "prefix_cache_hits", "Prompt tokens found in the cache.", tally.prefix_hits),
@@ -125,30 +108,30 @@ class Metrics:
         yield gauge("selfright_gateway_memory_bytes", "What the requests in the gateway hold.", held)
         yield gauge("selfright_gateway_memory_limit_bytes", "What they may hold in all.", limit)
 
-    def _cache_size(self) -> Iterator[Metric]:
+    def _cache_size(self, snapshot: Snapshot) -> Iterator[Metric]:
         """Inference gateways turn the cache's usage into free tokens with these two labels."""
         labels = ["block_size", "num_gpu_blocks"]
         family = GaugeMetricFamily("vllm:cache_config_info", "The size of an engine's cache.", labels=labels)
-        if baseline := self._supervisor.baseline:
-            family.add_metric([str(baseline.capacity.page_size), str(baseline.capacity.num_pages)], 1)
+        if capacity := snapshot.capacity:
+            family.add_metric([str(capacity.page_size), str(capacity.num_pages)], 1)
         yield family
 
-    def _engines(self) -> Iterator[Metric]:
+    def _engines(self, snapshot: Snapshot) -> Iterator[Metric]:
         labels = ["engine"]
         up = GaugeMetricFamily("selfright_engine_up", "Whether the engine is ready.", labels=labels)
         restarts = CounterMetricFamily("selfright_engine_restarts", "Engines replaced.", labels=labels)
         running = GaugeMetricFamily("selfright_engine_running", "Choices that it is running.", labels=labels)
-        for index, seat in enumerate(self._supervisor.seats):
-            up.add_metric([str(index)], seat.ready is not None)
-            restarts.add_metric([str(index)], seat.num_restarts)
-            running.add_metric([str(index)], seat.load.num_running)
+        for index, replica in enumerate(snapshot.replicas):
+            up.add_metric([str(index)], replica.ready is not None)
+            restarts.add_metric([str(index)], replica.num_restarts)
+            running.add_metric([str(index)], replica.load.num_running)
         yield from (up, restarts, running)
 
-    def _recovery(self) -> Iterator[Metric]:
+    def _recovery(self, snapshot: Snapshot) -> Iterator[Metric]:
         faults = CounterMetricFamily("selfright_engine_faults", "Faults, cured or not.", labels=["kind"])
-        for kind in FaultKind:
-            faults.add_metric([kind], self._supervisor.incidents.counts[kind])
-        totals = self._supervisor.totals
+        for kind, count in snapshot.fault_counts.items():
+            faults.add_metric([kind], count)
+        totals = snapshot.totals
         yield faults
         yield CounterMetricFamily(
             "selfright_requests_resumed", "Requests replayed after a fault.", totals.resumed
@@ -156,4 +139,6 @@ class Metrics:
         yield CounterMetricFamily(
             "selfright_recomputed_tokens", "Tokens that an engine computed again.", totals.recomputed_tokens
         )
-        yield CounterMetricFamily("selfright_requests_quarantined", "Requests convicted.", totals.quarantined)
+        yield CounterMetricFamily(
+            "selfright_requests_quarantined", "Requests quarantined as poison.", totals.quarantined
+        )

@@ -3,6 +3,7 @@
 import time
 from importlib.metadata import version
 
+from ...supervisor.snapshot import ReplicaSnapshot
 from ..service import Service
 from .metrics import total_of
 
@@ -10,7 +11,7 @@ _VERSION = version("selfright")
 
 
 def describe(service: Service) -> dict[str, object]:
-    supervisor, metrics, settings = service.supervisor, service.metrics, service.settings
+    snapshot, metrics, settings = service.supervisor.snapshot(), service.metrics, service.settings
     card = getattr(service, "card", None)
     return {
         "state": service.state,
@@ -21,41 +22,40 @@ def describe(service: Service) -> dict[str, object]:
         "hang_timeout_s": settings.hang_timeout,
         "time": time.time(),
         "started_at": service.started_at,
-        "engines": [_engine(service, index) for index in range(len(supervisor.seats))],
+        "engines": [_engine(replica) for replica in snapshot.replicas],
         "launcher_pid": service.launcher.pid,
         "guard_pids": service.guards.pids,
         "load": {
-            "running": metrics.num_running,
-            "waiting": metrics.num_waiting,
+            "running": snapshot.num_running_jobs,
+            "waiting": metrics.count_waiting(snapshot),
             "slots_taken": len(service.admission.holders),
             "slots": service.admission.num_slots,
-            "cache_usage": metrics.cache_usage,
-            "cache_tokens": supervisor.baseline and supervisor.baseline.capacity.num_tokens,
+            "cache_usage": snapshot.cache_usage,
+            "cache_tokens": snapshot.capacity and snapshot.capacity.num_tokens,
         },
         "totals": {
             "prompt_tokens": total_of(metrics.prompt_tokens),
             "generation_tokens": total_of(metrics.generation_tokens),
             "finished": total_of(metrics.successes),
-            "resumed": supervisor.totals.resumed,
-            "faults": supervisor.incidents.counts.total(),
+            "resumed": snapshot.totals.resumed,
+            "faults": sum(snapshot.fault_counts.values()),
         },
         "refusals": {code: n for code, counter in metrics.rejections.items() if (n := total_of(counter))},
-        "incidents": list(supervisor.incidents.recent),
-        "quarantined": supervisor.quarantine.entries,
+        "incidents": snapshot.incidents,
+        "quarantined": snapshot.quarantined,
     }
 
 
-def _engine(service: Service, index: int) -> dict[str, object]:
-    seat, replica = service.supervisor.seats[index], service.supervisor.policy.replicas[index]
+def _engine(replica: ReplicaSnapshot) -> dict[str, object]:
     return {
         "state": replica.state,
-        "pids": seat.engine.pids if seat.engine else [],
-        "node": seat.engine and seat.engine.node,
-        "restarts": seat.num_restarts,
-        "num_requests": len(replica.loads),
-        "cache_usage": seat.load.cache_usage,
-        "device": seat.ready and seat.ready.description,
-        "matrix_kernel": seat.ready and seat.ready.matrix_kernel,
-        "weight_bytes": seat.ready and seat.ready.weight_bytes,
-        "cache_bytes": seat.ready and seat.ready.cache_bytes,
+        "pids": replica.pids,
+        "node": replica.node,
+        "restarts": replica.num_restarts,
+        "num_requests": replica.num_requests,
+        "cache_usage": replica.load.cache_usage,
+        "device": replica.ready and replica.ready.description,
+        "matrix_kernel": replica.ready and replica.ready.matrix_kernel,
+        "weight_bytes": replica.ready and replica.ready.weight_bytes,
+        "cache_bytes": replica.ready and replica.ready.cache_bytes,
     }

@@ -20,8 +20,8 @@ from ...contract.checks import (
     ToGuard,
 )
 from ...contract.errors import Code, Problem, Refusal, StartupError
+from ...contract.faults import RESTART_BUDGET
 from ...contract.resources import usable_cores
-from ...supervisor.policy.lifecycle import RESTART_BUDGET
 from ...supervisor.processes.child import Child
 from ...supervisor.processes.launcher import Launcher, LauncherError
 from ...supervisor.processes.watchdog import sample_activity

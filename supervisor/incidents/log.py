@@ -4,7 +4,6 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 
-import msgspec
 import structlog
 
 from ...contract.faults import Fault, FaultKind
@@ -20,7 +19,9 @@ log = structlog.get_logger()
 
 
 class IncidentLog:
-    def __init__(self, observe_recovery: Callable[[float], None], writer: IncidentWriter | None, injections: Injections) -> None:
+    def __init__(
+        self, observe_recovery: Callable[[float], None], writer: IncidentWriter | None, injections: Injections
+    ) -> None:
         self.recent: deque[Incident] = deque(maxlen=_MAX_INCIDENTS)
         self.counts: Counter[FaultKind] = Counter()
         self._observe_recovery = observe_recovery
@@ -29,7 +30,14 @@ class IncidentLog:
         self._open: deque[tuple[Incident, float]] = deque(maxlen=_MAX_INCIDENTS)
 
     def open(
-        self, engine: int, fault: Fault, affected: list[RequestState], suspects: list[RequestState], last_output: list[str], *, restarted: bool
+        self,
+        engine: int,
+        fault: Fault,
+        affected: list[RequestState],
+        suspects: list[RequestState],
+        last_output: list[str],
+        *,
+        restarted: bool,
     ) -> None:
         self.counts[fault.kind] += 1
         incident = Incident(

@@ -4,7 +4,6 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import msgspec
 import structlog
 
 from ...contract.checks import Checked
@@ -28,7 +27,9 @@ class IncidentWriter:
         self._pending: set[asyncio.Task[None]] = set()
         incident_files.prepare_folder(self._folder)
 
-    def write(self, incident: Incident, fault: Fault, suspects: list[RequestState], injections: list[Injection]) -> None:
+    def write(
+        self, incident: Incident, fault: Fault, suspects: list[RequestState], injections: list[Injection]
+    ) -> None:
         if len(self._pending) >= _MAX_PENDING:
             log.warning("incident file not written", incident=incident.id, cause="the disk is too slow")
             return
@@ -55,8 +56,5 @@ class IncidentWriter:
 
 
 def _as_checked(request: RequestState) -> Checked:
-    jobs = [
-        job_state.copy_job()
-        for job_state in request.live_jobs
-    ]
+    jobs = [job_state.copy_job() for job_state in request.live_jobs]
     return Checked(jobs, request.units, request.fingerprint)

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from cachetools import LRUCache
+from cachetools import TTLCache
 
 from ...contract.faults import LONG_RUN_STEPS, FaultKind
 from .fault_history import FaultHistory, ProgressKind
@@ -81,7 +81,11 @@ class Isolator:
         self._isolated: set[int] = set()  # the requests of all those groups
         self._incompatible_pairs: list[tuple[set[int], set[int]]] = []
         self._faults: deque[_PastFault] = deque(maxlen=64)
-        self._abandoned: LRUCache[str, tuple[FaultHistory, float]] = LRUCache(_MAX_ABANDONED)
+        # By fingerprint, for callers who hung up. It expires on the caller's clock, which may be simulated.
+        self._now = 0.0
+        self._abandoned: TTLCache[str, FaultHistory] = TTLCache(
+            _MAX_ABANDONED, _ABANDONED_S, lambda: self._now
+        )
         self._suspects_had_last_turn = False
 
     @property
@@ -102,8 +106,9 @@ class Isolator:
 
     def add(self, request: int, fingerprint: str, now: float) -> None:
         self.health[request] = RequestHealth(fingerprint)
-        if (abandoned := self._abandoned.pop(fingerprint, None)) and now - abandoned[1] < _ABANDONED_S:
-            self._inherit(request, abandoned[0])
+        self._now = now
+        if history := self._abandoned.pop(fingerprint, None):
+            self._inherit(request, history)
 
     def remove(self, request: int, now: float, *, may_be_retried: bool) -> None:
         health = self.health.pop(request)
@@ -118,7 +123,8 @@ class Isolator:
         if retries := [copy for copy in self._untested_copies(health.fingerprint) if copy > request]:
             self._inherit(retries[0], health.history)
         else:
-            self._abandoned[health.fingerprint] = health.history, now
+            self._now = now
+            self._abandoned[health.fingerprint] = health.history
 
     def forget_abandoned(self) -> None:
         self._abandoned.clear()

@@ -6,9 +6,8 @@ canary, or die within a minute with no work done and no suspect. Any progress on
 
 from enum import StrEnum
 
-from ...contract.faults import FaultKind
+from ...contract.faults import RESTART_BUDGET, FaultKind
 
-RESTART_BUDGET = 8
 FENCED_S = 60.0
 _FIRST_BACKOFF_S = 0.25
 _STABLE_AFTER_S = 60.0

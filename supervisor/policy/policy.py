@@ -18,6 +18,7 @@ from .isolation import Isolator
 from .lifecycle import Replica, ReplicaState
 from .routing import Router
 
+DECIDE_INTERVAL_S = 0.05  # how often to call `decide` when no event comes, so that timers fire
 _UNTESTED_PER_RUN = 16
 _REPLAY_TIMEOUT_S = 30.0
 _NOT_CAUSED_BY_REQUESTS = (FaultKind.CANARY, FaultKind.NODE_LOST, FaultKind.START)

@@ -8,6 +8,7 @@ import pytest
 
 from selfright.contract.errors import Code, Refusal
 from selfright.contract.settings import Settings
+from selfright.gateway.monitoring.recovery_times import RecoveryTimes
 from selfright.gateway.service import Service
 from selfright.supervisor.supervisor import Supervisor
 
@@ -19,7 +20,7 @@ class SetSupervisor(Supervisor):
 
 
 def open_service():
-    service = Service(Settings(queue_timeout=LIMIT_S), None, SetSupervisor([]))
+    service = Service(Settings(queue_timeout=LIMIT_S), None, SetSupervisor([], RecoveryTimes()))
     service.guards = SimpleNamespace(outage_s=0.0)
     service.open(SimpleNamespace(limits=SimpleNamespace(max_num_seqs=1)))
     return service

@@ -1,4 +1,4 @@
-"""The supervisor's real policy in a made-up world of engines, requests and faults, on a made-up clock."""
+"""The supervisor's real policy with simulated engines, requests, faults and clock."""
 
 import heapq
 import itertools
@@ -7,22 +7,14 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from selfright.contract.faults import FaultKind
-from selfright.supervisor.policy.isolation import Verdict
-from selfright.supervisor.policy.fault_history import Gain
-from selfright.supervisor.policy.policy import (
-    Dispatch,
-    GiveUp,
-    Policy,
-    Reject,
-    RetireEngine,
-    StartEngine,
-    Withdraw,
-)
+from selfright.supervisor.policy.actions import Dispatch, GiveUp, Reject, RetireEngine, StartEngine, Withdraw
+from selfright.supervisor.policy.fault_history import ProgressKind
+from selfright.supervisor.policy.isolation import RejectReason
+from selfright.supervisor.policy.policy import DECIDE_INTERVAL_S, Policy
 
 STEP_S = 0.02
 START_S = 0.3
 HANG_S = 1.0
-_TICK_S = 0.05
 _LONGEST_S = 3600
 
 
@@ -35,7 +27,7 @@ class Request:
     fingerprint: object = field(default_factory=object)
     retry: "Request | None" = None
     tokens_on_engine: int = 0
-    enemy: "Request | None" = None  # it breaks any step that it shares with that one
+    incompatible: "Request | None" = None  # it breaks any step that it shares with that one
     breaks_intake: bool = False
     num_prompt_steps: int = 0  # to take again on each engine, before it gets tokens
     kind: FaultKind = FaultKind.ILLEGAL_ADDRESS
@@ -44,8 +36,8 @@ class Request:
     progress: int = 0
     prompt_progress: int = 0
     furthest_in_prompt: int = 0
-    spoke_at: list = field(default_factory=list)
-    ending: object = None  # "finished", "left", "abandoned" or a Verdict
+    token_times: list = field(default_factory=list)
+    ending: object = None  # "finished", "left", "abandoned" or a RejectReason
     ended_at: float | None = None
 
     @property
@@ -60,7 +52,7 @@ class Request:
         return (
             self.progress == self.poison_at
             or self.tokens_on_engine == self.poison_after
-            or self.enemy in step
+            or self.incompatible in step
         )
 
 
@@ -110,7 +102,7 @@ class World:
         request.number = len(self.requests)
         self.requests.append(request)
         if request.fingerprint in self._quarantined:
-            self._end(request, Verdict.GUILTY)
+            self._end(request, RejectReason.POISON)
             return
         self.policy.arrived(request.number, request.fingerprint, self.now, 1, request.affinity)
         if request.patience_s:
@@ -126,7 +118,7 @@ class World:
             if request.ending is None and request.progress > progress:
                 self._wait_impatiently(request)
             elif request.ending is None:
-                request.retry = replace(request, progress=0, furthest_in_prompt=0, spoke_at=[])
+                request.retry = replace(request, progress=0, furthest_in_prompt=0, token_times=[])
                 # The server may see the retry before the hang-up, or long after it.
                 self.at(self.now + self.random.choice([0, 0.002, 0.5]), self.arrive, request.retry)
                 self.at(self.now + 0.001, self.hang_up, request)
@@ -138,7 +130,7 @@ class World:
             self._engines[replica] = None
             self.deaths[replica] += 1
             self.policy.engine_failed(replica, kind, self.now)
-            self._bury(replica)
+            self._reap(replica)
 
     def _is_settled(self):
         is_whole = all(
@@ -154,9 +146,9 @@ class World:
         heapq.heappush(self._agenda, (self.now + delay_s, next(self._order), action))
 
     def _tick(self):
-        self._plan(_TICK_S, self._tick)
+        self._plan(DECIDE_INTERVAL_S, self._tick)
 
-    def _bury(self, replica):
+    def _reap(self, replica):
         self._plan(0.01, lambda: self.policy.engine_gone(replica, self.now))
 
     def _perform(self, decision):
@@ -167,7 +159,7 @@ class World:
                 self._plan(START_S, lambda: self._become_ready(replica, engine))
             case RetireEngine(replica):
                 self._engines[replica] = None
-                self._bury(replica)
+                self._reap(replica)
             case Dispatch(number, replica):
                 request, engine = self.requests[number], self._engines[replica]
                 assert engine.is_ready
@@ -177,11 +169,11 @@ class World:
                 request.prompt_progress = request.tokens_on_engine = 0
             case Withdraw(number, replica):
                 self._engines[replica].requests.remove(self.requests[number])
-            case Reject(number, verdict, _):
-                if verdict == Verdict.GUILTY:
+            case Reject(number, _, reason, _):
+                if reason == RejectReason.POISON:
                     self._quarantined.add(self.requests[number].fingerprint)
                 if self.requests[number].ending != "left":
-                    self._end(self.requests[number], verdict)
+                    self._end(self.requests[number], reason)
             case GiveUp():
                 self.has_given_up = True
 
@@ -236,15 +228,17 @@ class World:
             request.prompt_progress += 1
             if request.prompt_progress > request.furthest_in_prompt:
                 request.furthest_in_prompt = request.prompt_progress
-                self.policy.progressed(request.number, request.prompt_progress, Gain.PREFILL, self.now)
+                self.policy.progressed(
+                    request.number, request.prompt_progress, ProgressKind.PREFILL, self.now
+                )
             else:
                 self.policy.replayed(request.number, self.now)
             return
         request.progress += 1
-        request.spoke_at.append(self.now)
-        gain = Gain.DECODE if request.tokens_on_engine else Gain.FIRST_TOKEN
+        request.token_times.append(self.now)
+        kind = ProgressKind.DECODE if request.tokens_on_engine else ProgressKind.FIRST_TOKEN
         request.tokens_on_engine += 1
-        self.policy.progressed(request.number, request.num_prompt_steps + request.progress, gain, self.now)
+        self.policy.progressed(request.number, request.num_prompt_steps + request.progress, kind, self.now)
         if request.progress == request.num_tokens:
             self.policy.left(request.number, self.now, is_finished=True)
             self._end(request, "finished")

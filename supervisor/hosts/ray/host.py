@@ -21,7 +21,18 @@ from ...processes.program import Program
 from ..base import Event
 from . import placement as ray_placement
 from .link import Link
-from .messages import Connected, Launch, Launched, Node, LoadModel, ModelLoaded, Reserve, Reserved, Stop, Stopped
+from .messages import (
+    Connected,
+    Launch,
+    Launched,
+    LoadModel,
+    ModelLoaded,
+    Node,
+    Reserve,
+    Reserved,
+    Stop,
+    Stopped,
+)
 
 _ROOM_TIMEOUT_S = 30.0
 

@@ -17,7 +17,18 @@ from ....contract.sharing import Packed, unpack
 from ...processes.launcher import Launcher, LauncherError
 from ..base import Death, EngineHandle
 from ..local import LocalHost
-from .messages import Failed, FromRelay, Launch, Launched, Logged, LoadModel, ModelLoaded, Stop, Stopped, ToActor
+from .messages import (
+    Failed,
+    FromRelay,
+    Launch,
+    Launched,
+    LoadModel,
+    Logged,
+    ModelLoaded,
+    Stop,
+    Stopped,
+    ToActor,
+)
 
 _HEARTBEAT_S = 0.5
 _MAX_UNREAD = 256
