@@ -13,7 +13,7 @@ _DECODER = msgspec.msgpack.Decoder(Score)
 
 
 class PackedScores:
-    """A list of scores at a tenth of the size. As objects, millions of them would stall garbage collection."""
+    """A list of scores at a tenth of the size. As objects, millions would stall garbage collection."""
 
     def __init__(self) -> None:
         self._data = bytearray()

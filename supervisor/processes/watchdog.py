@@ -1,7 +1,7 @@
 """Tells a hung engine from a slow one.
 
 A step's deadline scales with its planned work, by the time that steps of about its size took. Its clock does
-not count time in which the engine was waiting for a core, so an overloaded machine does not cause a hang fault.
+not count time in which the engine was waiting for a core, so overload does not cause a hang fault.
 """
 
 import contextlib

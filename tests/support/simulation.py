@@ -95,7 +95,6 @@ class World:
             action()
             for decision in self.policy.decide(self.now):
                 self._perform(decision)
-            self.fewest_ready = min(self.fewest_ready, sum(bool(e and e.is_ready) for e in self._engines))
         return self
 
     def arrive(self, request):
@@ -127,20 +126,16 @@ class World:
 
     def kill(self, replica, kind=FaultKind.KILLED):
         if self._engines[replica]:
-            self._engines[replica] = None
             self.deaths[replica] += 1
             self.policy.engine_failed(replica, kind, self.now)
             self._reap(replica)
 
     def _is_settled(self):
-        is_whole = all(
-            e and e.is_ready for e, flaky in zip(self._engines, self.flakiness, strict=True) if not flaky
-        )
-        is_idle = not any(replica.step for replica in self.policy.replicas) and not any(
-            replica.leaving for replica in self.policy.replicas
-        )
-        has_ended = all(request.ending for request in self.requests)
-        return not self._num_scripted and is_whole and is_idle and has_ended
+        if self._num_scripted or not all(request.ending for request in reversed(self.requests)):
+            return False
+        is_idle = not any(replica.step or replica.leaving for replica in self.policy.replicas)
+        engines = zip(self._engines, self.flakiness, strict=True)
+        return is_idle and all(engine and engine.is_ready for engine, flaky in engines if not flaky)
 
     def _plan(self, delay_s, action):
         heapq.heappush(self._agenda, (self.now + delay_s, next(self._order), action))
@@ -149,6 +144,8 @@ class World:
         self._plan(DECIDE_INTERVAL_S, self._tick)
 
     def _reap(self, replica):
+        self._engines[replica] = None
+        self.fewest_ready = min(self.fewest_ready, sum(bool(e and e.is_ready) for e in self._engines))
         self._plan(0.01, lambda: self.policy.engine_gone(replica, self.now))
 
     def _perform(self, decision):
@@ -158,7 +155,6 @@ class World:
                 engine = self._engines[replica] = Engine()
                 self._plan(START_S, lambda: self._become_ready(replica, engine))
             case RetireEngine(replica):
-                self._engines[replica] = None
                 self._reap(replica)
             case Dispatch(number, replica):
                 request, engine = self.requests[number], self._engines[replica]

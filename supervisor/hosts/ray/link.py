@@ -1,4 +1,4 @@
-"""The gateway's end of one placement: its relay process, and the timeout after which its node counts as lost."""
+"""The gateway's end of one placement: its relay process, and the timeout for a lost node."""
 
 import asyncio
 import os
