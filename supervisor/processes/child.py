@@ -14,7 +14,7 @@ import structlog
 
 from ...contract.frames import AsyncChannel
 
-_KEPT_LINES = 40
+_KEPT_LINES = 64  # a crash dump puts its cause first, so the whole stack under it has to fit
 _MAX_LINE_BYTES = 400
 _LONGEST_POLL_S = 0.25
 # When memory runs out, the kernel should kill first what is cheapest to replace. Each number says how far
