@@ -35,7 +35,7 @@ def cuda_cache_bytes(
     peak_bytes = torch.cuda.max_memory_reserved()
     torch.cuda.empty_cache()
     free_bytes, card_bytes = torch.cuda.mem_get_info()
-    # Its share of the card, unless other processes have left less than that.
+    # What --gpu-memory-utilization allows, unless other processes have left less than that.
     allowed_bytes = min(
         int(card_bytes * config.settings.gpu_memory_utilization) - runtime_bytes(config),
         free_bytes + torch.cuda.memory_reserved(),

@@ -29,7 +29,7 @@ _NANS_IN_SHORT_RUNS_TO_BLAME = 8
 @dataclass
 class Remedy:
     survived: Fault | None = None  # to report
-    # These end, provided that the canary passes.
+    # The sequences to fail, provided that the canary passes.
     culprits: dict[Sequence, Fault] = field(default_factory=dict)
     pause_s: float = 0.0  # before the next step
     fatal: Fault | None = None  # the engine must be replaced

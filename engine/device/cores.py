@@ -50,7 +50,7 @@ class Threads:
         self._since: CpuUsage | None = None
 
     def adapt(self, *, is_busy: bool) -> None:
-        """Call before each step. What others do while the engine is idle says nothing about its steps."""
+        """Call before each step. Other programs' CPU use counts only while the engine is busy."""
         before = self._since
         if not is_busy or self._most == 1:
             self._since = None

@@ -12,7 +12,7 @@ _STICKY_CUDA_CODES = {214, 220, 226, 702, 714, 715, 716, 717, 718, 719, 721, 810
 
 
 def diagnose(error: Exception, device: torch.device) -> Fault:
-    """Name a fault. Messages mislead, so the device itself is asked, under the supervisor's deadline."""
+    """Error messages can mislead, so this probes the device. The watchdog ends a probe that hangs."""
     cause = f"{type(error).__name__}: {first_line(error)}"
     code = getattr(error, "error_code", None)
     if code in _STICKY_CUDA_CODES:
@@ -28,7 +28,7 @@ def is_out_of_memory(error: Exception) -> bool:
     return (
         isinstance(error, torch.OutOfMemoryError | MemoryError)
         or getattr(error, "error_code", None) == _CUDA_OUT_OF_MEMORY
-        # The CPU allocator and cuBLAS say so only in words.
+        # The CPU allocator and cuBLAS raise no OutOfMemoryError, so their messages are matched.
         or re.search("can't allocate memory|ALLOC_FAILED", str(error)) is not None
     )
 

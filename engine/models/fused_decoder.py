@@ -42,7 +42,10 @@ class FusedDecoder(Backbone):
 
         table, head = checkpoint.get_input_embeddings().weight, checkpoint.get_output_embeddings().weight
         self.num_embeddings, self.num_logits = len(table), len(head)
-        self._table, self._head = _load_embeddings(table, head, loader) if shard.rank == 0 else (None, None)
+        self._table: Tensor | None = None
+        self._head: Linear | None = None
+        if shard.rank == 0:
+            self._table, self._head = _load_embeddings(table, head, loader)
 
     def embed(self, token_ids: list[int]) -> Tensor:
         assert self._table is not None

@@ -164,7 +164,7 @@ class Scheduler:
             sequence.num_published_pages = num_full
 
     def _priority(self, sequence: Sequence) -> tuple[bool, int]:
-        # Decoding goes first. If a step cannot hold every sequence, the one that has waited longest does.
+        # Decoding goes first. If a step cannot hold every sequence, the longest waiting go first.
         if self._is_short_of_memory or len(self._running) > self.budget.num_tokens:
             return False, sequence.last_step
         return sequence.num_uncomputed_tokens > 1, 0
