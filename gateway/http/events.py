@@ -16,7 +16,7 @@ class EventStream:
     def __init__(self, request: web.Request, reservation: Reservation) -> None:
         self.response = web.StreamResponse(headers=_HEADERS)
         self._request = request
-        self._ticket = reservation
+        self._reservation = reservation
 
     @property
     def is_open(self) -> bool:
@@ -28,7 +28,7 @@ class EventStream:
         if not data.isascii():
             for separator, escape in _LINE_SEPARATORS.items():
                 data = data.replace(separator, escape)
-        async with bounded_write(self._request, self._ticket, len(data)):
+        async with bounded_write(self._request, self._reservation, len(data)):
             await self.response.prepare(self._request)
             if is_last:
                 await self.response.write_eof(data)
