@@ -17,8 +17,8 @@ from .http.connections import Connections
 from .http.middleware import Middleware
 from .http.responses import json_response
 from .http.uploads import read_body
-from .monitoring import page, status
 from .service import Service
+from .status import page, report
 
 _SERVICE = web.AppKey("service", Service)
 _VERSION = version("selfright")
@@ -77,7 +77,7 @@ async def _metrics(request: web.Request) -> web.Response:
 
 
 async def _status(request: web.Request) -> web.Response:
-    return json_response(status.describe(request.app[_SERVICE]))
+    return json_response(report.describe(request.app[_SERVICE]))
 
 
 async def _list_models(request: web.Request) -> web.Response:

@@ -21,10 +21,10 @@ from .apis.openai import (
 )
 from .apis.openapi import describe_apis
 from .apis.spec import ApiSpec
+from .chat import ChatGuard
 from .images.attachments import Announce
 from .jobs import JobMaker
 from .structure import StructureGuard
-from .text.chat import ChatGuard
 from .text.codec import Codec, check_token_ids
 from .text.prompts import read_prompt, split_prompts
 

@@ -8,13 +8,13 @@ from ..contract.errors import Refusal, StartupError
 from ..contract.model import Limits
 from .apis.body import validate
 from .apis.openai import GenerationRequest
+from .chat import ChatGuard
 from .guard import Guard
 from .jobs import JobMaker
 from .model_facts import ModelFacts
 from .sampling import DEFAULTED_FIELDS
 from .structure import StructureGuard
 from .structure.thinking import MARKERS
-from .text.chat import ChatGuard
 from .text.codec import Codec
 from .text.template import ChatTemplate
 

@@ -1,1 +1,1 @@
-"""What operators see: metrics, /status and the status page."""
+"""Prometheus metrics, and the phases of a request that they and the log report."""

@@ -81,7 +81,8 @@ def describe_apis(apis: Sequence[ApiSpec], max_logprobs: int) -> dict[str, Any]:
 
 def _security(headers: Sequence[KeyHeader]) -> list[dict[str, list[str]]]:
     """The empty alternative stands for a server that was started without --api-key."""
-    return [*({_scheme_name(header): []} for header in headers), {}]
+    alternatives: list[dict[str, list[str]]] = [{_scheme_name(header): []} for header in headers]
+    return [*alternatives, {}]
 
 
 def _scheme_name(header: KeyHeader) -> str:

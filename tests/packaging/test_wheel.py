@@ -24,4 +24,4 @@ def test_the_wheel_holds_every_file_of_every_package(tmp_path):
     (wheel,) = (tmp_path / "dist").iterdir()
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if name.startswith("selfright/")} == sources
-    assert "selfright/gateway/monitoring/static/index.html" in sources
+    assert "selfright/gateway/status/static/index.html" in sources

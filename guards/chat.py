@@ -4,17 +4,17 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from ...contract.errors import Code, Refusal, shown
-from ...contract.images import ImageLayout, ImagePlanner
-from ...contract.model import Limits
-from ...contract.settings import Settings
-from ..apis.openai import Conversation, Message, Part
-from ..images.attachments import Announce, Attachment, MissingImages, lay_out, place
-from ..model_facts import ModelFacts
-from ..structure import StructureGuard
-from .codec import Codec, check_token_ids
-from .prompts import Prompt
-from .template import ChatTemplate, Turn
+from ..contract.errors import Code, Refusal, shown
+from ..contract.images import ImageLayout, ImagePlanner
+from ..contract.model import Limits
+from ..contract.settings import Settings
+from .apis.openai import Conversation, Message, Part
+from .images.attachments import Announce, Attachment, MissingImages, lay_out, place
+from .model_facts import ModelFacts
+from .structure import StructureGuard
+from .text.codec import Codec, check_token_ids
+from .text.prompts import Prompt
+from .text.template import ChatTemplate, Turn
 
 _PART_TYPES = ("text", "refusal", "image_url", "image_embeds")  # each is also the name of its field
 # Other APIs put content in these fields of a message, and dropping it would change the answer.

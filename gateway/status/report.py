@@ -4,8 +4,8 @@ import time
 from importlib.metadata import version
 
 from ...supervisor.snapshot import ReplicaSnapshot
+from ..monitoring.metrics import total_of
 from ..service import Service
-from .metrics import total_of
 
 _VERSION = version("selfright")
 
