@@ -15,6 +15,7 @@ from selfright.supervisor.policy.policy import DECIDE_INTERVAL_S, Policy
 STEP_S = 0.02
 START_S = 0.3
 HANG_S = 1.0
+_WAKE_S = 0.01  # until an idle engine has taken in a request
 _LONGEST_S = 3600
 
 
@@ -59,6 +60,7 @@ class Request:
 @dataclass
 class Engine:
     is_ready: bool = False
+    is_idle: bool = False
     requests: list = field(default_factory=list)
 
 
@@ -163,6 +165,9 @@ class World:
                 assert not any(other and request in other.requests for other in self._engines)
                 engine.requests.append(request)
                 request.prompt_progress = request.tokens_on_engine = 0
+                if engine.is_idle:
+                    engine.is_idle = False
+                    self._plan(_WAKE_S, lambda: self._begin_step(replica, engine))
             case Withdraw(number, replica):
                 self._engines[replica].requests.remove(self.requests[number])
             case Reject(number, _, reason, _):
@@ -202,7 +207,9 @@ class World:
                 self.policy.accepted(replica, request.number)
             step = engine.requests[: self._max_batch]
             self.policy.step_began(replica, frozenset(request.number for request in step) or None, self.now)
-            self._plan(STEP_S, lambda: self._end_step(replica, engine, step))
+            engine.is_idle = not step
+            if step:
+                self._plan(STEP_S, lambda: self._end_step(replica, engine, step))
 
     def _end_step(self, replica, engine, step):
         if self._engines[replica] is not engine:
@@ -211,7 +218,7 @@ class World:
         if kinds[:1] == [FaultKind.HANG]:
             self._plan(HANG_S, lambda: self._engines[replica] is engine and self.kill(replica, kinds[0]))
             return
-        if kinds or (step and self._flakes(replica)):
+        if kinds or self._flakes(replica):
             self.kill(replica, kinds[0] if kinds else FaultKind.DEVICE_ERROR)
             return
         for request in step:
