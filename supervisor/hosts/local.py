@@ -1,13 +1,12 @@
 """Engines on this machine: forked by the launcher, and watched through their sockets and their CPU time."""
 
 import asyncio
-import signal
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from ...contract.faults import Fault, FaultKind
+from ...contract.faults import KIND_OF_SIGNAL, Fault, FaultKind
 from ...contract.messages import Arm, Baseline, Cancel, CannotStart, FromEngine, Ready, Report, Start, Submit
 from ...contract.settings import Settings
 from ..processes.child import Child, describe_exit
@@ -19,13 +18,6 @@ from .base import Death, Event
 _EXIT_TIMEOUT_S = 60.0  # a large CUDA context takes many seconds to tear down
 _FINAL_OUTPUT_S = 0.25  # for a failing engine's stack traces, or another rank's exit, to arrive
 _FIRST_START_ALLOWANCE_S = 600.0
-_KIND_OF_SIGNAL: dict[int, FaultKind] = {
-    signal.SIGABRT: FaultKind.ABORT,
-    signal.SIGSEGV: FaultKind.SEGFAULT,
-    signal.SIGBUS: FaultKind.SEGFAULT,
-    signal.SIGILL: FaultKind.SEGFAULT,
-    signal.SIGFPE: FaultKind.SEGFAULT,
-}
 
 
 class LocalHost:
@@ -147,7 +139,7 @@ class LocalEngine:
         if not child.exit.done():
             return Fault(FaultKind.EXCEPTION, f"{who} closed its socket")
         exit_code = child.exit.result()
-        kind = _KIND_OF_SIGNAL.get(-exit_code, FaultKind.KILLED) if exit_code < 0 else FaultKind.EXCEPTION
+        kind = KIND_OF_SIGNAL.get(-exit_code, FaultKind.KILLED) if exit_code < 0 else FaultKind.EXCEPTION
         return Fault(kind, f"{who} {describe_exit(exit_code)}")
 
     async def _watch(self) -> None:

@@ -47,7 +47,9 @@ def test_poison_fails_alone_and_is_then_refused_at_the_door(server, undisturbed,
 
 
 @pytest.mark.parametrize(("kind", "seed", "most_restarts"), [("segfault", 111, 6), ("nan", 112, 0)])
-def test_poison_that_strikes_only_while_decoding_is_convicted(server, undisturbed, kind, seed, most_restarts):
+def test_poison_that_strikes_only_while_decoding_is_quarantined(
+    server, undisturbed, kind, seed, most_restarts
+):
     restarts, mate = server.restarts, server.stream(MATES[0])
     server.post("/admin/faults", {"kind": kind, "seed": seed, "phase": "decode"}).raise_for_status()
     first = next(mate)
@@ -59,7 +61,7 @@ def test_poison_that_strikes_only_while_decoding_is_convicted(server, undisturbe
     assert server.restarts - restarts <= most_restarts
 
 
-def test_a_caller_who_never_waits_for_the_watchdog_is_convicted_and_its_mate_is_not(server):
+def test_a_caller_who_never_waits_for_the_watchdog_is_quarantined_and_its_mate_is_not(server):
     def attempt():
         error = server.generate(sampled(113), headers={"X-Selfright-Timeout": "0.4"}).json()["error"]
         return error["code"] != "request_timeout" and error["code"]
