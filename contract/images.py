@@ -29,6 +29,9 @@ class ImageSpan(msgspec.Struct, frozen=True):
     start: int
     length: int
     geometry: tuple[int, ...] = ()
+    # For an engine that runs the model's processor itself: the tokens that the processor expanded into this
+    # span. The span is then all of that expansion, and its unit is the whole image, [height, width, 3].
+    placeholder_ids: tuple[int, ...] = ()
 
     @property
     def stop(self) -> int:

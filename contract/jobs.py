@@ -37,6 +37,7 @@ class Job(msgspec.Struct, kw_only=True):
     grammar: Grammar | None = None
     num_top_logprobs: int | None = None  # None asks for no logprobs at all
     cache_salt: str = ""
+    adapter: str = ""  # the name of a LoRA adapter; empty for the base model
     output_ids: list[int] = []
     next_to_score: int | None = None  # the first prompt position that still needs its logprob
 

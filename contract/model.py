@@ -37,13 +37,19 @@ class Limits(msgspec.Struct, frozen=True):
     max_num_batched_tokens: int
 
 
+Feature = Literal["generation", "embeddings", "images", "image_embeds", "prompt_logprobs"]
+
+
 class Capacity(msgspec.Struct, frozen=True):
-    """The cache's size. The first engine measures it and all later ones reuse it, so admitted jobs fit."""
+    """What an engine can take. The first one measures it and all later ones keep it, so admitted jobs fit."""
 
     page_size: int
     num_pages: int
     num_cross_pages: int = 0  # the pool for cross-attention keys and values
     cross_slots_per_image: int = 0
+    limits: Limits | None = None  # from an engine that resolves its own; they replace the launcher's
+    max_image_tokens: int | None = None  # the most placeholders that one image may have
+    unsupported: tuple[tuple[Feature, str], ...] = ()  # what it cannot do, and why; the guards refuse these
 
     @property
     def num_tokens(self) -> int:

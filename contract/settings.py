@@ -58,6 +58,20 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         _about("model", "auto takes sampling defaults from generation_config.json; vllm uses neutral ones."),
     ] = "auto"
 
+    engine: Annotated[
+        Literal["native", "vllm"], _about("engine", "What runs the model: Selfright's own engine, or vLLM.")
+    ] = "native"
+    engine_python: Annotated[
+        str | None,
+        _about("engine", "The Python of vLLM's environment. Default: that of `vllm` on the path."),
+    ] = None
+    engine_args: Annotated[
+        tuple[str, ...], _about("engine", "Arguments for vLLM's own parser. Its flags are collected here.")
+    ] = ()
+    lora_modules: Annotated[
+        dict[str, str], _about("engine", "LoRA adapters to serve as model names, as NAME=PATH. vLLM only.")
+    ] = {}
+
     host: Annotated[str, _about("network", "The address to listen on.")] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535), _about("network", "The port; 0 picks a free one.")] = 8000
     hand_over_port: Annotated[
@@ -192,6 +206,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
     def limits_within(self, limits: Limits, capacity: Capacity) -> Limits:
         """The limits that callers are told. Under AUTO they depend on the cache, which an engine measures."""
+        limits = capacity.limits or limits
         if self.max_model_len != AUTO:
             return limits
         return msgspec.structs.replace(limits, max_model_len=min(limits.max_model_len, capacity.num_tokens))

@@ -103,7 +103,6 @@ _UNSUPPORTED_VALUES: dict[str, tuple[tuple[str, ...], str]] = {
     "load_format": (("auto", "hf", "safetensors"), "weights are read from the model's safetensors files"),
     "logits_processors": ((), "have requests send logit_bias or response_format"),
     "logprobs_mode": (("raw_logprobs",), "logprobs are the model's own, before sampling"),
-    "lora_modules": ((), "merge the adapter into the model"),
     "max_lora_rank": ((), "merge the adapter into the model"),
     "max_loras": ((), "merge the adapter into the model"),
     "max_num_queued_reqs": ((), "use --max-queued-requests"),
@@ -138,7 +137,7 @@ _UNSUPPORTED_VALUES: dict[str, tuple[tuple[str, ...], str]] = {
 VLLM_SWITCHES = (*_IGNORED_SWITCHES, *_RENAMED_SWITCHES, *_UNSUPPORTED_SWITCHES)
 VLLM_VALUES = (*_IGNORED_VALUES, "uvicorn_log_level", "num_gpu_blocks_override", *_UNSUPPORTED_VALUES)
 # The others take one value.
-VLLM_LISTS = ("cuda_graph_sizes", "cudagraph_capture_sizes", "logits_processors", "lora_modules")
+VLLM_LISTS = ("cuda_graph_sizes", "cudagraph_capture_sizes", "logits_processors")
 VLLM_OBJECTS = (
     *(name for name in VLLM_VALUES if name.endswith(("_config", "_kwargs"))),
     "hf_overrides",
