@@ -1,5 +1,6 @@
 """How a server starts, stops, gives up and is killed."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -89,7 +90,15 @@ def test_a_server_that_can_no_longer_check_requests_says_so(tmp_path):
         model.rename(tmp_path / "moved")
         for pid in status["guard_pids"]:
             os.kill(pid, signal.SIGKILL)
-        wait_for(lambda: server.get("/health").status_code == 503)
+
+        def is_unavailable():
+            # A new launcher would end the outage, so each is killed while it loads.
+            if pid := server.status["launcher_pid"]:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            return server.get("/health").status_code == 503
+
+        wait_for(is_unavailable)
         assert server.status["engines"][0]["state"] == "ready"
         (tmp_path / "moved").rename(model)
         server.answer(sampled(1, max_tokens=2))
