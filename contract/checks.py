@@ -20,6 +20,12 @@ class Check(msgspec.Struct, frozen=True, tag=True):
     capacity: Capacity
     fallback_seed: int = 0
     fetched: dict[str, bytes] = {}  # images by URL
+    items: dict[str, list[bytes]] | None = None  # what `NeedsItems` asked for, as JSON, by the id asked
+
+    @property
+    def num_bytes(self) -> int:
+        items = (item for found in (self.items or {}).values() for item in found)
+        return len(self.body) + sum(map(len, self.fetched.values())) + sum(map(len, items))
 
 
 class Verify(msgspec.Struct, frozen=True, tag=True):
@@ -56,6 +62,8 @@ class ReplyOptions(msgspec.Struct, frozen=True, kw_only=True):
     reply_format: ReplyFormat = ReplyFormat()
     expectation: Expectation | None = None
     user: str | None = None  # the caller's name for its end user, for the log
+    extras: bytes = b""  # for the API's encoder, from its parser
+    one_token_per_delta: bool = False  # so that the deltas do not depend on when they are read
 
 
 class Checked(msgspec.Struct, frozen=True, tag=True):
@@ -72,6 +80,13 @@ class NeedsImages(msgspec.Struct, frozen=True, tag=True):
     """Fetch these and ask again. A worker does not wait for a network."""
 
     params_by_url: dict[str, str]
+
+
+class NeedsItems(msgspec.Struct, frozen=True, tag=True):
+    """Read these from the store of responses, and ask again."""
+
+    response_id: str | None  # all its items, in order
+    params_by_item_id: dict[str, str]
 
 
 class Answered(msgspec.Struct, frozen=True, tag=True):
@@ -101,4 +116,4 @@ class Idle(msgspec.Struct, frozen=True, tag=True):
 
 
 ToGuard = Check | Verify
-FromGuard = Checked | NeedsImages | Answered | Problem | Attempting | Idle
+FromGuard = Checked | NeedsImages | NeedsItems | Answered | Problem | Attempting | Idle

@@ -2,16 +2,20 @@
 
 import asyncio
 import random
+from collections.abc import Awaitable, Callable
 
 import msgspec
 import structlog
 
-from ..contract.checks import Answered, Check, Checked, NeedsImages, Route
+from ..contract.checks import Answered, Check, Checked, NeedsImages, NeedsItems, Route
 from ..contract.errors import Refusal
 from .requests.admission import Reservation
+from .requests.guard_pool import Answer
 from .requests.queueing import QueueClock
 from .requests.sizes import COPIES_TO_SEND, size_of_frame, size_of_images, size_of_jobs
 from .service import Service
+
+ReadItems = Callable[[NeedsItems], Awaitable[dict[str, list[bytes]]]]
 
 _FETCHES_AT_ONCE = 4
 _MAX_LOGGED_FIELDS = 256
@@ -28,7 +32,28 @@ class RequestChecker:
     async def check(
         self, route: Route, body: bytes, reservation: Reservation, clock: QueueClock
     ) -> Checked | Answered:
-        answer = await self._ask_guards(route, body, reservation, clock)
+        task = await self.make_task(route, body, clock)
+        return (await self.check_task(task, reservation, clock))[1]
+
+    async def make_task(self, route: Route, body: bytes, clock: QueueClock) -> Check:
+        await self._service.wait_until_open(clock)
+        # A seed of 53 bits survives being a JavaScript number.
+        return Check(route, body, self._service.capacity, self._seeds.getrandbits(53))
+
+    async def check_task(
+        self, task: Check, reservation: Reservation, clock: QueueClock, read_items: ReadItems | None = None
+    ) -> tuple[Check, Checked | Answered]:
+        """Also returns the task with all that it needed. The reservation no longer counts that."""
+        answer = await self._ask(task, reservation, clock)
+        if isinstance(answer, NeedsItems):
+            assert read_items is not None
+            task = msgspec.structs.replace(task, items=await read_items(answer))
+            reservation.hold("body", COPIES_TO_SEND * task.num_bytes)
+            answer = await self._ask(task, reservation, clock)
+        if isinstance(answer, NeedsImages):
+            task = msgspec.structs.replace(task, fetched=await self._fetch(answer.params_by_url, reservation))
+            answer = await self._ask(task, reservation, clock)
+        assert isinstance(answer, Checked | Answered)
         reservation.hold("body", 0)
         reservation.hold("downloads", 0)
         if isinstance(answer, Checked):
@@ -38,25 +63,9 @@ class RequestChecker:
             self._log_once(answer.unknown_fields)
         else:
             reservation.hold("answer", len(answer.body))
-        return answer
+        return task, answer
 
-    async def _ask_guards(
-        self, route: Route, body: bytes, reservation: Reservation, clock: QueueClock
-    ) -> Checked | Answered:
-        service = self._service
-        await service.wait_until_open(clock)
-        # A seed of 53 bits survives being a JavaScript number.
-        task = Check(route, body, service.capacity, self._seeds.getrandbits(53))
-        answer = await self._ask(task, reservation, clock)
-        if isinstance(answer, NeedsImages):
-            fetched = await self._fetch(answer.params_by_url, reservation)
-            answer = await self._ask(msgspec.structs.replace(task, fetched=fetched), reservation, clock)
-        assert not isinstance(answer, NeedsImages)
-        return answer
-
-    async def _ask(
-        self, task: Check, reservation: Reservation, clock: QueueClock
-    ) -> Checked | Answered | NeedsImages:
+    async def _ask(self, task: Check, reservation: Reservation, clock: QueueClock) -> Answer:
         async with self._service.queueing("its checks", clock):
             return await self._service.guards.ask(
                 task, lambda num_bytes: reservation.hold("answer", size_of_frame(num_bytes))

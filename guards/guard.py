@@ -4,8 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
+from msgspec.structs import replace
 
-from ..contract.checks import OPENAPI_ROUTE, Answered, Attempting, Check, Checked, ReplyOptions, Verify
+from ..contract.checks import (
+    OPENAPI_ROUTE,
+    Answered,
+    Attempting,
+    Check,
+    Checked,
+    NeedsItems,
+    ReplyOptions,
+    Verify,
+)
 from ..contract.errors import Code, Refusal, shown
 from ..contract.model import Limits
 from ..contract.settings import Settings
@@ -20,9 +30,10 @@ from .apis.openai import (
     TokenizeText,
 )
 from .apis.openapi import describe_apis
-from .apis.spec import ApiSpec
+from .apis.spec import ApiSpec, NeutralRequest
+from .apis.translation import Incomplete, Translation, renamed, renaming
 from .chat import ChatGuard
-from .images.attachments import Announce
+from .images.attachments import Announce, MissingImages
 from .jobs import JobMaker
 from .structure import StructureGuard
 from .text.codec import Codec, check_token_ids
@@ -41,13 +52,48 @@ class Guard:
     structure: StructureGuard
     jobs: JobMaker
 
-    def check(self, task: Check, apis: Sequence[ApiSpec], announce: Announce) -> Checked | Answered:
+    def check(
+        self, task: Check, apis: Sequence[ApiSpec], announce: Announce
+    ) -> Checked | Answered | NeedsItems:
         if task.route == OPENAPI_ROUTE:
             return Answered(msgspec.json.encode(describe_apis(apis, self.settings.max_logprobs)))
         api = next(api for api in apis if api.name == task.route)
         document = read_json(task.body)
         self._check_model(validate(ModelRequest, {"model": document.get("model")}))
-        match request := api.parse(document):
+        parsed = api.parse(document)
+        if isinstance(parsed, Incomplete):
+            if task.items is None:
+                return parsed.needs
+            parsed = parsed.translate(task.items)
+        if isinstance(parsed, Translation):
+            return self._check_translation(parsed, task, announce)
+        return self._check_request(parsed, task, announce)
+
+    def _check_translation(
+        self, translation: Translation[NeutralRequest], task: Check, announce: Announce
+    ) -> Checked | Answered:
+        """Every field that leaves the worker gets the caller's name for it."""
+        names = translation.names
+
+        def announce_renamed(attempt: Attempting) -> None:
+            announce(replace(attempt, param=attempt.param and renamed(attempt.param, names)))
+
+        try:
+            with renaming(names):
+                answer = self._check_request(translation.request, task, announce_renamed)
+        except MissingImages as missing:
+            params = {url: renamed(param, names) for url, param in missing.params_by_url.items()}
+            raise MissingImages(params) from None
+        if isinstance(answer, Answered):
+            return answer
+        if expectation := answer.options.expectation:
+            expectation = replace(expectation, param=renamed(expectation.param, names))
+        return replace(
+            answer, options=replace(answer.options, expectation=expectation, extras=translation.extras)
+        )
+
+    def _check_request(self, request: NeutralRequest, task: Check, announce: Announce) -> Checked | Answered:
+        match request:
             case ChatRequest():
                 return self._check_chat(request, task, announce)
             case CompletionRequest():

@@ -68,7 +68,8 @@ class ChoiceReader:
         self._scanner = StopScanner(options.stop, keeps_stop=options.include_stop_str_in_output)
         self._parser = ReplyParser(options.reply_format)
         num_logprobs = 1 + (job_state.job.num_top_logprobs or 0)
-        self._tokens_per_delta = max(1, min(_TOKENS_PER_DELTA, _LOGPROBS_PER_DELTA // num_logprobs))
+        most_tokens = 1 if options.one_token_per_delta else _TOKENS_PER_DELTA
+        self._tokens_per_delta = max(1, min(most_tokens, _LOGPROBS_PER_DELTA // num_logprobs))
         self._num_to_echo = len(job_state.job.prompt_ids) if options.echo else 0
         self._offsets = array("I")  # of each token that has been read, the echoed ones first
         self._echoed = bytearray()

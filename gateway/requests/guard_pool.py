@@ -16,6 +16,7 @@ from ...contract.checks import (
     FromGuard,
     Idle,
     NeedsImages,
+    NeedsItems,
     Permission,
     ToGuard,
 )
@@ -40,7 +41,7 @@ _START_TIMEOUT_S = 300  # a spawned worker imports its libraries and loads the t
 
 log = structlog.get_logger()
 
-Answer = Checked | Answered | NeedsImages
+Answer = Checked | Answered | NeedsImages | NeedsItems
 
 
 class _WorkerLost(Exception):
@@ -232,7 +233,7 @@ class GuardPool:
 
 def _size_of(task: ToGuard) -> int:
     if isinstance(task, Check):
-        return len(task.body) + sum(map(len, task.fetched.values()))
+        return task.num_bytes
     return len(task.content) + sum(len(call.arguments) for call in task.tool_calls)
 
 

@@ -49,6 +49,7 @@ def size_of_jobs(checked: Checked) -> int:
         num_ids += len(echo.offsets)
         num_bytes += _CHARACTER_BYTES * len(echo.text)
     texts = (options.stop, options.expectation, options.reply_format, checked.unknown_fields)
+    num_bytes += COPIES_TO_SEND * len(options.extras)
     return num_bytes + TOKEN_BYTES * num_ids + _CHARACTER_BYTES * len(msgspec.msgpack.encode(texts))
 
 

@@ -8,9 +8,11 @@ from pydantic import BaseModel
 
 from ...contract.errors import Problem
 from .openai import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeChat, TokenizeText
+from .translation import Incomplete, Translation
 
 # All that the guards take. They have OpenAI's fields, and another API's parser translates into them.
 NeutralRequest = ChatRequest | CompletionRequest | TokenizeChat | TokenizeText | DetokenizeRequest
+Parsed = NeutralRequest | Translation[NeutralRequest] | Incomplete[NeutralRequest]
 
 
 @dataclass(frozen=True)
@@ -45,5 +47,5 @@ class ApiSpec:
     path: str
     summary: str  # for the OpenAPI document
     bodies: tuple[type[BaseModel], ...]  # for the OpenAPI document
-    parse: Callable[[dict[str, Any]], NeutralRequest]  # runs in a guard worker, and raises Refusal
+    parse: Callable[[dict[str, Any]], Parsed]  # runs in a guard worker, and raises Refusal
     dialect: Dialect
