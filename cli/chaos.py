@@ -84,7 +84,9 @@ def _settings(namespace: argparse.Namespace) -> Settings:
 
 async def _perform(config: Path, history: History, options: RunOptions, log: Path) -> None:
     environment = {
-        name: value for name, value in os.environ.items() if not name.startswith(("SELFRIGHT_", "VLLM_"))
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("SELFRIGHT_") and name != "VLLM_API_KEY"
     }
     command = [sys.executable, "-P", "-m", f"{__package__}.main", "serve", "--config", str(config)]
     # The server is in another process group and misses our signals, so catch them and stop it first.

@@ -3,12 +3,13 @@
 import argparse
 import contextlib
 import importlib
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..contract.errors import StartupError
-from .settings.flags import Parser, add_settings, suggestion
+from .settings.flags import Parser, UnknownFlag, add_settings, suggestion
 
 
 class Command(NamedTuple):
@@ -70,6 +71,14 @@ def _add_replay_arguments(parser: Parser) -> None:
     parser.add_argument("file", metavar="FILE", help="A file from --incident-dir.")
     parser.add_argument("--model", help="The model, if it is not where it was.")
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], help="Another device than the server's.")
+    parser.add_argument("--engine", choices=["native", "vllm"], help="Another engine than the server's.")
+    parser.add_argument("--engine-python", metavar="PATH", help="The Python of vLLM's environment.")
+    parser.add_argument(
+        "--engine-args",
+        type=shlex.split,
+        metavar="TEXT",
+        help="vLLM's own flags, as in --engine-args='--kv-cache-dtype fp8'. A file's own are never trusted.",
+    )
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="Run code that comes with the model."
     )
@@ -98,9 +107,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if name not in COMMANDS:
         return _answer_without_command(name)
-    namespace: argparse.Namespace = parser_for(name).read(rest)
+    parser = parser_for(name)
+    namespace = parser.read(rest)
     try:
         exit_code: int = importlib.import_module(f".{name}", __package__).run(namespace)
+    except UnknownFlag as error:
+        parser.error(str(error))
     except StartupError as error:
         print(f"selfright {name}: {error}", file=sys.stderr)
         return 1

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn, get_args, get_origin, get_type_hints
 
+from ...contract.errors import StartupError
 from ...contract.settings import Settings
 from .vllm_flags import VLLM_LISTS, VLLM_SWITCHES, VLLM_VALUES
 
@@ -38,8 +39,13 @@ _PLACEHOLDERS = {  # by the last word of a setting's name
 _EPILOG = (
     "Every flag can also be a variable, such as SELFRIGHT_MAX_MODEL_LEN=8192, or a line of the --config "
     "file, such as `max-model-len: 8192`. A flag beats a variable, which beats the file. vLLM's other "
-    "flags are accepted with a notice, or refused if ignoring them would change what is served."
+    "flags go to vLLM with --engine vllm. The native engine accepts them with a notice, or refuses them if "
+    "ignoring them would change what is served."
 )
+
+
+class UnknownFlag(StartupError):
+    """A mistake on the command line that shows only once the engine is known."""
 
 
 class Field(NamedTuple):
@@ -77,6 +83,11 @@ def flag_of(name: str) -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
+    meant = likely_meant(word, known)
+    return f"did you mean {meant}?" if meant else "--help lists what there is."
+
+
+def likely_meant(word: str, known: Iterable[str]) -> str | None:
     """Only for a likely typo or abbreviation: a name that merely looks alike would do something else."""
     typed = _bare(word)
     names = {_bare(name): name for name in known}
@@ -84,8 +95,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     typos = sorted((count, bare) for bare in names if (count := _num_differences(typed, bare)) <= allowed)
     longer = [bare for bare in names if len(typed) > 3 and bare.startswith(typed)]
     if typos or len(longer) == 1:
-        return f"did you mean {names[typos[0][1] if typos else longer[0]]}?"
-    return "--help lists what there is."
+        return names[typos[0][1] if typos else longer[0]]
+    return None
 
 
 def _bare(name: str) -> str:
@@ -106,15 +117,18 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, arguments: Sequence[str]) -> argparse.Namespace:
         dashed = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), each) for each in arguments]
-        others, members = self._split_dotted(dashed)
+        # In vLLM, -O3 is a level and -O.mode=3 a member of the compilation's configuration.
+        dashed = [re.sub(r"^-O=?(\d)$", r"--optimization-level=\1", each) for each in dashed]
+        known, unlisted = self._split_unlisted(dashed)
+        others, members = self._split_dotted(known)
         namespace, rest = self.parse_known_args(others)
         vars(namespace).update(members)
+        if unlisted:
+            namespace.unlisted_flags = unlisted
         flags = [re.split(r"[.=]", each)[0] for each in rest if each.startswith("-")]
         # A long word with one dash may be an API key, so it is not quoted.
         if flags := [each for each in flags if each.startswith("--") or len(each) <= len("-tp8")]:
-            actions = self._option_string_actions
-            working = [flag for flag, action in actions.items() if action.help != argparse.SUPPRESS]
-            self.error(f"there is no flag {flags[0]}; {suggestion(flags[0], working)}")
+            self.error(f"there is no flag {flags[0]}; {suggestion(flags[0], self._working_flags())}")
         if rest:
             # Not quoted, since it may be an API key given without its flag.
             self.error(f"{len(rest)} argument(s) belong to no flag. Give one MODEL; a switch takes no value.")
@@ -122,6 +136,33 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}\n")
+
+    def _working_flags(self) -> list[str]:
+        actions = self._option_string_actions
+        return [flag for flag, action in actions.items() if action.help != argparse.SUPPRESS]
+
+    def _split_unlisted(self, arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
+        """Takes out the flags that only vLLM's parser may know, each with the words up to the next flag."""
+        if "--engine" not in self._option_string_actions or "--config" not in self._option_string_actions:
+            return arguments, {}
+        known: list[str] = []
+        unlisted: dict[str, list[str]] = {}
+        words = known
+        for argument in arguments:
+            match = re.fullmatch(r"(--[\w-]+)(\.[^=]+)?(?:=(.*))?", argument, re.DOTALL)
+            if match and not (
+                match[1] in self._option_string_actions or likely_meant(match[1], self._working_flags())
+            ):
+                name = match[1][2:].replace("-", "_") + (match[2] or "")
+                words = unlisted[name] = unlisted.get(name, []) if name.endswith("+") else []
+                if match[3] is not None:
+                    words.append(match[3])
+                    words = known
+                continue
+            if re.match(r"-[-a-zA-Z]", argument):
+                words = known
+            words.append(argument)
+        return known, dict(_as_setting(name, words) for name, words in unlisted.items())
 
     def _split_dotted(self, arguments: list[str]) -> tuple[list[str], dict[str, str]]:
         """Takes out vLLM's `-cc.mode=3` and `--limit-mm-per-prompt.image 2`, which argparse cannot read."""
@@ -140,6 +181,12 @@ class Parser(argparse.ArgumentParser):
             is_appended = path.endswith("+") and name in members
             members[name] = f"{members[name]},{value}" if is_appended else value
         return others, members
+
+
+def _as_setting(name: str, words: list[str]) -> tuple[str, Any]:
+    if not words:
+        return name.removeprefix("no_"), not name.startswith("no_")
+    return name, words[0] if len(words) == 1 else words
 
 
 def add_settings(parser: Parser) -> None:
@@ -184,6 +231,10 @@ def _form(field: Field) -> dict[str, Any]:
     if field.kind is bool:
         return {"action": argparse.BooleanOptionalAction}
     placeholder = _PLACEHOLDERS.get(field.name.rpartition("_")[2])
+    if field.name == "engine_args":
+        return {"metavar": "TEXT"}
+    if field.name == "lora_modules":
+        return {"action": "extend", "nargs": "+", "metavar": "NAME=PATH"}
     if field.is_list:
         return {"action": "extend", "nargs": "+", "metavar": placeholder or "TEXT"}
     if field.name == "hf_token":

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,8 @@ import yaml
 
 from ...contract.errors import StartupError, shown
 from ...contract.settings import Settings
-from .flags import FIELDS, flag_of, suggestion
+from .engine_args import arguments_for, check_raw_arguments, is_for_vllm
+from .flags import FIELDS, UnknownFlag, flag_of, likely_meant, suggestion
 from .values import convert, read_count, read_vllm_value, unfold_speculative_config, with_member
 from .vllm_flags import VLLM_OBJECTS, VLLM_SWITCHES, VLLM_VALUES, notice_for, our_settings_for
 
@@ -39,32 +40,70 @@ def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> t
     """The settings, and notices for whoever gave them."""
     notices: list[str] = []
     config = flags.get("config") or environment.get(f"{_PREFIX}CONFIG")
+    document = _read_yaml(Path(config)) if config else {}
+    engine = flags.get("engine") or environment.get(f"{_PREFIX}ENGINE") or document.get("engine")
+    is_vllm = (engine or document.get("--engine")) == "vllm"
     layers = [
-        _from_file(Path(config), notices) if config else {},
-        _from_environment(environment, notices),
-        _from_flags(flags),
+        _from_file(Path(config), document, notices, is_vllm) if config else {},
+        _from_environment(environment, notices, is_vllm),
+        _from_flags(flags, is_vllm),
     ]
-    values = {}
+    engine_args = _take_engine_args(layers) if is_vllm else []
     _convert_blocks_to_tokens(layers)
+    values: dict[str, Any] = {}
     for layer in map(_fold_members, layers):
-        if folded := layer.pop("speculative_config", None):
-            unfolded = unfold_speculative_config(folded.value, folded.origin)
-            layer.update({name: Given(value, folded.origin) for name, value in unfolded.items()} | layer)
-        for name, (value, origin) in layer.items():
-            if name in FIELDS:
-                values[name] = convert(FIELDS[name], value, origin)
-                continue
-            value = read_vllm_value(name, value, origin)
-            if ours := our_settings_for(name, value):
-                values |= {each: ours[each] for each in ours.keys() - layer.keys()}
-            else:
-                notices.append(notice_for(name, value))
+        values |= _read_layer(layer, notices)
     if values.get("kv_cache_tokens") and values.get("kv_cache_memory_bytes"):
         notices.append(
             "--kv-cache-tokens and --num-gpu-blocks-override have no effect beside --kv-cache-memory-bytes"
         )
     _refuse_model_read_as_value(flags, has_model="model" in values)
-    return msgspec.convert(values, Settings), notices
+    settings = msgspec.convert(values, Settings)
+    _check_engine_settings(settings)
+    return msgspec.structs.replace(settings, engine_args=(*settings.engine_args, *engine_args)), notices
+
+
+def _read_layer(layer: dict[str, Given], notices: list[str]) -> dict[str, Any]:
+    if folded := layer.pop("speculative_config", None):
+        unfolded = unfold_speculative_config(folded.value, folded.origin)
+        layer.update({name: Given(value, folded.origin) for name, value in unfolded.items()} | layer)
+    values = {}
+    for name, (value, origin) in layer.items():
+        if name in FIELDS:
+            values[name] = convert(FIELDS[name], value, origin)
+            continue
+        value = read_vllm_value(name, value, origin)
+        if ours := our_settings_for(name, value):
+            values |= {each: ours[each] for each in ours.keys() - layer.keys()}
+        else:
+            notices.append(notice_for(name, value))
+    return values
+
+
+def _take_engine_args(layers: list[dict[str, Given]]) -> list[str]:
+    """Moves vLLM's flags out of the layers. The strongest source that names a flag gives all of it."""
+    flags: dict[str, dict[str, Given]] = {}
+    for layer in layers:
+        found: dict[str, dict[str, Given]] = {}
+        for name in list(filter(is_for_vllm, layer)):
+            found.setdefault(name.partition(".")[0], {})[name] = layer.pop(name)
+        flags |= found
+    arguments = []
+    for name, given in flags.items():
+        # vLLM would drop the whole object for its dotted members.
+        parts = _fold_members(given, objects=[name]) if name in given else given
+        values = {dotted: each.value for dotted, each in parts.items()}
+        arguments += arguments_for(name, values, next(iter(parts.values())).origin)
+    return arguments
+
+
+def _check_engine_settings(settings: Settings) -> None:
+    for name in ("engine_python", "engine_args", "lora_modules"):
+        if getattr(settings, name) and settings.engine != "vllm":
+            raise StartupError(f"{flag_of(name)} is not for the native engine; add --engine vllm.")
+    if taken := settings.lora_modules.keys() & set(settings.model_names):
+        raise StartupError(f"{shown(taken.pop())} names both the model and an adapter; rename the adapter.")
+    check_raw_arguments(settings.engine_args)
 
 
 def _convert_blocks_to_tokens(layers: list[dict[str, Given]]) -> None:
@@ -84,14 +123,20 @@ def _is_known(name: str) -> bool:
     return name.partition(".")[0] in _NAMES
 
 
-def _fold_members(layer: dict[str, Given]) -> dict[str, Given]:
+def _may_be_vllms(name: str) -> bool:
+    """vLLM's parser is the judge of a name that is neither ours nor a typo of ours."""
+    head = name.partition(".")[0]
+    return bool(re.fullmatch(r"[a-z][a-z\d_]*", head)) and not likely_meant(head, FIELDS)
+
+
+def _fold_members(layer: dict[str, Given], objects: Sequence[str] = _OBJECTS) -> dict[str, Given]:
     """Puts each dotted name into its object, on top of what the same source gave for the whole."""
     folded = {name: given for name, given in layer.items() if "." not in name}
     for dotted, (value, origin) in layer.items():
         name, is_dotted, path = dotted.partition(".")
         if not is_dotted:
             continue
-        if name not in _OBJECTS:
+        if name not in objects:
             raise StartupError(f"{flag_of(name)} is no JSON object, so drop the dot and what follows it.")
         whole = folded.get(name, Given({}, origin))
         try:
@@ -101,8 +146,15 @@ def _fold_members(layer: dict[str, Given]) -> dict[str, Given]:
     return folded
 
 
-def _from_flags(flags: Mapping[str, Any]) -> dict[str, Given]:
+def _from_flags(flags: Mapping[str, Any], is_vllm: bool) -> dict[str, Given]:
     layer = {name: Given(value, flag_of(name)) for name, value in flags.items() if _is_known(name)}
+    for name, value in flags.get("unlisted_flags", {}).items():
+        if not is_vllm:
+            raise UnknownFlag(
+                f"there is no flag {flag_of(name.partition('.')[0])}; --help lists what there is. "
+                "If it is vLLM's, add --engine vllm."
+            )
+        layer[name] = Given(value, flag_of(name))
     if (model := flags.get("model_argument")) is not None:
         if model.lower() in ("true", "false"):
             raise StartupError(
@@ -114,7 +166,7 @@ def _from_flags(flags: Mapping[str, Any]) -> dict[str, Given]:
     return layer
 
 
-def _from_environment(environment: Mapping[str, str], notices: list[str]) -> dict[str, Given]:
+def _from_environment(environment: Mapping[str, str], notices: list[str], is_vllm: bool) -> dict[str, Given]:
     layer = {}
     if key := environment.get(
         "VLLM_API_KEY"
@@ -128,7 +180,7 @@ def _from_environment(environment: Mapping[str, str], notices: list[str]) -> dic
             or _SERVICE_LINK.fullmatch(f"{variable}={value}")
         ):
             continue
-        if not _is_known(name):
+        if not (_is_known(name) or (is_vllm and _may_be_vllms(name))):
             known = [_PREFIX + each.upper() for each in FIELDS]
             notices.append(f"{variable} is no setting; {suggestion(variable, known)}")
         elif value:
@@ -136,15 +188,18 @@ def _from_environment(environment: Mapping[str, str], notices: list[str]) -> dic
     return layer
 
 
-def _from_file(path: Path, notices: list[str]) -> dict[str, Given]:
+def _from_file(path: Path, document: dict[str, Any], notices: list[str], is_vllm: bool) -> dict[str, Given]:
     layer = {}
-    for key, value in _read_yaml(path).items():
+    for key, value in document.items():
         head, dot, members = key.lstrip("-").partition(".")
         name = head.replace("-", "_") + dot + members
-        if not _is_known(name):
+        if not (_is_known(name) or (is_vllm and _may_be_vllms(name))):
             known = [each.replace("_", "-") for each in FIELDS]
             word = re.split(r"[\s:=.]", key)[0]  # the rest may be an API key
-            raise StartupError(f"{path} sets {shown(word)}, which is no setting; {suggestion(word, known)}")
+            hint = " If it is vLLM's, add --engine vllm." if _may_be_vllms(name) else ""
+            raise StartupError(
+                f"{path} sets {shown(word)}, which is no setting; {suggestion(word, known)}{hint}"
+            )
         if dot or value not in ("", "null", "~"):
             layer[name] = Given(value, f"{key} in {path}")
         elif name == "api_key":  # YAML reads a key that begins with #, ! or & as nothing

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from decimal import Decimal
 from typing import Any, get_args
 
@@ -35,6 +36,12 @@ _SPECULATIVE_NAMES = {
 
 class TypedObject(dict[str, Any]):
     """An object whose values are already converted, so that a string like "1" is not converted again."""
+
+
+class _Adapter(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    path: str
+    base_model_name: str | None = None  # there is only one base model
 
 
 def convert(field: Field, value: Any, origin: str) -> Any:
@@ -96,7 +103,7 @@ def read_vllm_value(name: str, value: Any, origin: str) -> Any:
     """The value of a flag that is only vLLM's, parsed just enough to accept or refuse it."""
     try:
         if name in VLLM_SWITCHES:
-            return msgspec.convert(_read_switch(value), bool, strict=False)
+            return msgspec.convert(read_switch(value), bool, strict=False)
         return _read_object(value) if name == "structured_outputs_config" else value
     except (ValueError, msgspec.ValidationError) as error:
         raise StartupError(f"{origin} is {shown(value)}: {_in_plain_words(str(error))}.") from None
@@ -115,19 +122,17 @@ def with_member(whole: Any, path: str, value: Any) -> TypedObject:
         items = inner.setdefault(last.removesuffix("+"), [])
         if not isinstance(items, list):
             raise ValueError(f"{shown(last)} adds to a list, and there is another value")
-        items += _typed(value.split(",") if isinstance(value, str) else value)
+        items += typed(value.split(",") if isinstance(value, str) else value)
     else:
-        inner[last] = _typed(value)
+        inner[last] = typed(value)
     return TypedObject(document)
 
 
 def _read(field: Field, value: Any) -> Any:
+    if reader := _OWN_READERS.get(field.name):
+        return reader(value)
     if field.is_list:
         return _read_list(field, value)
-    if field.name == "limit_mm_per_prompt":
-        # vLLM also takes {"count": 2, "width": 512}, whose sizes only guide its memory profiling.
-        limits = _read_object(value).items()
-        return {kind: each.get("count", each) if isinstance(each, dict) else each for kind, each in limits}
     if field.is_object:
         return _read_object(value)
     if field.kind == str | None and value == [NGRAM.strip("[]")]:  # YAML reads [ngram] as a list
@@ -137,13 +142,50 @@ def _read(field: Field, value: Any) -> Any:
     if field.name == "hf_token":  # vLLM's true asks for the saved login, which is the default here
         return None if value.lower() == "true" else value.strip()
     if field.kind is bool:
-        return _read_switch(value)
+        return read_switch(value)
     if field.name == "max_model_len" and value.strip().lower() == "auto":
         return AUTO
     return read_size(value) if int in (field.kind, *get_args(field.kind)) else value
 
 
-def _read_switch(value: Any) -> Any:
+def _read_image_limits(value: Any) -> Any:
+    """vLLM also takes {"count": 2, "width": 512}, whose sizes only guide its memory profiling."""
+    limits = _read_object(value).items()
+    return {kind: each.get("count", each) if isinstance(each, dict) else each for kind, each in limits}
+
+
+def _read_arguments(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _read_adapters(value: Any) -> Any:
+    """vLLM's NAME=PATH and {"name": ..., "path": ...}, one or several, or one mapping of names to paths."""
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, str):
+        value = _read_json(value) if value.startswith("[") else re.split(r",(?=[^,\"]+=)", value)
+    pairs = [_read_adapter(item) for item in value]
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("two adapters have the same name")
+    return dict(pairs)
+
+
+def _read_adapter(item: Any) -> tuple[str, str]:
+    if isinstance(item, str) and not item.startswith("{"):
+        name, _, path = item.partition("=")
+        return name.strip(), path.strip()
+    adapter = msgspec.convert(_read_json(item) if isinstance(item, str) else item, _Adapter)
+    return adapter.name, adapter.path
+
+
+_OWN_READERS = {
+    "engine_args": _read_arguments,
+    "limit_mm_per_prompt": _read_image_limits,
+    "lora_modules": _read_adapters,
+}
+
+
+def read_switch(value: Any) -> Any:
     return _SWITCH_WORDS.get(value.strip().lower(), value.strip()) if isinstance(value, str) else value
 
 
@@ -170,17 +212,20 @@ def _read_object(value: Any) -> dict[str, Any]:
             value = with_member(value, path.strip(), member.strip())
     if isinstance(value, TypedObject):
         return dict(value)
-    document = _read_json(value) if isinstance(value, str) else _typed(value)
+    document = _read_json(value) if isinstance(value, str) else typed(value)
     if not isinstance(document, dict):
         raise ValueError("expected a JSON object")
     return document
 
 
-def _typed(value: Any) -> Any:
+def typed(value: Any) -> Any:
+    """Gives the scalars of a YAML value, which are all text, their types."""
+    if isinstance(value, TypedObject) or not isinstance(value, dict | list | str):
+        return value
     if isinstance(value, dict):
-        return {name: _typed(member) for name, member in value.items()}
+        return {name: typed(member) for name, member in value.items()}
     if isinstance(value, list):
-        return [_typed(item) for item in value]
+        return [typed(item) for item in value]
     try:
         return _WORDS[value.lower()] if value.lower() in _WORDS else json.loads(value)
     except ValueError:
@@ -197,6 +242,8 @@ def _read_json(text: str) -> Any:
 def _check(name: str, value: Any) -> None:
     if name in ("model", "served_model_name") and "" in (value if isinstance(value, tuple) else [value]):
         raise ValueError("a name must not be empty")
+    if name == "lora_modules" and not all([*value, *value.values()]):
+        raise ValueError("an adapter needs a name and a path")
     if name == "api_key" and not (value and all(key and key == key.strip() for key in value)):
         raise ValueError("a key must not be empty, nor begin or end with a space")
     if name == "hf_token" and value is not None and not re.fullmatch(r"[!-~]+", value):

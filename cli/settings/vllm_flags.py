@@ -134,6 +134,29 @@ _UNSUPPORTED_VALUES: dict[str, tuple[tuple[str, ...], str]] = {
     "uds": ((), "use --host and --port"),
 }
 
+# These are about HTTP, prompts, sampling and replies, which Selfright handles whichever engine runs.
+# With `--engine vllm`, every other flag goes to vLLM.
+SERVER_FLAGS = frozenset(
+    {
+        *_RENAMED,
+        *_UNSUPPORTED_SWITCHES.keys() - {"enable_lora"},
+        *("api_server_count", "disable_frontend_multiprocessing", "disable_log_stats", "enable_mm_embeds"),
+        *("enable_prompt_tokens_details", "enable_reasoning", "enable_request_id_headers", "max_log_len"),
+        *("renderer_num_workers", "stream_interval", "tokenizer_pool_size", "allowed_local_media_path"),
+        *("config_format", "convert", "data_parallel_size_local", "device_ids", "guided_decoding_backend"),
+        *("logits_processors", "logprobs_mode", "max_num_queued_reqs", "media_io_kwargs", "middleware"),
+        *(
+            "nnodes",
+            "otlp_traces_endpoint",
+            "override_generation_config",
+            "reasoning_parser",
+            "response_role",
+        ),
+        *("root_path", "runner", "scheduling_policy", "ssl_ca_certs", "ssl_cert_reqs", "task", "tokenizer"),
+        *("structured_outputs_config", "tokenizer_mode", "tokenizer_revision", "tool_parser_plugin", "uds"),
+    }
+)
+
 VLLM_SWITCHES = (*_IGNORED_SWITCHES, *_RENAMED_SWITCHES, *_UNSUPPORTED_SWITCHES)
 VLLM_VALUES = (*_IGNORED_VALUES, "uvicorn_log_level", "num_gpu_blocks_override", *_UNSUPPORTED_VALUES)
 # The others take one value.
@@ -153,14 +176,15 @@ def our_settings_for(name: str, value: object) -> dict[str, Any]:
 def notice_for(name: str, value: object) -> str:
     """Raises StartupError if the flag asks for a feature that Selfright lacks."""
     flag, text = "--" + name.replace("_", "-"), str(value).lower()
+    other_engine = "" if name in SERVER_FLAGS else ", or use --engine vllm"
     if name in _UNSUPPORTED_SWITCHES and text != "false":
-        raise StartupError(f"{flag} is not supported: {_UNSUPPORTED_SWITCHES[name]}.")
+        raise StartupError(f"{flag} is not supported: {_UNSUPPORTED_SWITCHES[name]}{other_engine}.")
     if name == "structured_outputs_config" and isinstance(value, dict):
         _check_structured_outputs(value)
     elif name in _UNSUPPORTED_VALUES:
         neutral_values, way_out = _UNSUPPORTED_VALUES[name]
         if text not in neutral_values:
-            raise StartupError(f"{flag} is not supported: {way_out}.")
+            raise StartupError(f"{flag} is not supported: {way_out}{other_engine}.")
     if name == "enable_mm_embeds" and text == "false":
         raise StartupError(
             "--no-enable-mm-embeds is not supported: image_embeds are checked, and then served."

@@ -64,11 +64,11 @@ class ModelConfig:
         except Exception as error:  # transformers and its validators raise many types
             raise StartupError(
                 f"{model}'s config.json cannot be used ({first_line(error)}); "
-                "choose a model from docs/models.md."
+                "choose a model from docs/models.md, or use --engine vllm."
             ) from error
         if getattr(config, "quantization_config", None):
             raise StartupError(
-                f"{model} is quantised, which Selfright cannot run; use the unquantised model."
+                f"{model} is quantised, which the native engine cannot run; use --engine vllm."
             )
         return cls(folder, family_for(folder, config, {} if is_draft else settings.mm_processor_kwargs))
 

@@ -76,7 +76,7 @@ def read(line):
         (
             "--swap-space 4 org/model -tp 2 -dp=3 -pp 1 -O3 --no-enable_prefix_caching --kv-cache-dtype auto",
             {"tensor_parallel_size": 2, "data_parallel_size": 3, "enable_prefix_caching": False},
-            ["--swap-space", "--pipeline-parallel-size", "--compilation-config", "--kv-cache-dtype"],
+            ["--swap-space", "--pipeline-parallel-size", "--optimization-level", "--kv-cache-dtype"],
         ),
         (
             "--limit-mm-per-prompt.image 2 org/model --limit_mm_per_prompt.video=0 "
