@@ -127,7 +127,7 @@ def start_a_long_reply(page):
 
 
 def test_the_policy_allows_nothing_inline_and_nothing_from_elsewhere():
-    folder = files("selfright.gateway.monitoring") / "static"
+    folder = files("selfright.gateway.status") / "static"
     sources = "".join(file.read_text("utf-8") for file in folder.iterdir())
     policy = re.search(r'Content-Security-Policy" content="(.*?)"', sources)[1]
     assert policy.startswith("default-src 'none'; script-src 'self'; style-src 'self';")

@@ -127,8 +127,8 @@ def damage_the_embeddings(launcher):
         for region in launcher.memory_maps(grouped=False):
             start = int(region.addr.partition("-")[0], 16)
             if region.perms.startswith("rw") and region.anonymous:
-                offset = os.pread(memory.fileno(), region.size, start).find(table)
-                if offset >= 0:
+                contents, offset = os.pread(memory.fileno(), region.size, start), -1
+                while (offset := contents.find(table, offset + 1)) >= 0:  # freed copies may come first
                     os.pwrite(memory.fileno(), bytes(len(table)), start + offset)
 
 

@@ -21,7 +21,7 @@ ALL_LOGPROBS = {"logprobs": True, "top_logprobs": 20}
 @pytest.fixture(scope="module")
 def narrow():
     flags = ["--max-num-seqs", 2, "--max-queued-requests", 4, "--queue-timeout", 3, "--hang-timeout", 600]
-    with Server(checkpoint("llama"), *flags, constants={"gateway.replies.reply._QUIET_S": 1}) as server:
+    with Server(checkpoint("llama"), *flags, constants={"gateway.replies.reply._KEEP_ALIVE_S": 1}) as server:
         yield server
 
 
