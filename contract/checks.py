@@ -52,6 +52,7 @@ class ReplyOptions(msgspec.Struct, frozen=True, kw_only=True):
     stop: tuple[str, ...] = ()
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    include_reasoning: bool = True
     num_logprobs: int | None = None
     num_prompt_logprobs: int | None = None
     echo: bool = False

@@ -124,6 +124,7 @@ class Guard:
         prompt = self.chat.prompt(request, task.fetched, announce)
         options = ReplyOptions(
             num_logprobs=request.top_logprobs if request.logprobs else None,
+            include_reasoning=request.include_reasoning,
             drops_first_space=self.codec.pads_first_word and not request.continue_final_message,
         )
         return self.jobs.make(request, [prompt], options, task, announce)

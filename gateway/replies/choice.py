@@ -159,6 +159,8 @@ class ChoiceReader:
         return last if last in job.stop_token_ids and last not in self._end_ids else None
 
     def _add(self, delta: Delta, pieces: list[Piece]) -> None:
+        if not self._options.include_reasoning:
+            pieces = [piece for piece in pieces if not isinstance(piece, Reasoning)]
         delta.pieces = pieces
         for piece in pieces:
             match piece:

@@ -17,6 +17,7 @@ RequestT = TypeVar("RequestT", bound=Fields)
 _BOOKKEEPING = {
     "metadata",
     "prediction",
+    "priority",
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
@@ -40,7 +41,6 @@ _UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "function_call": (("none",), "use tool_choice"),
     "functions": (([],), "use tools"),
     "grammar": (("",), "use structured_outputs.grammar"),
-    "include_reasoning": ((True,), "leave it out, and drop the reply's reasoning field"),
     "json_schema": ((), "use response_format"),
     "length_penalty": ((1,), "there is no beam search"),
     "logits_processors": (([],), "use logit_bias or response_format"),
@@ -54,7 +54,6 @@ _UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "n_predict": ((-1,), "use max_tokens"),
     "no_repeat_ngram_size": ((0,), "use the penalties"),
     "num_beams": ((1,), "there is no beam search"),
-    "priority": ((0,), "requests are served in order of arrival"),
     "prompt_embeds": ((), "send the prompt as text or token ids"),
     "prompt_logprobs": ((), "use /v1/completions"),
     "regex": ((), "use structured_outputs.regex"),
@@ -69,7 +68,6 @@ _UNSUPPORTED: dict[str, tuple[tuple[object, ...], str]] = {
     "top_logprobs": ((0,), "on /v1/completions, logprobs is the count"),
     "typical_p": ((1,), "use top_p or min_p"),
     "use_beam_search": ((False,), "there is no beam search"),
-    "verbosity": (("medium",), "ask for it in the prompt"),
     "web_search_options": ((), "the server does not search the web"),
     "xtc_probability": ((0,), "use top_p or min_p"),
 }

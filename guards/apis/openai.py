@@ -97,6 +97,7 @@ class Conversation(ModelRequest, ToolFields):
     add_special_tokens: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     reasoning_effort: str | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
 
 
 class GenerationRequest(ModelRequest, GuidedFields):
@@ -137,6 +138,7 @@ class ChatRequest(Conversation, GenerationRequest):
     max_tokens: Annotated[int, Field(ge=1), _WHOLE] | None = None
     logprobs: bool = False
     top_logprobs: NumTopLogprobs = 0
+    include_reasoning: bool = True
 
 
 class CompletionRequest(GenerationRequest):
