@@ -1,20 +1,24 @@
 """Builds the parts of an engine around a loaded model, and joins them into its loop."""
 
+from functools import partial
+
 from ..contract.frames import Channel
 from ..contract.messages import Baseline, Fired
 from ..contract.model import Capacity, Vocabulary
 from ..contract.settings import NGRAM
 from .checks.canary import Canary
 from .checks.injection import Injector
-from .kernels.kv_pool import FIRST_JOB_PAGE
+from .device.cores import Threads
+from .kernels.kv_pool import CANARY_PAGE, FIRST_JOB_PAGE
 from .loop import EngineLoop
 from .models.model import LanguageModel, Models
 from .models.vision import VisionTower
 from .planning.config import EngineConfig
 from .runner import Runner
 from .sampling.grammar import GrammarRuntime
+from .scheduling.base import Budget
 from .scheduling.intake import JobIntake
-from .scheduling.scheduler import Budget, Scheduler, SchedulerConfig
+from .scheduling.scheduler import Scheduler, SchedulerConfig
 from .speculation import DraftProposer, NgramProposer, Proposer
 
 
@@ -44,7 +48,9 @@ def assemble(
         proposer,
         injector,
     )
-    canary = Canary(runner, capacity.page_size, baseline.canary_logprobs if baseline else None)
+    canary = Canary(
+        runner, partial(canary_scheduler, capacity.page_size), baseline.canary_logprobs if baseline else None
+    )
     canary.check()
     assert canary.expected is not None
 
@@ -57,8 +63,13 @@ def assemble(
     )
     budget = Budget(limits.max_num_batched_tokens, limits.max_num_seqs)
     scheduler = Scheduler(capacity, FIRST_JOB_PAGE, budget, scheduler_config)
-    intake = JobIntake(config.target.family, grammars, config.cross_slots_per_image > 0)
-    return EngineLoop(channel, intake, scheduler, runner, canary, injector), canary.expected
+    intake = JobIntake(config.target.family.positions, grammars, config.cross_slots_per_image > 0)
+    return EngineLoop(channel, intake, scheduler, runner, canary, injector, Threads()), canary.expected
+
+
+def canary_scheduler(page_size: int) -> Scheduler:
+    """It has a page of its own, so the canary can run whatever the jobs hold."""
+    return Scheduler(Capacity(page_size, 1), CANARY_PAGE, Budget(page_size, 1), SchedulerConfig(1))
 
 
 def _proposer(config: EngineConfig, draft: LanguageModel | None, vocabulary: Vocabulary) -> Proposer:

@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from ..contract.errors import Code, Problem
+from ..contract.errors import Code, Problem, Refusal
 from ..contract.faults import Fault, FaultKind
 from ..contract.frames import Channel
 from ..contract.messages import Arm, Cancel, Load, PlannedStep, Report, Submit
@@ -17,13 +17,12 @@ from .device.cores import Threads
 from .device.diagnosis import diagnose
 from .device.ranks import RankError
 from .recovery import RecoveryPolicy, Remedy
-from .runner import Runner
 from .sampling.grammar import GrammarError
 from .sampling.outcomes import NoToken, SamplingError
+from .scheduling.base import BaseScheduler
 from .scheduling.intake import JobIntake
-from .scheduling.scheduler import Scheduler
 from .scheduling.sequence import Sequence
-from .scheduling.step import Step
+from .scheduling.step import Step, StepRunner
 
 _IDLE_REPORT_S = 1.0
 _GRAMMAR_POLL_S = 0.002
@@ -43,10 +42,11 @@ class EngineLoop:
         self,
         channel: Channel,
         intake: JobIntake,
-        scheduler: Scheduler,
-        runner: Runner,
+        scheduler: BaseScheduler,
+        runner: StepRunner,
         canary: Canary,
         injector: Injector | None,
+        threads: Threads | None = None,
     ) -> None:
         self._channel = channel
         self._intake = intake
@@ -58,7 +58,7 @@ class EngineLoop:
         self._sequences: dict[int, Sequence] = {}
         self._report = Report()
         self._canary_due = time.monotonic() + _CANARY_INTERVAL_S
-        self._threads = Threads()
+        self._threads = threads
 
     def run(self) -> None:
         try:
@@ -72,7 +72,8 @@ class EngineLoop:
             step = self._scheduler.schedule()
             job_ids = [sequence.id for sequence in step.sequences]
             self._send(PlannedStep(job_ids, self._runner.flops(step)) if job_ids else None)
-            self._threads.adapt(is_busy=bool(job_ids))
+            if self._threads:
+                self._threads.adapt(is_busy=bool(job_ids))
             if job_ids:
                 self._run(step)
             elif not self._channel.poll(_GRAMMAR_POLL_S if self._intake.is_busy else _IDLE_REPORT_S):
@@ -131,11 +132,11 @@ class EngineLoop:
         except (RankError, _FatalFault):
             raise
         except Exception as error:
-            fault = diagnose(error, self._runner.model.device)
+            fault = diagnose(error, self._runner.device)
             if fault.kind != FaultKind.OOM:
                 raise
         # Outside the handler, where the traceback no longer holds the step's tensors.
-        if self._runner.model.device.type == "cuda":
+        if self._runner.device.type == "cuda":
             torch.cuda.empty_cache()
         self._apply(self._recovery.after_out_of_memory(step, fault.cause))
 
@@ -165,15 +166,17 @@ class EngineLoop:
         decoding = [
             s for s in step.sequences if s.is_running and s.num_uncomputed_tokens == 1 and s.num_output_tokens
         ]
-        self._scheduler.set_drafts(self._runner.proposer.propose(decoding))
+        self._scheduler.set_drafts(self._runner.propose(decoding))
 
     def _report_progress(self, sequence: Sequence) -> None:
         self._report.outputs.append(sequence.take_output())
         if sequence.finish_reason:
             self._end(sequence)
 
-    def _fail(self, sequence: Sequence, error: SamplingError) -> None:
-        if isinstance(error, GrammarError):
+    def _fail(self, sequence: Sequence, error: SamplingError | Refusal) -> None:
+        if isinstance(error, Refusal):
+            problem = error.problem
+        elif isinstance(error, GrammarError):
             problem = Problem(Code.SCHEMA_VIOLATION, f"The reply cannot go on: {error}")
         else:
             problem = Problem(

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 
 from ..contract.faults import LONG_RUN_STEPS, Fault, FaultKind
 from .sampling.outcomes import NoToken, SamplingError
-from .scheduling.scheduler import Budget, Scheduler
+from .scheduling.base import BaseScheduler, Budget
 from .scheduling.sequence import Sequence
 from .scheduling.step import Chunk, Step
 
@@ -53,7 +53,7 @@ class _NanRecord:
 
 
 class RecoveryPolicy:
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: BaseScheduler) -> None:
         self._scheduler = scheduler
         self._nans: WeakKeyDictionary[Sequence, _NanRecord] = WeakKeyDictionary()
         # The sequences whose last step ran out of memory, with how often in a row each did so alone.

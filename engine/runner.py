@@ -3,11 +3,11 @@
 It reads the step's sequences and leaves them as they are. `Scheduler.update` applies the result.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+import torch
 from torch import Tensor
 
 from .batch import pack
@@ -15,11 +15,11 @@ from .models.model import LanguageModel
 from .models.vision import VisionTower
 from .sampling.drafts import sample_with_drafts, select_rows
 from .sampling.outcomes import NoToken
-from .sampling.sampler import score
-from .scheduling.step import Chunk, ChunkResult, Result, Step
+from .scheduling.sequence import Sequence
+from .scheduling.step import Chunk, Result, Step
+from .scoring import score_prompt
 from .speculation import Proposer
 
-_SCORED_ROWS_AT_ONCE = 128  # logits for a whole prompt would not fit
 _MEMORY_BOUND_ROWS = 4  # a step with fewer rows is no quicker, since it still reads all the weights
 
 
@@ -30,7 +30,15 @@ class Runner:
     tower: VisionTower | None = None
     cross_slots_per_image: int = 0
     proposer: Proposer = field(default_factory=Proposer)
-    inject_faults: Callable[[list[Chunk], Tensor], None] | None = None
+    inject_faults: Callable[[list[Chunk], tuple[Tensor, ...]], None] | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.dtype
 
     def run(self, step: Step) -> Result:
         result = Result(step)
@@ -42,16 +50,15 @@ class Runner:
         hidden = self.model.run(*pack(self.model, step, result.features, self.cross_slots_per_image))
         self.proposer.follow(step)
         if self.inject_faults:
-            self.inject_faults(step.chunks, hidden)
+            self.inject_faults(step.chunks, hidden.split([stop - start for _, start, stop in step.chunks]))
 
         ends = list(accumulate(stop - start for _, start, stop in step.chunks))  # of each chunk's rows
         for chunk, end in zip(step.chunks, ends, strict=True):
-            result.chunks.append(self._score_prompt(chunk, hidden, end - chunk.stop))
+            result.chunks.append(score_prompt(chunk, end, lambda rows: self.model.logits(hidden[rows])))
         self._sample(result, hidden, ends)
         return result
 
     def flops(self, step: Step) -> float:
-        """Roughly what the step will cost, for its deadline."""
         shape = self.model.shape
         num_pairs = sum((stop - start) * stop for _, start, stop in step.chunks)
         num_scored = sum(stop - start for sequence, start, stop in step.chunks if sequence.next_to_score)
@@ -60,22 +67,8 @@ class Runner:
         flops += 2 * shape.hidden_size * self.model.num_logits * max(num_scored, _MEMORY_BOUND_ROWS)
         return flops + sum(self.tower.flops(image.unit) for image in step.images if self.tower)
 
-    def _score_prompt(self, chunk: Chunk, hidden: Tensor, row_of_position_0: int) -> ChunkResult:
-        """Score the prompt tokens that this chunk predicts, if the job asks for that."""
-        sequence, result = chunk.sequence, ChunkResult()
-        if sequence.next_to_score is None:
-            return result
-        stop = min(chunk.stop + 1, len(sequence.job.prompt_ids))
-        for first in range(sequence.next_to_score, stop, _SCORED_ROWS_AT_ONCE):
-            token_ids = sequence.token_ids[first : min(stop, first + _SCORED_ROWS_AT_ONCE)]
-            rows = hidden.narrow(0, row_of_position_0 + first - 1, len(token_ids))
-            logprobs = self.model.logits(rows).log_softmax(-1)
-            if not math.isfinite(logprobs.amin().item()):
-                result.error = NoToken.NOT_FINITE
-                break
-            num_top = [sequence.job.num_top_logprobs or 0] * len(token_ids)
-            result.prompt_scores += score(logprobs, token_ids, num_top)
-        return result
+    def propose(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
+        return self.proposer.propose(sequences)
 
     def _sample(self, result: Result, hidden: Tensor, ends: list[int]) -> None:
         """A chunk that needs no token is sampled too, only to learn that its pages hold no NaN."""

@@ -29,15 +29,15 @@ class Injector:
     def arm(self, injection: Injection | None) -> None:
         self._armed = [*self._armed, injection] if injection else []
 
-    def __call__(self, chunks: list[Chunk], hidden: Tensor) -> None:
+    def __call__(self, chunks: list[Chunk], own_rows: tuple[Tensor, ...]) -> None:
+        """`own_rows` are each chunk's rows of the model's output."""
         if self._sticky:
-            _INJECT[self._sticky](hidden)
+            _INJECT[self._sticky](own_rows[0])
         if chunks[0].sequence.id == CANARY_JOB_ID:
             # Only the canary gets wrong answers, so that injecting them harms no caller.
             if self._silent:
-                _INJECT[self._silent](hidden)
+                _INJECT[self._silent](own_rows[0])
             return
-        own_rows = hidden.split([stop - start for _, start, stop in chunks])
         for injection in list(self._armed):
             targets = [
                 rows
@@ -47,7 +47,8 @@ class Injector:
             if targets and injection.seed is None:
                 self._armed.remove(injection)
                 self._announce(injection)
-                self._fire(injection.kind, hidden)
+                for rows in own_rows:
+                    self._fire(injection.kind, rows)
                 return  # at most one one-time fault fires in a step
             for rows in targets:
                 self._fire(injection.kind, rows)

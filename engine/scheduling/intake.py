@@ -1,13 +1,17 @@
 """Turns submitted jobs into sequences, and keeps their grammars from holding up the steps."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from weakref import WeakValueDictionary
 
+import numpy as np
+from numpy.typing import NDArray
+
+from ...contract.errors import Refusal
+from ...contract.images import ImageSpan
 from ...contract.messages import Submit
 from ...contract.structure import Grammar
-from ..families.base import Family
 from ..sampling.grammar import GrammarError, GrammarRuntime, Matcher
 from ..sampling.grammar_pacing import GrammarPacer, PacedMatcher, TimeAccount
 from .sequence import ImageInput, Sequence
@@ -16,12 +20,19 @@ from .sequence import ImageInput, Sequence
 _GRAMMAR_TIMEOUT_S = 120
 _COMPILER_THREADS = 4
 
+# A prompt's rotary positions, from its spans and its length. None if they simply count up.
+Positions = Callable[[tuple[ImageSpan, ...], int], NDArray[np.int64] | None]
+
 
 class JobIntake:
     def __init__(
-        self, family: Family, grammars: GrammarRuntime, cross_attends: bool, pacer: GrammarPacer | None = None
+        self,
+        positions: Positions,
+        grammars: GrammarRuntime,
+        cross_attends: bool,
+        pacer: GrammarPacer | None = None,
     ) -> None:
-        self._family = family
+        self._positions = positions
         self._grammars = grammars
         self._cross_attends = cross_attends
         self._pacer = pacer or GrammarPacer()
@@ -49,7 +60,7 @@ class JobIntake:
             self._progressed_at = time.monotonic()
         account = TimeAccount(len(submit.jobs) or 1)
         for job_id, job in submit.jobs.items():
-            positions = self._family.positions(job.image_spans, len(job.prompt_ids))
+            positions = self._positions(job.image_spans, len(job.prompt_ids))
             sequence = Sequence(
                 job_id, job, images, positions, self._cross_attends, submit.fingerprint, submit.request_id
             )
@@ -66,7 +77,7 @@ class JobIntake:
             if all(other is not build for other, _ in self._compiling.values()):
                 build.cancel()
 
-    def take_ready(self) -> Iterator[tuple[Sequence, GrammarError | None]]:
+    def take_ready(self) -> Iterator[tuple[Sequence, GrammarError | Refusal | None]]:
         """New sequences that can run, and any sequence that its grammar has finished or failed."""
         yield from self._take_compiled()
         yield from self._catch_up()

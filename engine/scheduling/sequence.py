@@ -46,6 +46,7 @@ class Sequence(SamplingState):
         self.next_to_score = job.next_to_score
         self.finish_reason: FinishReason | None = None
 
+        self.is_running = False
         self.pages: list[int] = []
         self.cross_pages: list[int] = []
         self.num_computed_tokens = 0
@@ -57,10 +58,6 @@ class Sequence(SamplingState):
 
         self._digests: list[bytes] = []
         self._unreported = Output(job_id, 0)
-
-    @property
-    def is_running(self) -> bool:
-        return bool(self.pages)
 
     @property
     def num_uncomputed_tokens(self) -> int:

@@ -1,7 +1,9 @@
 """What passes between the scheduler and the runner: a `Step` one way, and its `Result` the other."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+import torch
 
 from ...contract.arrays import Array
 from ...contract.jobs import Score
@@ -52,3 +54,24 @@ class Result:
     step: Step
     chunks: list[ChunkResult] = field(default_factory=list)  # in the order of `step.chunks`
     features: dict[str, Array] = field(default_factory=dict)  # of `step.images`, by key
+
+
+class StepRunner(Protocol):
+    """What the loop and the canary need of whatever runs the model."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    @property
+    def num_sampleable(self) -> int: ...
+
+    def run(self, step: Step) -> Result: ...
+
+    def flops(self, step: Step) -> float:
+        """Roughly what the step will cost, for its deadline."""
+
+    def propose(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
+        """Drafts for sequences that have just got a token."""

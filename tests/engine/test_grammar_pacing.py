@@ -1,7 +1,5 @@
 """A slow grammar delays its own request only. The intake and the scheduler are real, and the clock is not."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from selfright.contract.jobs import Job
@@ -10,8 +8,9 @@ from selfright.contract.model import Capacity
 from selfright.engine.sampling.grammar import Matcher
 from selfright.engine.sampling.grammar_pacing import GrammarPacer
 from selfright.engine.sampling.outcomes import Sampled
+from selfright.engine.scheduling.base import Budget
 from selfright.engine.scheduling.intake import JobIntake
-from selfright.engine.scheduling.scheduler import Budget, Scheduler, SchedulerConfig
+from selfright.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from selfright.engine.scheduling.step import ChunkResult, Result
 from support.structure import rig
 
@@ -31,9 +30,11 @@ class PacedEngine:
             accept(matcher, token_id)
 
         monkeypatch.setattr(Matcher, "accept", timed)
-        family = SimpleNamespace(positions=lambda spans, length: None)
         self.intake = JobIntake(
-            family, self.model.runtime, False, GrammarPacer(lambda: self.now, lambda: self.now)
+            lambda spans, length: None,
+            self.model.runtime,
+            False,
+            GrammarPacer(lambda: self.now, lambda: self.now),
         )
         self.scheduler = Scheduler(Capacity(16, 4000), 1, Budget(8192, 128), SchedulerConfig(128))
 

@@ -12,7 +12,8 @@ from selfright.contract.messages import Load
 from selfright.contract.model import Capacity
 from selfright.engine.recovery import RecoveryPolicy
 from selfright.engine.sampling.outcomes import NoToken, Sampled
-from selfright.engine.scheduling.scheduler import Budget, Scheduler, SchedulerConfig
+from selfright.engine.scheduling.base import Budget
+from selfright.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from selfright.engine.scheduling.sequence import ImageInput, Sequence
 from selfright.engine.scheduling.step import ChunkResult, Result
 

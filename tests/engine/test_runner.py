@@ -7,7 +7,8 @@ from selfright.contract.jobs import Job, Sampling
 from selfright.contract.model import Capacity
 from selfright.engine.runner import Runner
 from selfright.engine.sampling.grammar_pacing import GrammarPacer, PacedMatcher, TimeAccount
-from selfright.engine.scheduling.scheduler import Budget, Scheduler, SchedulerConfig
+from selfright.engine.scheduling.base import Budget
+from selfright.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from selfright.engine.scheduling.sequence import Sequence
 from support.structure import rig
 

@@ -7,7 +7,8 @@ from selfright.contract.jobs import Job
 from selfright.contract.messages import Load
 from selfright.contract.model import Capacity
 from selfright.engine.sampling.outcomes import Sampled
-from selfright.engine.scheduling.scheduler import Budget, Scheduler, SchedulerConfig
+from selfright.engine.scheduling.base import Budget
+from selfright.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from selfright.engine.scheduling.sequence import Sequence
 from selfright.engine.scheduling.step import ChunkResult, Result
 

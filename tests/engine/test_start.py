@@ -10,6 +10,7 @@ from selfright.contract.faults import Fault, FaultKind
 from selfright.contract.messages import CannotStart, Ready
 from selfright.contract.model import Capacity
 from selfright.engine import main
+from selfright.engine.assembly import canary_scheduler
 from selfright.engine.checks import parity
 from selfright.engine.checks.canary import Canary
 from selfright.engine.kernels.attention import AttentionBackend
@@ -83,7 +84,7 @@ def test_loaded_weights_do_not_change_with_the_file(tmp_path, name, dtype):
         runner = Runner(ours, ours.num_logits, weights.tower, config.cross_slots_per_image)
 
         def answers():
-            canary = Canary(runner, 256, None)
+            canary = Canary(runner, lambda: canary_scheduler(256), None)
             canary.check()
             units = family.lay_out(picture(64, 48), cheapest=True).units if family else []
             return canary.expected, [weights.tower.encode(unit) for unit in units]
