@@ -7,6 +7,8 @@ WORKERS ?= 3
 BIN := $(VENV)/bin
 # Set TORCH_INDEX_URL to take another build of torch than the default one, such as the CPU's.
 INSTALL_TORCH := $(if $(TORCH_INDEX_URL),$(BIN)/pip install --index-url "$(TORCH_INDEX_URL)" "torch==$(TORCH)")
+# Tests read only its chat templates, so it comes without its dependencies, which include pandas and pyarrow.
+TEMPLATES := trl==1.20.0
 PACKAGES := chaos cli contract engine gateway guards supervisor
 
 .PHONY: serve test lint types layers test-gpu format
@@ -55,4 +57,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/pip
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL_TORCH)
 	$(BIN)/pip install --quiet "torch==$(TORCH)" -e ".[dev,ray,bench]"
+	$(BIN)/pip install --quiet --no-deps "$(TEMPLATES)"
 	@touch $@ $(VENV)/.installed
