@@ -11,6 +11,7 @@ from .models.model import Models
 from .models.vision import VisionTower
 from .planning.config import EngineConfig
 from .planning.footprint import graph_bytes, runtime_bytes
+from .sampling.penalties import SeenTokens
 from .sampling.sampler import sample
 from .scheduling.sequence import Sequence
 
@@ -68,8 +69,16 @@ def _run_costliest_step(
     if is_leader:
         num_sampled = max(config.max_sampled_rows, min(_MIN_LOGIT_ROWS, num_rows))
         logits = model.logits(hidden[:1].repeat(num_sampled, 1))
-        job = Job(prompt_ids=[0], seed=0, max_tokens=1, sampling=Sampling(top_p=0.5), num_top_logprobs=1)
-        sample(logits, [Sequence(0, job)] * num_sampled, model.num_logits)
+        sampling = Sampling(top_p=0.5, repetition_penalty=1.1, presence_penalty=1)
+        # One prompt of distinct tokens widens the penalties' table for every row.
+        prompts = [list(range(min(config.limits.max_model_len, model.num_logits)))] + [[0]] * (
+            num_sampled - 1
+        )
+        jobs = [
+            Job(prompt_ids=ids, seed=0, max_tokens=1, sampling=sampling, num_top_logprobs=1)
+            for ids in prompts
+        ]
+        sample(logits, [Sequence(0, job) for job in jobs], model.num_logits, SeenTokens())
 
 
 def _largest_batch(config: EngineConfig) -> ForwardBatch:

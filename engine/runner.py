@@ -13,8 +13,10 @@ from torch import Tensor
 from .batch import pack
 from .models.model import LanguageModel
 from .models.vision import VisionTower
-from .sampling.drafts import sample_with_drafts, select_rows
+from .sampling.drafts import sample_with_drafts
 from .sampling.outcomes import NoToken
+from .sampling.penalties import SeenTokens
+from .sampling.upload import select_rows
 from .scheduling.sequence import Sequence
 from .scheduling.step import Chunk, Result, Step
 from .scoring import score_prompt
@@ -31,6 +33,7 @@ class Runner:
     cross_slots_per_image: int = 0
     proposer: Proposer = field(default_factory=Proposer)
     inject_faults: Callable[[list[Chunk], tuple[Tensor, ...]], None] | None = None
+    seen: SeenTokens = field(default_factory=SeenTokens)
 
     @property
     def device(self) -> torch.device:
@@ -83,7 +86,9 @@ class Runner:
         if not rows:
             return
         logits = self.model.logits(select_rows(hidden, rows))
-        continuations = sample_with_drafts(logits, [c.sequence for c in chunks], drafts, self.num_sampleable)
+        continuations = sample_with_drafts(
+            logits, [c.sequence for c in chunks], drafts, self.num_sampleable, self.seen
+        )
         for chunk, chunk_result, continuation in zip(chunks, chunk_results, continuations, strict=True):
             if chunk.needs_token:
                 chunk_result.tokens, chunk_result.error = continuation.tokens, continuation.error

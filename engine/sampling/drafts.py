@@ -7,9 +7,10 @@ from torch import Tensor
 
 from .grammar import GrammarError
 from .outcomes import Sampled, SamplingError
+from .penalties import SeenTokens
 from .sampler import sample
 from .state import SamplingState
-from .upload import upload
+from .upload import select_rows
 
 
 @dataclass
@@ -21,20 +22,29 @@ class Continuation:
 
 
 def sample_with_drafts(
-    logits: Tensor, states: list[SamplingState], drafts: list[list[int]], num_sampleable: int
+    logits: Tensor,
+    states: list[SamplingState],
+    drafts: list[list[int]],
+    num_sampleable: int,
+    seen: SeenTokens | None = None,
 ) -> list[Continuation]:
     """`logits` has a row for each state's next token, followed by one for each of its drafts.
 
     The states' tokens do not change. A matcher does move past the drafts that were right, since the next
     mask depends on them, so a caller that drops the result must rewind it.
     """
+    if not any(drafts):
+        outcomes = sample(logits, states, num_sampleable, seen)
+        return [
+            Continuation([each]) if isinstance(each, Sampled) else Continuation([], each) for each in outcomes
+        ]
     continuations = [Continuation() for _ in states]
     first_rows = np.cumsum([0, *(1 + len(each) for each in drafts)]).tolist()
     active = dict(enumerate(states))
     depth = 0
     while active:
         rows = select_rows(logits, [first_rows[index] + depth for index in active])
-        outcomes = sample(rows, list(active.values()), num_sampleable)
+        outcomes = sample(rows, list(active.values()), num_sampleable, seen)
         confirmed = {}
         for (index, state), outcome in zip(active.items(), outcomes, strict=True):
             continuation = continuations[index]
@@ -51,13 +61,6 @@ def sample_with_drafts(
                     continuation.error = error
         active, depth = confirmed, depth + 1
     return continuations
-
-
-def select_rows(tensor: Tensor, rows: list[int]) -> Tensor:
-    """`rows` ascend, so if there are as many as the tensor has, nothing is copied."""
-    if len(rows) == len(tensor):
-        return tensor
-    return tensor.index_select(0, upload(np.array(rows), tensor.device))
 
 
 def _goes_on_after(state: SamplingState, token_id: int) -> bool:

@@ -5,6 +5,7 @@ tokens count as text, and where a reply may end. Its state is a function of the 
 """
 
 import threading
+from collections.abc import Iterable
 from typing import Protocol
 
 import numpy as np
@@ -22,6 +23,13 @@ MAX_CACHE_BYTES = 128 << 20
 _DEAD_END = "No token of this model can continue the reply within the constraint."
 
 Mask = NDArray[np.bool_]
+Bitmask = NDArray[np.uint8]  # eight tokens a byte, the lowest id in the lowest bit
+
+
+def pack_bits(token_ids: Iterable[int], num_logits: int) -> Bitmask:
+    mask = np.zeros(num_logits, np.bool_)
+    mask[np.fromiter(token_ids, np.int64)] = True
+    return np.packbits(mask, bitorder="little")
 
 
 class GrammarError(Exception):
@@ -47,7 +55,7 @@ class Matcher:
         self._usable = usable
         self._end_ids = end_ids
         self._has_ended = False
-        self._step: tuple[Mask, bool] | None = None  # the mask, and whether it allows any more text
+        self._step: tuple[Bitmask, bool] | None = None  # the mask, and whether it allows any more text
 
     def fresh(self) -> "Matcher":
         """An independent copy of a matcher that has seen no token."""
@@ -57,6 +65,9 @@ class Matcher:
 
     def allowed(self) -> Mask:
         """One flag for each logit."""
+        return np.unpackbits(self.bitmask(), count=len(self._usable), bitorder="little").view(np.bool_)
+
+    def bitmask(self) -> Bitmask:
         mask, has_text = self._current_step()
         if not has_text and not (self._end_ids and self._may_end()):
             raise GrammarError(_DEAD_END)
@@ -79,7 +90,7 @@ class Matcher:
     def _may_end(self) -> bool:
         return self._has_ended or self._walker.may_end()
 
-    def _current_step(self) -> tuple[Mask, bool]:
+    def _current_step(self) -> tuple[Bitmask, bool]:
         if self._step is None:
             may_end = self._may_end()
             bits = np.frombuffer(b"\0" if self._has_ended else self._walker.bitmask(), np.uint8)
@@ -89,7 +100,7 @@ class Matcher:
             has_text = bool(mask.any())
             if may_end:
                 mask[self._end_ids] = True
-            self._step = mask, has_text
+            self._step = np.packbits(mask, bitorder="little"), has_text
         return self._step
 
 
@@ -116,7 +127,7 @@ class GrammarRuntime:
         start = Matcher(walker, usable, self._end_ids)
         # The first mask is the slowest, so it is computed here, once for all choices.
         if not start.is_finished:
-            start.allowed()
+            start.bitmask()
         with self._cache_lock:
             self._cache.put(grammar, start, num_bytes + 2 * usable.nbytes)
         return start
@@ -127,7 +138,7 @@ class GrammarRuntime:
         for token_id in output_ids:
             matcher.accept(token_id)
         if not matcher.is_finished:
-            matcher.allowed()
+            matcher.bitmask()
         return matcher
 
     def _walker(self, grammar: Grammar) -> tuple[_Walker, int]:

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from .grammar import GrammarError, Mask, Matcher
+from .grammar import Bitmask, GrammarError, Mask, Matcher
 
 # llguidance's own budgets let an ambiguous grammar grow slower with every token. So a request earns processor
 # time by the token, which its choices divide, and may save up some. It fails when it has none left.
@@ -138,6 +138,10 @@ class PacedMatcher:
         assert not self.is_behind
         return self._matcher.allowed()
 
+    def bitmask(self) -> Bitmask:
+        assert not self.is_behind
+        return self._matcher.bitmask()
+
     def accept(self, token_id: int) -> None:
         self._backlog.append(token_id)
         self.num_tokens += 1
@@ -166,4 +170,4 @@ class PacedMatcher:
         if not self._backlog:
             self.is_finished = self._matcher.is_finished
             if not self.is_finished and self.num_tokens < self._max_tokens:
-                self._matcher.allowed()
+                self._matcher.bitmask()

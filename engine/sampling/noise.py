@@ -2,20 +2,37 @@
 
 import hashlib
 from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
+from torch import Tensor
+
+from .upload import upload
+
+# SplitMix64's constants. torch has only signed 64-bit arithmetic, which wraps to the same bits.
+_STEP, _FIRST_MIX, _SECOND_MIX = (
+    number - 2**64 for number in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+)
 
 
-def exponentials(keys: Iterable[tuple[int, int, int]], count: int) -> NDArray[np.float32]:
-    """For each (seed, choice index, position), `count` independent draws from Exp(1)."""
-    digests = b"".join(hashlib.blake2b(b"%d %d %d" % key, digest_size=8).digest() for key in keys)
-    # SplitMix64, whose nth output needs none of those before it.
-    steps = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    bits = np.frombuffer(digests, dtype="<u8")[:, None] + steps
-    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    bits ^= bits >> 31
-    uniform = ((bits >> 12).astype(np.float64) + 0.5) * 2.0**-52
-    draws: NDArray[np.float32] = (-np.log(uniform)).astype(np.float32)
-    return draws
+def exponentials(keys: Iterable[tuple[int, int, int]], count: int, device: torch.device) -> Tensor:
+    """For each (seed, choice index, position), `count` independent float32 draws from Exp(1)."""
+    digests = bytearray().join(hashlib.blake2b(b"%d %d %d" % key, digest_size=8).digest() for key in keys)
+    # SplitMix64's nth output needs none of those before it.
+    bits = upload(np.frombuffer(digests, "<i8")[:, None], device) + _steps(count, device)
+    bits.bitwise_xor_(_shifted(bits, 30)).mul_(_FIRST_MIX)
+    bits.bitwise_xor_(_shifted(bits, 27)).mul_(_SECOND_MIX)
+    bits.bitwise_xor_(_shifted(bits, 31))
+    uniform = _shifted(bits, 12).double().add_(0.5).mul_(2.0**-52)
+    return uniform.log_().neg_().float()
+
+
+@cache
+def _steps(count: int, device: torch.device) -> Tensor:
+    return torch.arange(1, count + 1, device=device) * _STEP
+
+
+def _shifted(bits: Tensor, places: int) -> Tensor:
+    """Shifted right as an unsigned number would be."""
+    return (bits >> places).bitwise_and_((1 << 64 - places) - 1)

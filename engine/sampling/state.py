@@ -1,7 +1,6 @@
 """All that the sampler knows of a choice: its job, and its tokens so far."""
 
 import copy
-from collections import Counter
 from functools import cached_property
 from typing import Self
 
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from ...contract.jobs import Job
 from .bad_words import BadWords, index_bad_words
+from .grammar import Bitmask, pack_bits
 from .grammar_pacing import PacedMatcher
 
 
@@ -17,8 +17,12 @@ class SamplingState:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.token_ids = job.prompt_ids + job.output_ids
-        self.output_counts = Counter(job.output_ids)
         self.matcher: PacedMatcher | None = None
+        self.key = object()  # names the choice in caches. Its forks share it
+        sampling = job.sampling
+        penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
+        self.penalties: tuple[float, ...] = () if penalties == (1, 0, 0) else penalties
+        self._allowed_bitmask: Bitmask | None = None
 
     def __len__(self) -> int:
         return len(self.token_ids)
@@ -34,12 +38,11 @@ class SamplingState:
     def add_token(self, token_id: int) -> None:
         """The caller gives it to the matcher."""
         self.token_ids.append(token_id)
-        self.output_counts[token_id] += 1
 
     def fork(self) -> Self:
         """A copy that can take tokens without changing this one. The matcher is shared."""
         fork = copy.copy(self)
-        fork.token_ids, fork.output_counts = self.token_ids.copy(), self.output_counts.copy()
+        fork.token_ids = self.token_ids.copy()
         return fork
 
     # These are made once, since a list as long as the vocabulary takes milliseconds to convert.
@@ -49,9 +52,10 @@ class SamplingState:
         bias = self.job.sampling.logit_bias
         return np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
 
-    @cached_property
-    def allowed_ids(self) -> NDArray[np.int64]:
-        return np.fromiter(self.job.sampling.allowed_token_ids or (), np.int64)
+    def allowed_bitmask(self, num_logits: int) -> Bitmask:
+        if self._allowed_bitmask is None:
+            self._allowed_bitmask = pack_bits(self.job.sampling.allowed_token_ids or (), num_logits)
+        return self._allowed_bitmask
 
     @cached_property
     def bad_words(self) -> BadWords:
