@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import shlex
 from pathlib import Path
 
 import msgspec
@@ -26,7 +27,7 @@ def run(namespace: argparse.Namespace) -> int:
     incident = incident_files.read(Path(namespace.file))
     overrides = {
         name: value
-        for name in ("model", "device", "trust_remote_code")
+        for name in ("model", "device", "trust_remote_code", "engine", "engine_python")
         if (value := getattr(namespace, name))
     }
     try:
@@ -36,6 +37,7 @@ def run(namespace: argparse.Namespace) -> int:
         raise StartupError(
             f"{namespace.file} has a bad setting ({error}); give a file from --incident-dir."
         ) from None
+    settings = _with_engine_args(settings, namespace.engine_args)
     print(f"Recorded: {incident.fault.kind} ({incident.fault.cause})")
     print(f"Suspects: {', '.join(request_id for request_id, _ in incident.requests) or 'none'}", flush=True)
     configure_logs()
@@ -47,6 +49,20 @@ def run(namespace: argparse.Namespace) -> int:
     verdict = "Reproduced" if is_same else "Not reproduced, but there was another fault"
     print(*death.last_output, f"{verdict}: {death.fault.kind} ({death.fault.cause})", sep="\n")
     return REPRODUCED if is_same else NOT_REPRODUCED
+
+
+def _with_engine_args(settings: Settings, given: list[str] | None) -> Settings:
+    """vLLM's flags can load code, so those in a file count only when the operator repeats them."""
+    if settings.engine != "vllm":
+        if settings.lora_modules or given:
+            raise StartupError("The native engine takes no adapters and no --engine-args; use --engine vllm.")
+    elif settings.engine_args and given is None:
+        flag = shlex.quote(f"--engine-args={shlex.join(settings.engine_args)}")
+        raise StartupError(
+            "The server gave vLLM flags of its own, and such flags can load code. "
+            f"Read them, and if you trust them, add: {flag}"
+        )
+    return msgspec.structs.replace(settings, engine_args=tuple(given or ()))
 
 
 async def _replay(settings: Settings, incident: IncidentFile) -> Death | None:

@@ -62,6 +62,7 @@ class ReplyOptions(msgspec.Struct, frozen=True, kw_only=True):
     return_tokens_as_token_ids: bool = False
     reply_format: ReplyFormat = ReplyFormat()
     expectation: Expectation | None = None
+    adapter: str = ""  # the LoRA adapter that answers, whose name is then the reply's `model`
     user: str | None = None  # the caller's name for its end user, for the log
     extras: bytes = b""  # for the API's encoder, from its parser
     one_token_per_delta: bool = False  # so that the deltas do not depend on when they are read

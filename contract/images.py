@@ -44,13 +44,14 @@ class ImageLayout(NamedTuple):
     text: str
     units: list[ImageUnit]
     lengths: list[int]
+    # For an image that stays whole: the tokens that it becomes. `text` is then the image token alone.
+    token_ids: tuple[int, ...] = ()
 
 
 class ImagePlanner(Protocol):
     """Cuts images into units and counts their tokens, for the guards. It needs no weights and no device."""
 
     image_token: str  # what the chat template writes for an image
-    feature_width: int
 
     def lay_out(self, image: "Image", *, cheapest: bool) -> ImageLayout:
         """Tile an RGB image of any size; `cheapest` asks for the fewest tokens that the model allows."""

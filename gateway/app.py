@@ -97,9 +97,11 @@ async def _models(service: Service) -> dict[str, dict[str, object]]:
     await service.wait_until_open()
     limits = service.settings.limits_within(service.card.limits, service.capacity)
     facts = {"created": int(service.started_at), "max_model_len": limits.max_model_len}
+    names, adapters = service.settings.model_names, service.settings.lora_modules
     return {
         name: {"id": name, "object": "model", "owned_by": "selfright", **facts}
-        for name in service.settings.model_names
+        | ({"parent": names[0]} if name in adapters else {})
+        for name in (*names, *adapters)
     }
 
 

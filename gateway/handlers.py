@@ -48,7 +48,8 @@ class Handlers:
                 reply = request[REPLY] = await self._submit(route, request, reservation, clock)
                 cleanup.callback(reply.close)  # also if the caller hangs up, which cancels this handler
                 cursor = cleanup.enter_context(reply.open_cursor())
-                encoder = encoder_type(request[REQUEST_ID], service.settings.model_names[0], cursor)
+                model = cursor.options.adapter or service.settings.model_names[0]
+                encoder = encoder_type(request[REQUEST_ID], model, cursor)
                 if cursor.options.stream:
                     response = await _stream(request, reservation, reply.read(cursor, clock), encoder)
                 else:

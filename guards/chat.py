@@ -65,7 +65,7 @@ class ChatGuard:
             return Prompt("messages", token_ids, self.codec.unescape(text))
         assert self.planner is not None
         (image_token_id,) = self.codec.encode(self.planner.image_token, add_special_tokens=False)
-        spans, units = place(layouts, token_ids, image_token_id)
+        token_ids, spans, units = place(layouts, token_ids, image_token_id)
         return Prompt("messages", token_ids, self.codec.unescape(text), spans, units, len(layouts))
 
     def _check_count(self, attachments: list[Attachment]) -> None:

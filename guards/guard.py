@@ -1,5 +1,6 @@
 """The entry point of the guards: a body goes in, and jobs, an answer or a refusal come out."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,7 +18,7 @@ from ..contract.checks import (
     Verify,
 )
 from ..contract.errors import Code, Refusal, shown
-from ..contract.model import Limits
+from ..contract.model import Capacity, Limits
 from ..contract.settings import Settings
 from .apis.body import read_json, validate
 from .apis.openai import (
@@ -59,15 +60,16 @@ class Guard:
             return Answered(msgspec.json.encode(describe_apis(apis, self.settings.max_logprobs)))
         api = next(api for api in apis if api.name == task.route)
         document = read_json(task.body)
-        self._check_model(validate(ModelRequest, {"model": document.get("model")}))
+        adapter = self._adapter_for(validate(ModelRequest, {"model": document.get("model")}))
+        guard = self._for_request(task.capacity, adapter)
         parsed = api.parse(document)
         if isinstance(parsed, Incomplete):
             if task.items is None:
                 return parsed.needs
             parsed = parsed.translate(task.items)
         if isinstance(parsed, Translation):
-            return self._check_translation(parsed, task, announce)
-        return self._check_request(parsed, task, announce)
+            return guard._check_translation(parsed, task, announce)
+        return guard._check_request(parsed, task, announce)
 
     def _check_translation(
         self, translation: Translation[NeutralRequest], task: Check, announce: Announce
@@ -109,12 +111,26 @@ class Guard:
         self.structure.verify(task.expectation, task.content, task.tool_calls)
         return Answered()
 
-    def _check_model(self, request: ModelRequest) -> None:
+    def _for_request(self, capacity: Capacity, adapter: str) -> "Guard":
+        """An engine that resolves its own limits does so after the guards are built."""
+        limits = capacity.limits or self.limits
+        return dataclasses.replace(
+            self,
+            limits=limits,
+            chat=dataclasses.replace(self.chat, limits=limits),
+            jobs=dataclasses.replace(self.jobs, limits=limits, adapter=adapter),
+        )
+
+    def _adapter_for(self, request: ModelRequest) -> str:
+        """The adapter that the request names as its model. Empty for the base model."""
+        if request.model and request.model in self.settings.lora_modules:
+            return request.model
         if request.model and request.model not in self.settings.model_names:
             message = (
                 f"The model {shown(request.model)} is not served here; use {self.settings.model_names[0]}."
             )
             raise Refusal(Code.MODEL_NOT_FOUND, message, "model")
+        return ""
 
     def _check_chat(self, request: ChatRequest, task: Check, announce: Announce) -> Checked:
         if request.top_logprobs and not request.logprobs:

@@ -38,7 +38,8 @@ class JobMaker:
     codec: Codec
     structure: StructureGuard
     sampling_defaults: dict[str, Any]
-    default_max_tokens: int
+    default_max_tokens: int | None
+    adapter: str = ""
 
     def make(
         self,
@@ -49,7 +50,8 @@ class JobMaker:
         announce: Announce,
     ) -> Checked:
         is_chat = isinstance(request, ChatRequest)
-        default_max_tokens = self.default_max_tokens if is_chat else _COMPLETION_MAX_TOKENS
+        chat_max_tokens = self.default_max_tokens or self.limits.max_model_len
+        default_max_tokens = chat_max_tokens if is_chat else _COMPLETION_MAX_TOKENS
         chat_text = prompts[0].text if is_chat else None
         limits = self.settings.limits_within(self.limits, task.capacity)
         prompts = [fit.truncate(prompt, request, limits) for prompt in prompts]
@@ -94,6 +96,7 @@ class JobMaker:
                 grammar=structure.grammar,
                 num_top_logprobs=candidate.num_top_logprobs,
                 cache_salt=request.cache_salt,
+                adapter=self.adapter,
                 next_to_score=1 if scores_prompt and len(prompt.token_ids) > 1 else None,
             )
             for prompt, max_tokens in zip(prompts, candidate.reply_lengths, strict=True)
@@ -115,6 +118,7 @@ class JobMaker:
             return_tokens_as_token_ids=request.return_tokens_as_token_ids,
             reply_format=structure.reply_format,
             expectation=structure.expectation,
+            adapter=self.adapter,
             user=request.user and request.user[:_MAX_USER_LENGTH],
         )
         return Checked(

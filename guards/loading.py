@@ -33,7 +33,7 @@ def load_guard(facts: ModelFacts, limits: Limits) -> Guard:
         codec,
         ChatGuard(facts, limits, codec, template, structure),
         structure,
-        JobMaker(settings, limits, codec, structure, sampling, defaults.max_tokens or limits.max_model_len),
+        JobMaker(settings, limits, codec, structure, sampling, defaults.max_tokens),
     )
 
 

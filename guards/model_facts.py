@@ -23,6 +23,7 @@ from ..contract.errors import StartupError
 from ..contract.images import ImagePlanner
 from ..contract.model import Vocabulary, context_length_of
 from ..contract.settings import Settings
+from .images.processor import ProcessorPlanner
 from .text.template import find_template
 from .text.vocabulary import read_vocabulary
 
@@ -35,6 +36,14 @@ class ModelFacts:
     folder: Path
     # Gives each image's cost in tokens. An engine supplies it, since it cuts images into that engine's input.
     image_planner: ImagePlanner | None = None
+
+    @classmethod
+    def with_processor(cls, settings: Settings, folder: Path) -> "ModelFacts":
+        """For an engine that runs the model's own processor on whole images."""
+        facts = cls(settings, folder)
+        if facts.has_vision and settings.max_images:
+            return cls(settings, folder, ProcessorPlanner(folder, settings))
+        return facts
 
     @cached_property
     def config(self) -> Any:

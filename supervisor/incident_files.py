@@ -39,6 +39,9 @@ _REPLAYED_SETTINGS = (
     "ngram_prompt_lookup_min",
     "tensor_parallel_size",
     "hang_timeout",
+    "engine",
+    "engine_args",  # these can load code, so replay only shows them
+    "lora_modules",
 )
 
 

@@ -59,18 +59,45 @@ def lay_out(
 
 def place(
     layouts: list[ImageLayout], token_ids: list[int], image_token_id: int
-) -> tuple[tuple[ImageSpan, ...], dict[str, ImageUnit]]:
-    """Find each unit's placeholders. User text is escaped, so all of them come from the template."""
+) -> tuple[list[int], tuple[ImageSpan, ...], dict[str, ImageUnit]]:
+    """The prompt's tokens, spans and units. User text is escaped, so every placeholder is the template's."""
     positions = [position for position, token_id in enumerate(token_ids) if token_id == image_token_id]
+    if layouts[0].token_ids:
+        return _expand_whole(layouts, token_ids, positions)
     assert len(positions) == sum(sum(layout.lengths) for layout in layouts)
     spans: list[ImageSpan] = []
     units: dict[str, ImageUnit] = {}
     taken = 0
     for layout in layouts:
         for unit, length in zip(layout.units, layout.lengths, strict=True):
-            key = hashlib.sha256(msgspec.msgpack.encode(unit)).hexdigest()
+            key = _key_of(unit)
             assert positions[taken + length - 1] == positions[taken] + length - 1
             spans.append(ImageSpan(key, positions[taken], length, unit.geometry))
             units[key] = unit
             taken += length
-    return tuple(spans), units
+    return token_ids, tuple(spans), units
+
+
+def _expand_whole(
+    layouts: list[ImageLayout], token_ids: list[int], positions: list[int]
+) -> tuple[list[int], tuple[ImageSpan, ...], dict[str, ImageUnit]]:
+    """Each image token gives way to its image's tokens, and the span records it for the engine."""
+    expanded: list[int] = []
+    spans: list[ImageSpan] = []
+    units: dict[str, ImageUnit] = {}
+    taken = 0
+    for layout, position in zip(layouts, positions, strict=True):
+        (unit,) = layout.units
+        key = _key_of(unit)
+        units[key] = unit
+        expanded += token_ids[taken:position]
+        spans.append(
+            ImageSpan(key, len(expanded), len(layout.token_ids), placeholder_ids=(token_ids[position],))
+        )
+        expanded += layout.token_ids
+        taken = position + 1
+    return expanded + token_ids[taken:], tuple(spans), units
+
+
+def _key_of(unit: ImageUnit) -> str:
+    return hashlib.sha256(msgspec.msgpack.encode(unit)).hexdigest()

@@ -5,10 +5,12 @@ A rule is a function that takes a `Candidate` and raises `Refusal`, with the val
 
 from collections.abc import Callable
 
-from . import prompts, totals
+from . import engine, prompts, totals
 from .candidate import Candidate
 
 RULES: tuple[Callable[[Candidate], None], ...] = (
+    engine.features_are_supported,
+    engine.images_fit_the_encoder,
     prompts.images_fit_the_cache,
     prompts.each_fits_one_step,
     totals.prompts_are_bounded,
