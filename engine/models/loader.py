@@ -23,10 +23,19 @@ class WeightLoader:
         return ", ".join(name for name, _ in self._num_weights_by_kernel.most_common())
 
     def tensor(self, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        # Always a copy: a view of the mapped checkpoint would change if someone wrote into the file.
-        loaded = weight.detach().to(self.device, dtype or self.dtype, copy=True).contiguous()
+        # Moved first, so that a GPU converts it. A CPU copies it too: a view of the mapped checkpoint would
+        # change if someone wrote into the file.
+        moved = weight.detach().to(self.device)
+        loaded = moved.to(dtype or self.dtype, copy=moved.is_cpu).contiguous()
         self.num_bytes += loaded.nbytes
         return loaded
+
+    def rows(self, weight: Tensor, rows: Tensor | slice) -> Tensor:
+        """Some of a weight's rows, to fuse with others. The device reorders them, far faster than a CPU."""
+        if isinstance(rows, slice):
+            return weight[rows].to(self.device)
+        first, last = int(rows.min()), int(rows.max())
+        return weight[first : last + 1].to(self.device)[(rows - first).to(self.device)]
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         kernel = choose_linear(weight, self.device.type, self.dtype, packs_float16=self._packs_float16)

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from selfright.contract.errors import StartupError
 from selfright.contract.faults import FaultKind
@@ -16,8 +17,10 @@ from selfright.contract.settings import Settings
 from selfright.engine.device import probe as device
 from selfright.engine.device.diagnosis import diagnose
 from selfright.engine.device.probe import Gpus, choose_device, find_gpus
+from selfright.engine.models.weights import Weights, map_checkpoint
 from selfright.engine.planning import config
 from support.checkpoints import checkpoint
+from support.decoders import config_of
 from support.server import PATIENCE_S, SMOL_VLM
 
 CPU = torch.device("cpu")
@@ -131,3 +134,23 @@ def test_the_launcher_stays_fit_to_fork():
     assert ["engine" in each["roles"] for each in prepared] == [True, True, True, False]
     assert control["calls"]
     assert control["threads"] > 1
+
+
+class HostWork(TorchDispatchMode):
+    """Counts the elements that operators write on the host."""
+
+    num_elements = 0
+
+    def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.is_cpu and result.is_floating_point():
+            self.num_elements += 0 if operator.is_view else result.numel()
+        return result
+
+
+def test_a_device_fuses_and_converts_the_weights_itself():
+    config = config_of("llama", dtype="float16")
+    model = map_checkpoint(config.target.family, config.target.folder)
+    with HostWork() as work:
+        Weights.load(config, model, None, 0, torch.device("meta"))
+    assert work.num_elements < model.config.hidden_size
