@@ -4,7 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..contract.arrays import Array
 from ..contract.images import ImageSpan
 from .device.forward_batch import CrossSegment, ForwardBatch, Segment, cross_order, cross_segments
 from .device.tensors import to_tensor, upload
@@ -25,9 +24,9 @@ def segments_of(chunks: list[Chunk]) -> list[Segment]:
 
 
 def pack(
-    model: LanguageModel, step: Step, new_features: dict[str, Array], cross_slots_per_image: int
+    model: LanguageModel, step: Step, on_device: dict[str, Tensor], cross_slots_per_image: int
 ) -> tuple[ForwardBatch, Tensor, Tensor | None]:
-    """The arguments of `LanguageModel.run`. `new_features` are those of the images that this step encoded."""
+    """The arguments of `LanguageModel.run`. `on_device` has the features of recently encoded images."""
     chunks = step.chunks
     inputs = model.embed(token_ids_of(chunks))
     cross: list[CrossSegment] = []
@@ -40,9 +39,9 @@ def pack(
             for span in sequence.spans_within(start, stop):
                 first, last = max(start, span.start), min(stop, span.stop)
                 rows = slice(first - span.start, last - span.start)
-                features = _features(new_features, sequence, span, rows, span.length)
+                features = _features(model, on_device, sequence, span, rows, span.length)
                 inputs = _widen(inputs, features.shape[1])
-                inputs[row + first - start : row + last - start] = upload(features, model.device)
+                inputs[row + first - start : row + last - start] = features
         else:
             cross += cross_segments(
                 spans, cross_slots_per_image, sequence.cross_pages, row, range(start, stop)
@@ -51,16 +50,12 @@ def pack(
                 image_segments.append(Segment(sequence.cross_pages, 0, len(spans) * cross_slots_per_image))
                 order = cross_order(spans, cross_slots_per_image)
                 image_states += [
-                    _features(new_features, sequence, *part, cross_slots_per_image) for part in order
+                    _features(model, on_device, sequence, *part, cross_slots_per_image) for part in order
                 ]
         row += stop - start
 
     batch = ForwardBatch(segments_of(chunks), _positions(chunks), step.fresh_pages, cross, image_segments)
-    states = (
-        upload(torch.cat([part.to(inputs.dtype) for part in image_states]), model.device)
-        if image_segments
-        else None
-    )
+    states = torch.cat([part.to(inputs.dtype) for part in image_states]) if image_segments else None
     return batch, inputs, states
 
 
@@ -72,14 +67,19 @@ def _positions(chunks: list[Chunk]) -> list[list[int]]:
 
 
 def _features(
-    new_features: dict[str, Array], sequence: Sequence, span: ImageSpan, rows: slice, num_expected: int
+    model: LanguageModel,
+    on_device: dict[str, Tensor],
+    sequence: Sequence,
+    span: ImageSpan,
+    rows: slice,
+    num_expected: int,
 ) -> Tensor:
-    features = new_features.get(span.key, sequence.images[span.key].features)
+    features = on_device.get(span.key, sequence.images[span.key].features)
     assert features is not None
     # Checked on the host: on a device, a mismatch would fail an assertion and leave the device unusable.
     if features.shape[0] != num_expected:
         raise ValueError(f"an image gave {features.shape[0]} features for {num_expected} placeholders")
-    return to_tensor(features, rows)
+    return features[rows] if isinstance(features, Tensor) else upload(to_tensor(features, rows), model.device)
 
 
 def _widen(inputs: Tensor, width: int) -> Tensor:

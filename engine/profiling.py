@@ -50,7 +50,7 @@ def _run_costliest_step(
     """The costliest image, a full budget at the end of the longest context, and the costliest sampling."""
     if tower and config.target.vision and config.takes_images:
         units = config.target.vision.costliest_layout().units
-        tower.encode(max(units, key=tower.flops))
+        tower.encode(tower.batches([max(units, key=tower.flops)] * config.images_per_step)[0])
 
     (model, draft), vision = models, config.target.vision
     hidden_size = model.shape.hidden_size

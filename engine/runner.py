@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .batch import pack
+from .device.tensors import to_array
 from .models.model import LanguageModel
 from .models.vision import VisionTower
 from .sampling.drafts import sample_with_drafts
@@ -34,6 +35,8 @@ class Runner:
     proposer: Proposer = field(default_factory=Proposer)
     inject_faults: Callable[[list[Chunk], tuple[Tensor, ...]], None] | None = None
     seen: SeenTokens = field(default_factory=SeenTokens)
+    # By key, the features of images that an earlier step encoded and the decoder has yet to read to the end.
+    _features: dict[str, Tensor] = field(default_factory=dict, init=False)
 
     @property
     def device(self) -> torch.device:
@@ -45,20 +48,18 @@ class Runner:
 
     def run(self, step: Step) -> Result:
         result = Result(step)
-        for image in step.images:
+        features = self._features.copy()
+        self._features.clear()  # so that a step that runs out of memory frees them
+        if step.images:
             assert self.tower is not None
-            result.features[image.key] = self.tower.encode(image.unit)
-        if not step.chunks:
-            return result
-        hidden = self.model.run(*pack(self.model, step, result.features, self.cross_slots_per_image))
-        self.proposer.follow(step)
-        if self.inject_faults:
-            self.inject_faults(step.chunks, hidden.split([stop - start for _, start, stop in step.chunks]))
-
-        ends = list(accumulate(stop - start for _, start, stop in step.chunks))  # of each chunk's rows
-        for chunk, end in zip(step.chunks, ends, strict=True):
-            result.chunks.append(score_prompt(chunk, end, lambda rows: self.model.logits(hidden[rows])))
-        self._sample(result, hidden, ends)
+            encoded = self.tower.encode([image.unit for image in step.images])
+            features |= {image.key: each for image, each in zip(step.images, encoded, strict=True)}
+        if step.chunks:
+            self._compute(result, features)
+        # The journal's copies come last, so that the decoder does not wait for them.
+        result.features = {image.key: to_array(features[image.key]) for image in step.images}
+        if features:
+            self._features.update({key: features[key] for key in features.keys() & _unread_images(step)})
         return result
 
     def flops(self, step: Step) -> float:
@@ -72,6 +73,18 @@ class Runner:
 
     def propose(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
         return self.proposer.propose(sequences)
+
+    def _compute(self, result: Result, features: dict[str, Tensor]) -> None:
+        step = result.step
+        hidden = self.model.run(*pack(self.model, step, features, self.cross_slots_per_image))
+        self.proposer.follow(step)
+        if self.inject_faults:
+            self.inject_faults(step.chunks, hidden.split([stop - start for _, start, stop in step.chunks]))
+
+        ends = list(accumulate(stop - start for _, start, stop in step.chunks))  # of each chunk's rows
+        for chunk, end in zip(step.chunks, ends, strict=True):
+            result.chunks.append(score_prompt(chunk, end, lambda rows: self.model.logits(hidden[rows])))
+        self._sample(result, hidden, ends)
 
     def _sample(self, result: Result, hidden: Tensor, ends: list[int]) -> None:
         """A chunk that needs no token is sampled too, only to learn that its pages hold no NaN."""
@@ -94,3 +107,13 @@ class Runner:
                 chunk_result.tokens, chunk_result.error = continuation.tokens, continuation.error
             elif continuation.error is NoToken.NOT_FINITE:
                 chunk_result.error = continuation.error
+
+
+def _unread_images(step: Step) -> set[str]:
+    stops = {chunk.sequence: chunk.stop for chunk in step.chunks}
+    return {
+        span.key
+        for sequence in step.sequences
+        for span in sequence.job.image_spans
+        if span.stop > stops.get(sequence, sequence.num_computed_tokens)
+    }

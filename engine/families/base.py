@@ -81,8 +81,8 @@ class VisionFamily(Family, ABC):
         """The width and height of an image that takes the most tokens."""
 
     @abstractmethod
-    def encode(self, model: Any, unit: ImageUnit) -> Tensor:
-        """Run the vision tower on one unit's pixels. Gives [rows, feature_width] on the tower's device."""
+    def encode(self, model: Any, units: list[ImageUnit]) -> list[Tensor]:
+        """Run the vision tower on the units' pixels. Gives [rows, feature_width] for each, on its device."""
 
     @abstractmethod
     def encoder_shape(self, unit: ImageUnit) -> tuple[int, int]:
@@ -90,6 +90,9 @@ class VisionFamily(Family, ABC):
 
     def costliest_layout(self) -> ImageLayout:
         return self.lay_out(PIL.Image.new("RGB", self.costliest_image_size()), cheapest=False)
+
+    def speed_up(self, model: Any) -> None:
+        """Replace parts of transformers' tower by quicker ones that give the same result."""
 
     def tower(self, model: Any) -> nn.Module:
         """The module whose children and own parameters, but for the language model, are all `encode` uses."""

@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: a grid of tiles, then an overview of the whole image. Each is encoded on its own."""
+"""Idefics3 and SmolVLM: a grid of tiles, then an overview of the whole image. Each is a unit of its own."""
 
 from pathlib import Path
 from typing import Any
@@ -52,13 +52,14 @@ class Idefics3(VisionFamily):
     def costliest_image_size(self) -> tuple[int, int]:
         return self._longest_edge(), self._longest_edge()
 
-    def encode(self, model: Any, unit: ImageUnit) -> Tensor:
+    def encode(self, model: Any, units: list[ImageUnit]) -> list[Tensor]:
         vision_model = model.model.vision_model
-        pixels = self.preprocessor.normalise(unit, like=vision_model.embeddings.patch_embedding.weight)
+        like = vision_model.embeddings.patch_embedding.weight
+        pixels = torch.stack([self.preprocessor.normalise(unit, like) for unit in units])
         # The patches then come out as contiguous rows, which no layer has to copy.
-        batch = pixels[None].contiguous(memory_format=torch.channels_last)
+        batch = pixels.contiguous(memory_format=torch.channels_last)
         features: Tensor = model.model.connector(vision_model(batch).last_hidden_state)
-        return features[0]
+        return list(features)
 
     def encoder_shape(self, unit: ImageUnit) -> tuple[int, int]:
         return 1, self._num_patches

@@ -48,25 +48,25 @@ class Llava(VisionFamily):
     def costliest_image_size(self) -> tuple[int, int]:
         return self._tile_size, self._tile_size
 
-    def encode(self, model: Any, unit: ImageUnit) -> Tensor:
-        return self._encode_tiles(model, unit)[0]
+    def encode(self, model: Any, units: list[ImageUnit]) -> list[Tensor]:
+        return [tiles[0] for tiles in self._encode_tiles(model, units)]
 
     def encoder_shape(self, unit: ImageUnit) -> tuple[int, int]:
         assert unit.pixels is not None
         return unit.pixels.shape[0], self._patches_per_side**2 + 1
 
-    def _encode_tiles(self, model: Any, unit: ImageUnit) -> Tensor:
-        """Gives [tiles, tile length, feature_width]."""
+    def _encode_tiles(self, model: Any, units: list[ImageUnit]) -> list[Tensor]:
+        """Gives [tiles, tile length, feature_width] for each unit."""
         clip = model.model.vision_tower
-        pixels = self.preprocessor.normalise(unit, like=clip.embeddings.patch_embedding.weight)
+        pixels = [self.preprocessor.normalise(unit, clip.embeddings.patch_embedding.weight) for unit in units]
         chosen = self.config.vision_feature_layer
         layers = [chosen] if isinstance(chosen, int) else chosen
-        states = clip(pixels, output_hidden_states=layers).hidden_states
+        states = clip(torch.cat(pixels), output_hidden_states=layers).hidden_states
         patches = torch.cat([states[layer] for layer in layers], dim=-1)
         features: Tensor = model.model.multi_modal_projector(
             patches if self._keeps_class_token else patches[:, 1:]
         )
-        return features
+        return list(features.split([len(tiles) for tiles in pixels]))
 
     def _bounded(self, image: Image) -> Image:
         """The processor scales a strip's short side up, or pads it to a square. Either can take gigabytes."""

@@ -41,12 +41,14 @@ class LlavaNext(Llava):
         height, width = max(self._canvases, key=lambda canvas: self._length(*canvas))
         return width, height
 
-    def encode(self, model: Any, unit: ImageUnit) -> Tensor:
+    def encode(self, model: Any, units: list[ImageUnit]) -> list[Tensor]:
         packed, _ = model.model.pack_image_features(
-            [self._encode_tiles(model, unit)], [unit.geometry], "default", model.model.image_newline
+            self._encode_tiles(model, units),
+            [unit.geometry for unit in units],
+            "default",
+            model.model.image_newline,
         )
-        features: Tensor = packed[0]
-        return features
+        return list(packed)
 
     def _length(self, height: int, width: int) -> int:
         """The number of rows that `pack_image_features` gives, rounded as it rounds."""

@@ -62,7 +62,11 @@ class Mllama(VisionFamily):
     def costliest_image_size(self) -> tuple[int, int]:
         return self._max_tiles * self._tile_size, self._tile_size
 
-    def encode(self, model: Any, unit: ImageUnit) -> Tensor:
+    def encode(self, model: Any, units: list[ImageUnit]) -> list[Tensor]:
+        """One by one: each has thousands of patches, and a mask that grows with their square."""
+        return [self._encode_one(model, unit) for unit in units]
+
+    def _encode_one(self, model: Any, unit: ImageUnit) -> Tensor:
         vision_model = model.model.vision_model
         tiles = self.preprocessor.normalise(unit, like=vision_model.patch_embedding.weight)
         # The padding tiles cannot be left out: the tower's mask lets the real ones attend to them.

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 from PIL.Image import Image, Resampling
 from torch import Tensor
@@ -17,7 +16,7 @@ from transformers import AutoImageProcessor
 from ...contract.arrays import Array
 from ...contract.errors import StartupError
 from ...contract.images import ImageUnit
-from ..device.tensors import to_tensor
+from ..device.tensors import to_tensor, upload
 
 _ALWAYS_TUNABLE = ("do_normalize", "do_rescale", "image_mean", "image_std", "resample", "rescale_factor")
 _MAX_STRIP_LENGTH = 8192
@@ -56,8 +55,8 @@ class Preprocessor:
     def normalise(self, unit: ImageUnit, like: Tensor) -> Tensor:
         """The unit's pixels [..., 3, height, width] as the tower takes them, placed and typed as `like`."""
         assert unit.pixels is not None
-        scale, mean, std = torch.from_numpy(self._colours).to(like.device)[..., None, None]
-        pixels = to_tensor(unit.pixels).to(like.device).float()
+        scale, mean, std = upload(self._colours, like.device)[..., None, None]
+        pixels = upload(to_tensor(unit.pixels), like.device).float()
         return pixels.mul_(scale).sub_(mean).div_(std).to(like.dtype)
 
     def _read_colours(self) -> np.ndarray:

@@ -14,12 +14,15 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import Tensor
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+from transformers.vision_utils import get_vision_cu_seqlens, get_vision_window_index
 
 from ...contract.arrays import Array
 from ...contract.images import ImageLayout, ImageSpan, ImageUnit
+from ..device.tensors import upload
 from .base import VisionFamily, register
 from .features import as_rows
 from .preprocessor import limit_aspect_ratio, pack_pixels
+from .windows import WindowAttention
 
 _MAX_ASPECT_RATIO = 200  # `smart_resize` refuses more
 _CHEAPEST_TOKENS = 64  # Qwen3-VL's own minimum. Qwen2.5-VL allows 4, which show next to nothing
@@ -94,23 +97,40 @@ class Qwen25VL(VisionFamily):
         sizes = [(min(width, _MAX_ASPECT_RATIO * height), height) for width, height in sizes]
         return max(sizes, key=lambda size: math.prod(self._fit(size, cheapest=False)))
 
-    def encode(self, model: Any, unit: ImageUnit) -> Tensor:
-        features: Tensor = self._run_tower(model, unit).pooler_output
-        return features
+    def encode(self, model: Any, units: list[ImageUnit]) -> list[Tensor]:
+        visual, grids = model.model.visual, torch.tensor([unit.geometry for unit in units])
+        order, boundaries = get_vision_window_index(
+            grids, self._merge_size, visual.window_size, self._patch_size
+        )
+        order = upload(order, visual.patch_embed.proj.weight.device)
+        output = self._run_tower(visual, units, window_index=order, cu_window_seqlens=boundaries)
+        return self._by_unit(output.pooler_output, units)
+
+    def speed_up(self, model: Any) -> None:
+        for block in model.model.visual.blocks:
+            block.attn = WindowAttention(block.attn)
 
     def encoder_shape(self, unit: ImageUnit) -> tuple[int, int]:
         return 1, math.prod(unit.geometry)
 
-    def _run_tower(self, model: Any, unit: ImageUnit) -> Any:
-        visual = model.model.visual
-        pixels = self.preprocessor.normalise(unit, like=visual.patch_embed.proj.weight)
+    def _run_tower(self, visual: Any, units: list[ImageUnit], **windows: Tensor) -> Any:
+        like = visual.patch_embed.proj.weight
+        patches = torch.cat([self._patches(unit, like) for unit in units])
+        grids = torch.tensor([unit.geometry for unit in units])
+        # The images' boundaries stay on the host, where every layer reads them.
+        return visual(patches, upload(grids, like.device), cu_seqlens=get_vision_cu_seqlens(grids), **windows)
+
+    def _by_unit(self, features: Tensor, units: list[ImageUnit]) -> list[Tensor]:
+        return list(features.split([math.prod(unit.geometry) // self._merge_size**2 for unit in units]))
+
+    def _patches(self, unit: ImageUnit, like: Tensor) -> Tensor:
+        pixels = self.preprocessor.normalise(unit, like)
         _, rows, columns = unit.geometry
         merge, patch = self._merge_size, self._patch_size
         # The patches of one token follow each other, and a still image fills every frame of a patch.
         patches = pixels.view(3, rows // merge, merge, patch, columns // merge, merge, patch)
         patches = patches.permute(1, 4, 2, 5, 0, 3, 6).reshape(rows * columns, 3, 1, patch * patch)
-        frames = patches.repeat(1, 1, self.config.vision_config.temporal_patch_size, 1)
-        return visual(frames.flatten(1), grid_thw=torch.tensor([unit.geometry], device=pixels.device))
+        return patches.repeat(1, 1, self.config.vision_config.temporal_patch_size, 1).flatten(1)
 
     def _fit(self, size: tuple[int, int], *, cheapest: bool) -> tuple[int, int]:
         fewest, most = self._pixel_limits()
@@ -140,6 +160,6 @@ class Qwen3VL(Qwen25VL):
         super().__init__(folder, config, processor_kwargs)
         self.feature_width *= 1 + len(config.vision_config.deepstack_visual_indexes)
 
-    def encode(self, model: Any, unit: ImageUnit) -> Tensor:
-        output = self._run_tower(model, unit)
-        return torch.cat([output.pooler_output, *output.deepstack_features], dim=-1)
+    def encode(self, model: Any, units: list[ImageUnit]) -> list[Tensor]:
+        output = self._run_tower(model.model.visual, units)
+        return self._by_unit(torch.cat([output.pooler_output, *output.deepstack_features], dim=-1), units)

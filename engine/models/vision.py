@@ -1,15 +1,16 @@
-"""The vision tower, which runs apart from the decoder, on one image or tile at a time."""
+"""The vision tower, which runs apart from the decoder, on batches of images or tiles."""
 
+import math
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.activations import GELUTanh
 
-from ...contract.arrays import Array
 from ...contract.images import ImageUnit
-from ..device.tensors import to_array
 from ..families.base import VisionFamily
 from .loader import WeightLoader
+
+_MAX_BATCH_PATCHES = 8192  # enough to keep a GPU busy. A larger unit goes alone
 
 
 class _LoadedLinear(nn.Module):
@@ -31,16 +32,36 @@ class _Gelu(nn.Module):
 
 
 class VisionTower:
-    def __init__(self, family: VisionFamily, checkpoint: Any, loader: WeightLoader) -> None:
+    def __init__(
+        self, family: VisionFamily, checkpoint: Any, loader: WeightLoader, *, is_batch_invariant: bool = False
+    ) -> None:
         """Replaces the tower's weights inside `checkpoint` by loaded ones, and leaves the decoder's."""
         self._family = family
         self._checkpoint = checkpoint
         self._loader = loader
         self._num_weights = 0
+        # The tower's kernels are torch's, whose rounding may depend on the batch.
+        self._max_batch_patches = 0 if is_batch_invariant else _MAX_BATCH_PATCHES
+        family.speed_up(checkpoint)
         self._load(family.tower(checkpoint), skip=checkpoint.get_decoder())
 
-    def encode(self, unit: ImageUnit) -> Array:
-        return to_array(self._family.encode(self._checkpoint, unit))
+    def encode(self, units: list[ImageUnit]) -> list[Tensor]:
+        """Each unit's features, on the device."""
+        return [
+            each for batch in self.batches(units) for each in self._family.encode(self._checkpoint, batch)
+        ]
+
+    def batches(self, units: list[ImageUnit]) -> list[list[ImageUnit]]:
+        batches: list[list[ImageUnit]] = []
+        room = 0
+        for unit in units:
+            num_patches = math.prod(self._family.encoder_shape(unit))
+            if num_patches > room:
+                batches.append([])
+                room = self._max_batch_patches
+            batches[-1].append(unit)
+            room -= num_patches
+        return batches
 
     def flops(self, unit: ImageUnit) -> float:
         count, length = self._family.encoder_shape(unit)

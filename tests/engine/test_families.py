@@ -50,7 +50,7 @@ def edited_copy(name, folder, file, edit):
 
 @torch.inference_mode()
 def encode(family, model, layout):
-    return torch.cat([family.encode(model, unit) for unit in layout.units])
+    return torch.cat(family.encode(model, layout.units))
 
 
 def reference_inputs(folder, image, **processor_kwargs):
@@ -94,7 +94,7 @@ def assert_encodable(name, layout):
     assert layout.text.count(family.image_token) == sum(layout.lengths)
     for unit, length in zip(layout.units, layout.lengths, strict=True):
         with torch.inference_mode():
-            features = family.encode(model, unit)
+            (features,) = family.encode(model, [unit])
         assert features.shape == (family.cross_slots_per_image or length, family.feature_width)
         assert features.isfinite().all()
 
@@ -280,7 +280,7 @@ def test_encoder_shape_is_what_the_tower_runs(name):
     block = next(m for m in model.modules() if type(m).__name__.endswith(("EncoderLayer", "VisionBlock")))
     seen = []
     with block.register_forward_hook(lambda _, __, output: seen.append(output.shape)), torch.inference_mode():
-        family.encode(model, unit)
+        family.encode(model, [unit])
     assert family.encoder_shape(unit) == (1, *seen[0][:-1])[-2:]
 
 

@@ -272,7 +272,7 @@ def test_the_cache_gets_what_the_costliest_step_leaves(name, utilization, others
 def counting(method, rows):
     def counted(*arguments):
         result = method(*arguments)
-        rows[method.__name__] = result.shape[0]
+        rows[method.__name__] = len(result[0] if isinstance(result, list) else result)
         return result
 
     return counted

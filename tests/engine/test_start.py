@@ -87,7 +87,7 @@ def test_loaded_weights_do_not_change_with_the_file(tmp_path, name, dtype):
             canary = Canary(runner, lambda: canary_scheduler(256), None)
             canary.check()
             units = family.lay_out(picture(64, 48), cheapest=True).units if family else []
-            return canary.expected, [weights.tower.encode(unit) for unit in units]
+            return canary.expected, [each.tolist() for unit in units for each in weights.tower.encode([unit])]
 
         before = answers()
         for file in folder.glob("*.safetensors"):
