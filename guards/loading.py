@@ -9,6 +9,7 @@ from ..contract.model import Limits
 from .apis.body import validate
 from .apis.openai import GenerationRequest
 from .chat import ChatGuard
+from .conversation import Renderer
 from .guard import Guard
 from .jobs import JobMaker
 from .model_facts import ModelFacts
@@ -25,13 +26,15 @@ def load_guard(facts: ModelFacts, limits: Limits) -> Guard:
     template = ChatTemplate(source, tokenizer.special_tokens_map) if source else None
     codec = Codec(backend, facts.vocabulary, _delimiters(backend, template) if template else [])
     structure = StructureGuard(facts.vocabulary, backend, source, settings.tool_call_parser)
+    image_token = facts.image_planner.image_token if facts.image_planner else None
+    renderer = Renderer(template, settings, codec, structure, image_token) if template else None
     defaults = _defaults({} if settings.generation_config == "vllm" else facts.generation_config)
     sampling = defaults.model_dump(include=set(DEFAULTED_FIELDS), exclude_none=True)
     return Guard(
         settings,
         limits,
         codec,
-        ChatGuard(facts, limits, codec, template, structure),
+        ChatGuard(facts, limits, codec, renderer),
         structure,
         JobMaker(settings, limits, codec, structure, sampling, defaults.max_tokens),
     )

@@ -100,6 +100,17 @@ def unknown_fields(request: Fields) -> tuple[str, ...]:
     return tuple(name[:64] for name in sorted(names)[:16])
 
 
+def well_formed(value: Any) -> Any:
+    """A JSON value with U+FFFD for each half of a surrogate pair, which clients leave when they cut text."""
+    if isinstance(value, dict):
+        return {well_formed(name): well_formed(member) for name, member in value.items()}
+    if isinstance(value, list):
+        return [well_formed(item) for item in value]
+    if isinstance(value, str) and not value.isascii():
+        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return value
+
+
 def _read_leniently(body: bytes) -> object:
     """The slow path: it takes a BOM, UTF-16 and raw line breaks, and can say where a bad value is."""
     if body.startswith(b"\x1f\x8b"):
@@ -107,8 +118,8 @@ def _read_leniently(body: bytes) -> object:
     if not body.strip():
         raise Refusal(Code.INVALID_VALUE, "The body is empty; send a JSON object.")
     try:
-        document = json.loads(body, strict=False)
-        _refuse_impossible_values(document, [])
+        document = well_formed(json.loads(body, strict=False))
+        _refuse_non_finite(document, [])
     except UnicodeDecodeError as error:
         stray = error.object[error.start]
         message = f"The body is not UTF-8: byte {error.start} is {stray:#x}. Encode it as UTF-8."
@@ -127,24 +138,14 @@ def _read_leniently(body: bytes) -> object:
     return document
 
 
-def _refuse_impossible_values(value: object, steps: Steps) -> None:
+def _refuse_non_finite(value: object, steps: Steps) -> None:
     if isinstance(value, dict):
         for name, member in value.items():
-            _refuse_impossible_values(name, steps)
-            _refuse_impossible_values(member, [*steps, name])
+            _refuse_non_finite(member, [*steps, name])
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            _refuse_impossible_values(item, [*steps, index])
+            _refuse_non_finite(item, [*steps, index])
     elif isinstance(value, float) and not math.isfinite(value):
         raise Refusal(
             Code.INVALID_VALUE, f"{path_of(steps)} is {value}, but it must be finite.", path_of(steps)
         )
-    elif isinstance(value, str) and not value.isascii():
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            message = (
-                f"{path_of(steps)} has half a surrogate pair at character {error.start}; "
-                "cut text between characters."
-            )
-            raise Refusal(Code.INVALID_VALUE, message, path_of(steps)) from None

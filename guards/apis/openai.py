@@ -55,6 +55,8 @@ class Part(Fields):
     type: str
     text: str | None = None
     refusal: str | None = None
+    thinking: "str | list[Part] | None" = None
+    reasoning: str | None = None
     image_url: Annotated[ImageUrl | None, BeforeValidator(_as_url_object, ImageUrl | str)] = None
     image_embeds: str | dict[str, str] | None = None
 

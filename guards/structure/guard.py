@@ -10,8 +10,8 @@ from ...contract.errors import Code, Refusal
 from ...contract.grammar_backends import Backends, CompileCache
 from ...contract.model import Vocabulary
 from ...contract.structure import CallFormat, Expectation, Grammar, ReplyFormat, Thinking, ToolCall
-from ..apis.structure_fields import GuidedFields, ToolFields
-from . import call_styles, history, lark
+from ..apis.structure_fields import GuidedFields
+from . import call_styles, lark
 from .answer import AnswerConstraint, BackendPreferences, as_lark, read_answer, read_preferences
 from .call_styles import CallStyle
 from .reply_grammar import Calls, reply_grammar
@@ -50,8 +50,7 @@ class StructureGuard:
         self._backends = Backends(vocabulary, tokenizer)
         self._template = chat_template or ""
         self._style = call_styles.model_style(self._template, tool_call_parser)
-        self._shows_tools = bool(self._style) and call_styles.template_reads(self._template, "tools")
-        self._shows_calls = bool(self._style) and call_styles.template_reads(self._template, "tool_calls")
+        self.knows_call_format = self._style is not None
         self._special_ids = {
             vocabulary.spell(token_id).decode(errors="replace"): token_id
             for token_id in vocabulary.special_ids.difference(vocabulary.end_ids)
@@ -61,27 +60,8 @@ class StructureGuard:
         self._added_tokens = {text for text in added if len(text.strip()) > 2}
         self._cache: CompileCache[Any] = CompileCache(MAX_CACHE_BYTES)
 
-    def for_template(
-        self, request: ToolFields, messages: list[dict[str, Any]]
-    ) -> tuple[list[dict[str, Any]], list[dict[str, Any]] | None]:
-        """The messages and tools to render. The model is shown only the tools that it may call."""
-        offer = read_offer(request)
-        style = self._style_for(offer)
-        if self._shows_calls:
-            messages = history.with_native_calls(
-                messages,
-                has_short_ids=style.opener == call_styles.MISTRAL.opener,
-                has_single_calls=style is call_styles.LLAMA,
-            )
-        else:
-            messages = history.with_plain_calls(messages, style)
-        if offer is None:
-            return messages, None
-        has_image = any(part["type"] == "image" for message in messages for part in message["content"])
-        # Llama's vision template has no sound index for tools beside an image.
-        if self._shows_tools and not (has_image and style is call_styles.LLAMA):
-            return messages, [history.tool_entry(function) for function in offer.functions.values()]
-        return history.with_tools_described(messages, offer, style), None
+    def call_syntax(self, offer: ToolOffer | None) -> CallStyle:
+        return self._style or (call_styles.BARE if offer and offer.needs_call else call_styles.HERMES)
 
     def plan(self, request: GuidedFields, prompt_text: str | None) -> Structure:
         """`prompt_text` is the rendered chat prompt, or None for a plain completion."""
@@ -121,7 +101,7 @@ class StructureGuard:
         thinking: Thinking | None,
         preferences: BackendPreferences,
     ) -> Structure:
-        style = self._style_for(offer)
+        style = self.call_syntax(offer)
         is_enforced = offer.needs_call or offer.is_strict or offer.max_calls < MAX_CALLS or answer is not None
         call_format = CallFormat(
             frozenset(function.name for function in offer.functions.values()),
@@ -208,9 +188,6 @@ class StructureGuard:
             message = f"{param} cannot be compiled for this model: {cause}. Simplify it."
             raise Refusal(Code.INVALID_SCHEMA, message, param)
         return True
-
-    def _style_for(self, offer: ToolOffer | None) -> CallStyle:
-        return self._style or (call_styles.BARE if offer and offer.needs_call else call_styles.HERMES)
 
     def _reply_format(self, thinking: Thinking | None, calls: CallFormat | None) -> ReplyFormat:
         markers = [thinking.opener, thinking.closer] if thinking else []

@@ -50,7 +50,7 @@ class ChatTemplate:
     def render(
         self, turns: list[Turn], variables: dict[str, Any], content_format: str = "auto", /, **options: Any
     ) -> str:
-        """Each turn's content is a list of parts. Raises whatever the template raises."""
+        """Each turn's content is a list of parts, or None. Raises whatever the template raises."""
         if reserved := sorted(variables.keys() & RESERVED_VARIABLES):
             message = f"chat_template_kwargs cannot set {reserved[0]}; use the request's own field."
             raise Refusal(Code.INVALID_VALUE, message, "chat_template_kwargs")
@@ -74,10 +74,12 @@ class ChatTemplate:
         return str(render_jinja_template([turns], chat_template=self.source, **variables)[0][0])
 
     def _shape(
-        self, role: str, parts: list[dict[str, str]], content_format: str
-    ) -> str | list[dict[str, str]]:
+        self, role: str, parts: list[dict[str, str]] | None, content_format: str
+    ) -> str | list[dict[str, str]] | None:
+        if parts is None:
+            return None
         if content_format == "openai" or any(part["type"] != "text" for part in parts):
-            return parts
+            return [part if part["type"] == "text" else {"type": "image"} for part in parts]
         text = "\n".join(part["text"] for part in parts)
         if content_format == "string":
             return text

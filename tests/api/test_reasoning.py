@@ -33,3 +33,10 @@ def test_a_thought_that_is_cut_short_is_no_answer(scripted):
     (choice,) = scripted.answer(chat("Hi", max_tokens=2, guided_regex="7"))["choices"]
     assert (choice["message"]["reasoning"], choice["message"]["content"]) == ("Two things", "")
     assert choice["finish_reason"] == "length"
+
+
+def test_a_thought_can_be_left_out(scripted):
+    body = chat("Hi", include_reasoning=False)
+    message = scripted.answer(body)["choices"][0]["message"]
+    assert message == {"role": "assistant", "content": "".join(ANSWER), "refusal": None}
+    assert "Two things" not in str(list(scripted.stream(body)))

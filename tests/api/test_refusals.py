@@ -71,7 +71,6 @@ def test_a_number_that_is_not_finite(llama, number):
         (HI, "functions", [], [{"name": "f"}]),
         (HI, "grammar", "", 'root ::= "a"'),
         (HI, "max_new_tokens", None, 5),
-        (HI, "reasoning_effort", "none", "high"),
         ({"prompt": "Hi"}, "suffix", "", "!"),
         ({"prompt": "Hi"}, "tools", [], [TOOL]),
         ({"prompt": "Hi", "stream": True}, "prompt_logprobs", None, 1),

@@ -47,7 +47,6 @@ def test_a_body_that_means_the_same(llama, data, headers):
         (TEXT.encode("cp1252"), {}, "not UTF-8"),
         (gzip.compress(b"{}", mtime=0), {}, "Content-Encoding: gzip"),
         (TEXT.encode(), GZIP, "Content-Encoding"),
-        (json.dumps(chat("cut \ud83d")), {}, "surrogate"),
         pytest.param(b"[" * 10**5, {}, "nested too deeply", id="deep"),
     ],
 )

@@ -1,14 +1,10 @@
-import copy
 import json
-import re
 
 import jsonschema
 import pytest
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from selfright.contract.errors import Code, Refusal
 from selfright.contract.structure import ToolCall
-from selfright.guards.apis.structure_fields import ToolFields
 from support.structure import Reply, parse, rig, schema_format
 
 CITY = {
@@ -127,68 +123,3 @@ def test_bad_tools_are_refused(fields, param):
     with pytest.raises(Refusal) as caught:
         rig().plan(**fields)
     assert caught.value.problem.param == param
-
-
-def turn(role, text=None, **more):
-    return {"role": role, "content": [{"type": "text", "text": text}] if text else [], **more}
-
-
-def past_call(call_id, name, arguments):
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-HISTORY = [
-    turn("user", "Weather and time?"),
-    turn(
-        "assistant", tool_calls=[past_call("c_1", "get", PARIS.arguments), past_call("c_2", "get_time", "")]
-    ),
-    turn("tool", "noon", tool_call_id="c_2"),
-    turn("tool", "sunny", tool_call_id="c_1"),
-    turn("user", "Thanks"),
-    turn("assistant", "Welcome", tool_calls=[]),
-    turn("user", "And tomorrow?"),
-]
-
-
-def shaped(model, messages, **fields):
-    original = copy.deepcopy(messages)
-    result = model.guard.for_template(ToolFields.model_validate(fields), messages)
-    assert messages == original
-    return result
-
-
-@pytest.mark.parametrize("name", ["qwen2", "mllama", "mistral"])
-def test_a_history_of_parallel_calls_reaches_the_prompt(name):
-    messages, tools = shaped(rig(name), HISTORY, tools=TOOLS)
-    flat = [
-        {**message, "content": "".join(part["text"] for part in message["content"])} for message in messages
-    ]
-    (prompt,), _ = render_jinja_template([flat], tools, chat_template=rig(name).template, eos_token="")
-    for words in ("The weather", PARIS.arguments, "noon", "sunny", "Thanks", "And tomorrow?"):
-        assert words in prompt
-    assert (tools is None) == (name == "mistral")
-
-
-def test_llama_gets_each_call_followed_by_its_own_result():
-    messages, _ = shaped(rig("mllama"), HISTORY)
-    ids = [message.get("tool_call_id") or message["tool_calls"][0]["id"] for message in messages[1:5]]
-    assert ids == ["c_1", "c_1", "c_2", "c_2"]
-
-
-def test_mistral_gets_nine_character_ids_that_still_pair_up():
-    messages, _ = shaped(MODELS["mistral"][0](), HISTORY)
-    ids = [call["id"] for call in messages[1]["tool_calls"]]
-    assert ids == [messages[3]["tool_call_id"], messages[2]["tool_call_id"]]
-    assert len({call_id for call_id in ids if re.fullmatch("[A-Za-z0-9]{9}", call_id)}) == 2
-
-
-def test_tools_beside_an_image_are_described_without_a_system_message():
-    (message,), tools = shaped(rig("mllama"), [{"role": "user", "content": [{"type": "image"}]}], tools=TOOLS)
-    assert (message["role"], tools) == ("user", None)
-    assert "get_time" in message["content"][0]["text"]
-    assert message["content"][1:] == [{"type": "image"}]
-
-
-def test_turns_that_the_caller_repeated_are_left_for_the_template_to_judge():
-    messages = [turn("user", "One"), turn("user", "Two")]
-    assert shaped(rig("mistral"), messages) == (messages, None)

@@ -72,7 +72,7 @@ def test_a_refusal_names_its_code_and_field(server, named):
     ("body", "param"),
     [
         (chat("Hi", structured_outputs={"Is my secret safe?": True}), "structured_outputs"),
-        (chat("Hi", metadata={"Is my secret safe?": "\ud83d"}), "metadata"),
+        (chat("Hi", logit_bias={"Is my secret safe?": 500}), "logit_bias"),
         ({"messages": [{"role": "Is my secret safe?", "content": "Hi"}]}, "messages[0].role"),
     ],
 )
