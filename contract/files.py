@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-import xxhash
 
 
 class Stamp(NamedTuple):
@@ -41,6 +40,8 @@ class ServedFile(msgspec.Struct, frozen=True):
 
 def digest_of(descriptor: int) -> str:
     """A fast hash, since it reads whole checkpoints. It detects accidents, not forgeries."""
+    import xxhash  # vLLM's environment imports this module, and has no xxhash
+
     with open(descriptor, "rb", buffering=0, closefd=False) as file:
         file.seek(0)
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

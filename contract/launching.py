@@ -17,8 +17,10 @@ class Prepare(msgspec.Struct, frozen=True, tag=True):
     settings: Settings  # with no API key, and with a hub token only for the first launcher, which downloads
     roles: tuple[Role, ...]
     draft_revision: str | None = None
-    # For every load but the first: the folder of links that `settings` points into. The loader removes it.
+    # For every load but the first: the folder of links that `settings` points into. It lasts as long as the
+    # loader, which may remove it sooner.
     links: str | None = None
+    card: ModelCard | None = None  # for a delegate: what the first launcher found
 
 
 class Fork(msgspec.Struct, frozen=True, tag=True):

@@ -17,6 +17,7 @@ class Baseline(msgspec.Struct, frozen=True):
     canary_logprobs: list[float]
     attention_backend: str = ""
     has_cuda_graphs: bool = False
+    num_cache_blocks: int = 0  # as vLLM counts them
 
 
 class Start(msgspec.Struct, frozen=True, tag=True):

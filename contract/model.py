@@ -62,6 +62,15 @@ class Capacity(msgspec.Struct, frozen=True):
         return self.pages_for(num_images * self.cross_slots_per_image)
 
 
+class Delegate(msgspec.Struct, frozen=True):
+    """A second launcher, in an engine's own Python environment, and what it cannot find out for itself."""
+
+    python: str
+    module: str
+    local_paths: dict[str, Any]  # the settings that name files, as they are once those are downloaded
+    tokenizer_json: str  # as the guards have it, so that both compile a grammar alike
+
+
 class ModelCard(msgspec.Struct, frozen=True):
     """What the launcher tells the gateway, which cannot read the model's files without importing torch."""
 
@@ -73,6 +82,7 @@ class ModelCard(msgspec.Struct, frozen=True):
     warnings: tuple[str, ...]
     draft_commit: str | None = None
     files: tuple[ServedFile, ...] = ()  # all that the first launcher read
+    delegate: Delegate | None = None  # if another launcher forks the engines
 
 
 def context_length_of(text_config: Any) -> int | None:

@@ -1,5 +1,6 @@
 """Every setting of a server, once. Flags, environment variables and config files are derived from this."""
 
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -191,6 +192,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     @property
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or (self.model,)
+
+    @property
+    def num_ranks(self) -> int:
+        """The processes of one engine. Pipeline stages are vLLM's alone, so they are among its arguments."""
+        stages = re.findall(r"(?:--pipeline.parallel.size|-pp)[= ](\d+)", " ".join(self.engine_args))
+        return self.tensor_parallel_size * max(1, int(stages[-1]) if stages else 1)
 
     @property
     def max_images(self) -> int:

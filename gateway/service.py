@@ -107,7 +107,7 @@ class Service:
 
     def _count_slots(self) -> int:
         """How many requests may be running or waiting. None can run before the service is open."""
-        per_replica = self.card.limits.max_num_seqs if self._is_open else 0
+        per_replica = (self.capacity.limits or self.card.limits).max_num_seqs if self._is_open else 0
         return self.settings.max_queued_requests + per_replica * self.settings.data_parallel_size
 
     def _is_down_for_good(self) -> bool:

@@ -1,5 +1,9 @@
 import os
 
+import pytest
+
+from support.engines import IS_VLLM
+
 # One thread, since tests run side by side and OpenMP's threads wait for each other by spinning.
 # It is read when torch is imported, here and in every process that a test starts.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -8,6 +12,13 @@ os.environ["OMP_NUM_THREADS"] = "1"
 SLOW_FOLDERS = ("chaos", "scaling", "recovery", "docs", "serving", "operations", "engine", "api", "cli")
 
 
+collect_ignore = [] if IS_VLLM else ["vllm"]
+
+
 def pytest_collection_modifyitems(items):
+    for item in items:
+        # vLLM has dropped Llama 3.2 Vision.
+        if IS_VLLM and (item.get_closest_marker("native") or "mllama" in item.fixturenames):
+            item.add_marker(pytest.mark.skip(reason="it is about the native engine"))
     places = {folder: place for place, folder in enumerate(SLOW_FOLDERS)}
     items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))

@@ -29,7 +29,7 @@ def find_conflicts(facts: ModelFacts, config: EngineConfig) -> list[Conflict]:
 
 def model_conflicts(facts: ModelFacts) -> list[Conflict]:
     """Those that hold whichever engine runs the model."""
-    return [*_context(facts), *_template_variables(facts)]
+    return [*_context(facts), *template_conflicts(facts)]
 
 
 def divides_heads(config: EngineConfig) -> bool:
@@ -51,7 +51,7 @@ def _context(facts: ModelFacts) -> Iterator[Conflict]:
         )
 
 
-def _template_variables(facts: ModelFacts) -> Iterator[Conflict]:
+def template_conflicts(facts: ModelFacts) -> Iterator[Conflict]:
     for name in facts.settings.default_chat_template_kwargs:
         subject = f"--default-chat-template-kwargs sets {shown(name)}"
         if name in RESERVED_VARIABLES:

@@ -19,7 +19,7 @@ class ModelFiles:
         self._order = order
         self._models: dict[str, tuple[str, Path]] = {}
         settings = order.settings
-        self._find("model", settings.model, settings.revision)
+        self.folder = self._find("model", settings.model, settings.revision)
         draft = settings.draft_model and str(self._find("draft", settings.draft_model, order.draft_revision))
         if settings.chat_template and os.path.isfile(template := os.path.expanduser(settings.chat_template)):
             self._hash("template", Path(template))

@@ -9,7 +9,8 @@ import tqdm
 
 from ...contract.errors import StartupError
 from ...contract.launching import Prepare, Role
-from ...contract.model import ModelCard
+from ...contract.model import Delegate, Limits, ModelCard
+from ...engine.device.probe import presume_device
 from ...engine.main import EngineTemplate
 from ...engine.planning.config import EngineConfig
 from ...gateway.apis import APIS
@@ -17,22 +18,29 @@ from ...guards.loading import load_guard
 from ...guards.model_facts import ModelFacts
 from ...guards.worker import run_worker
 from ...supervisor.processes.forkserver import Roles, forks
-from .conflicts import find_conflicts
+from .conflicts import Conflict, find_conflicts, template_conflicts
 from .files import ModelFiles
+from .vllm_python import find_vllm_python
 
 _SPAWN_ALLOWANCE_S = 120.0
+_VLLM_ALLOWANCE_S = 900.0  # it may compile the model, and capture graphs
+_VLLM_LAUNCHER = f"{__package__}.vllm_main"
+_NO_LIMIT = 2**31
 
 
 def load(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard, Roles]:
     torch.set_num_threads(1)  # OpenMP's pool does not survive a fork
     tqdm.tqdm.monitor_interval = 0  # nor does tqdm's monitor thread
     progress("reading the model's configuration")
+    return (_load_for_vllm if order.settings.engine == "vllm" else _load_native)(order, progress)
+
+
+def _load_native(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard, Roles]:
     files = ModelFiles(order)
     config = EngineConfig.read(files.settings, is_local="engine" in order.roles)
     facts = facts_for(config)
     conflicts = find_conflicts(facts, config)
-    if errors := [conflict.message for conflict in conflicts if conflict.is_fatal]:
-        raise StartupError(" ".join(errors))
+    _refuse_fatal(conflicts)
     guard = load_guard(facts, config.limits)
     roles: dict[Role, Callable[[socket], None]] = {"guard": partial(run_worker, guard, APIS)}
     if "engine" in order.roles:
@@ -51,6 +59,44 @@ def load(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard, Ro
         files=tuple(files.served),
     )
     return card, roles
+
+
+def _load_for_vllm(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard, Roles]:
+    """Only the guards. The card names the launcher that loads vLLM."""
+    python = find_vllm_python(order.settings) if "engine" in order.roles else None
+    files = ModelFiles(order)
+    settings = files.settings
+    facts = ModelFacts.with_processor(settings, files.folder)
+    # vLLM judges --max-model-len itself, since --hf-overrides can lengthen the context.
+    conflicts = list(template_conflicts(facts))
+    _refuse_fatal(conflicts)
+    # These stand in until the first engine has told its own.
+    limits = Limits(presume_device(settings.device), *[_NO_LIMIT] * 3)
+    guard = load_guard(facts, limits)
+    delegate = None
+    if python:
+        progress("fetching the weights")
+        files.fetch_weights()
+        paths = {name: getattr(settings, name) for name in ("speculative_model", "lora_modules")}
+        tokenizer_json = guard.codec.tokenizer.to_str()
+        delegate = Delegate(python, _VLLM_LAUNCHER, paths | {"model": str(files.folder)}, tokenizer_json)
+    card = ModelCard(
+        vocabulary=facts.vocabulary,
+        limits=limits,
+        accepts_images=facts.image_planner is not None,
+        start_allowance_s=_VLLM_ALLOWANCE_S + sum(file.stamp.size for file in files.served) / 50e6,
+        commit=files.commit("model"),
+        warnings=tuple(conflict.message for conflict in conflicts),
+        draft_commit=files.commit("draft"),
+        files=tuple(files.served),
+        delegate=delegate,
+    )
+    return card, {"guard": partial(run_worker, guard, APIS)}
+
+
+def _refuse_fatal(conflicts: list[Conflict]) -> None:
+    if errors := [conflict.message for conflict in conflicts if conflict.is_fatal]:
+        raise StartupError(" ".join(errors))
 
 
 def facts_for(config: EngineConfig) -> ModelFacts:

@@ -10,7 +10,7 @@ from ...contract.model import ModelCard
 from ...supervisor.processes import forkserver
 
 # A fork copies no threads, so none may be started here. These are read when their libraries are imported.
-_FORK_SAFE_ENVIRONMENT = {
+FORK_SAFE_ENVIRONMENT = {
     "HF_DEACTIVATE_ASYNC_LOAD": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
@@ -19,7 +19,7 @@ _FORK_SAFE_ENVIRONMENT = {
 
 
 def prepare(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard, forkserver.Roles]:
-    os.environ.update(_FORK_SAFE_ENVIRONMENT)
+    os.environ.update(FORK_SAFE_ENVIRONMENT)
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -25,7 +25,7 @@ async def place(settings: Settings) -> tuple[Launcher, list[Host]]:
         cluster = RayLauncher(LAUNCHER_PROGRAM, settings)
         return cluster, [*cluster.hosts]
     launcher = Launcher(LAUNCHER_PROGRAM, settings, ("guard", "engine"))
-    num_ranks = settings.tensor_parallel_size
+    num_ranks = settings.num_ranks
     return launcher, [
         LocalHost(launcher, settings, index * num_ranks) for index in range(settings.data_parallel_size)
     ]

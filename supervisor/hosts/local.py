@@ -23,13 +23,14 @@ _FIRST_START_ALLOWANCE_S = 600.0
 class LocalHost:
     def __init__(self, launcher: Launcher, settings: Settings, first_slot: int) -> None:
         self._launcher = launcher
-        self._num_ranks = settings.tensor_parallel_size
+        self._num_ranks = settings.num_ranks
         self._first_slot = first_slot
         self._watchdog = Watchdog(settings.hang_timeout)
 
     async def start_engine(self, baseline: Baseline | None) -> "LocalEngine":
         # A later fork on a CPU inherits the launcher's own copy of the weights, and reads no file.
-        is_cpu_fork = self._launcher.card.limits.device == "cpu" and forks(self._launcher.settings)
+        card = self._launcher.card
+        is_cpu_fork = card.limits.device == "cpu" and forks(self._launcher.settings) and not card.delegate
         check_files = None if baseline and is_cpu_fork else self._launcher.check_files
         if check_files:
             await check_files()
@@ -42,7 +43,7 @@ class LocalHost:
                 child.kill()
                 child.channel.close()
             raise
-        allowance_s = self._launcher.card.start_allowance_s + (0 if baseline else _FIRST_START_ALLOWANCE_S)
+        allowance_s = card.start_allowance_s + (0 if baseline else _FIRST_START_ALLOWANCE_S)
         self._watchdog.expect_start(allowance_s, time.monotonic())
         return LocalEngine(ranks, self._first_slot, baseline, self._watchdog, check_files)
 

@@ -55,6 +55,8 @@ class Child:
 
     def kill(self) -> None:
         self.signal(signal.SIGKILL)
+        if not self.exit.done():
+            self._kill_group()
         self._is_ending.set()
 
     async def wait(self, timeout_s: float) -> int | None:
@@ -65,14 +67,28 @@ class Child:
     async def _watch(self, output_fd: int | None) -> int:
         try:
             await (self._is_ending.wait() if output_fd is None else self._read_output(output_fd))
+            self._kill_group()
             pause_s = 0.001
             # Whoever needs this process gone bounds the wait, through `wait`.
             while (exit_code := await self._poll()) is None:
                 await asyncio.sleep(pause_s)
                 pause_s = min(2 * pause_s, _LONGEST_POLL_S)
+            await self._reap_group()
             return exit_code
         finally:
             os.close(self._lifeline_fd)
+
+    def _kill_group(self) -> None:
+        """End what the process has started. Its group has its pid as a number, if it has made one yet."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+    async def _reap_group(self) -> None:
+        """This process adopts the orphans, which would otherwise stay as zombies."""
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                if not os.waitpid(-self.pid, os.WNOHANG)[0]:  # noqa: ASYNC222
+                    await asyncio.sleep(_LONGEST_POLL_S / 10)
 
     async def _read_output(self, output_fd: int) -> None:
         """Returns when the process has closed its output, which it does by ending."""

@@ -1,7 +1,8 @@
 """How no child outlives the gateway, even if the gateway gets SIGKILL and the child is stopped or hung.
 
 Each child holds the reading end of a pipe whose only writing end is the gateway's. On Linux the kernel
-itself sends the child SIGKILL when that end closes.
+itself sends SIGKILL when that end closes. The child leads a process group, so the signal also ends whatever
+it has started, such as compilers.
 """
 
 import ctypes
@@ -16,10 +17,12 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def hold(lifeline: int) -> None:
+    if os.getpgrp() != os.getpid():
+        os.setpgid(0, 0)
     if sys.platform != "linux":
         threading.Thread(target=_exit_when_cut, args=(lifeline, None), daemon=True).start()
         return
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     _exit_when_cut(lifeline, 0)

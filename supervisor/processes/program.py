@@ -7,11 +7,14 @@ from typing import Self
 
 import msgspec
 
+from . import run_module
+
 
 class Program(msgspec.Struct, frozen=True):
     """It holds only the module's name, so it can be sent to a Ray node and started by that node's Python."""
 
     module: str
+    python: str | None = None  # of another environment, in which Selfright is not installed
 
     @classmethod
     def of(cls, module: ModuleType) -> Self:
@@ -22,8 +25,10 @@ class Program(msgspec.Struct, frozen=True):
         self, fds: list[int], output_fd: int, environment: dict[str, str], cwd: str | None = None
     ) -> "subprocess.Popen[bytes]":
         """The child inherits `fds`, and gets their numbers as its arguments."""
+        # -P keeps the working directory, and a script's folder, off sys.path.
+        runner = [self.python, "-P", run_module.__file__] if self.python else [sys.executable, "-P", "-m"]
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", self.module, *map(str, fds)],  # -P keeps the cwd off sys.path
+            [*runner, self.module, *map(str, fds)],
             pass_fds=fds,
             env=environment,
             cwd=cwd,

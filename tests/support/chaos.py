@@ -2,11 +2,12 @@
 
 from selfright.chaos.history import History
 from support.commands import run
+from support.engines import engine_flags
 
 
 def chaos(folder, model, seed, duration_s, *flags, env=None):
     plan = ["--seed", seed, "--duration", duration_s, "--patience", 120]
-    result = run("chaos", model, *plan, "--out", folder, *flags, env=env, timeout=None)
+    result = run("chaos", model, *plan, "--out", folder, *engine_flags(), *flags, env=env, timeout=None)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "PASS" in result.stdout
     return History.load(folder / "history.json")

@@ -9,6 +9,8 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
+from support.engines import IS_VLLM
+
 TEXT_MODELS = ("llama", "mistral", "qwen2", "qwen3")
 VISION_MODELS = ("idefics3", "llava", "llava_next", "mllama", "qwen2_5_vl", "qwen3_vl")
 
@@ -47,6 +49,7 @@ def _cache() -> Path:
     digest = hashlib.sha256(version("transformers").encode())
     for source in sorted([*builders.glob("*.py"), *builders.glob("templates/*")]):
         digest.update(source.read_bytes())
+    digest.update(b"vllm" * IS_VLLM)
     cache = Path(tempfile.gettempdir(), f"selfright-checkpoints-{os.getuid()}", digest.hexdigest()[:12])
     cache.mkdir(parents=True, exist_ok=True)
     return cache

@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from support.commands import PATIENCE_S, start
 from support.commands import SELFRIGHT as SELFRIGHT
+from support.engines import engine_flags
 
 SMOL_LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -41,7 +42,7 @@ class Server:
     """Use it in a `with`. `is_ready=False` returns as soon as the port is open. The rest is for `start`."""
 
     def __init__(self, model, *flags, is_ready=True, key=None, port=0, **options):
-        arguments = ["serve", model, *flags, "--port", port]
+        arguments = ["serve", model, *engine_flags(), *flags, "--port", port]
         self.process = start(
             *arguments, stderr=subprocess.PIPE, cwd=tempfile.gettempdir(), text=True, **options
         )

@@ -63,7 +63,7 @@ def _absolute(name: str) -> str:
 
 
 def bundle_for(settings: Settings, threads_per_rank: int) -> Resources:
-    num_ranks = settings.tensor_parallel_size
+    num_ranks = settings.num_ranks
     return {"CPU": num_ranks * threads_per_rank} | ({"GPU": num_ranks} if settings.device == "cuda" else {})
 
 

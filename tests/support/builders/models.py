@@ -12,6 +12,7 @@ import transformers as hf
 
 from support.builders import vocabularies
 from support.builders.weights import randomise
+from support.engines import IS_VLLM
 
 _CLIP_COLOURS = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
@@ -28,6 +29,7 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 256,
 }
+_FOR_VLLM = {"head_dim": 32} if IS_VLLM else {}  # its CPU kernels have no narrower heads
 _TOOL_MARKERS = ["<tool_call>", "</tool_call>"]
 
 
@@ -70,18 +72,22 @@ def build(name: str, folder: Path) -> None:
 
 
 def _decoder(tokenizer: Any, **changes: Any) -> dict[str, Any]:
-    return {
-        "vocab_size": len(tokenizer),
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_hidden_layers": 3,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 4096,
-        "bos_token_id": tokenizer.bos_token_id,
-        "eos_token_id": tokenizer.eos_token_id,
-        "pad_token_id": None,
-    } | changes
+    return (
+        {
+            "vocab_size": len(tokenizer),
+            "hidden_size": 64,
+            "intermediate_size": 128,
+            "num_hidden_layers": 3,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 2,
+            "max_position_embeddings": 4096,
+            "bos_token_id": tokenizer.bos_token_id,
+            "eos_token_id": tokenizer.eos_token_id,
+            "pad_token_id": None,
+        }
+        | changes
+        | _FOR_VLLM
+    )
 
 
 def _llama(**changes: Any) -> Recipe:

@@ -1,0 +1,138 @@
+"""vLLM's executor, over ranks that the launcher has forked.
+
+vLLM's own would spawn its workers, import everything again in each, and hide them from the supervisor.
+Here each is a warm fork that the supervisor watches, kills and reaps. The leader sends the others its calls.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Client, Connection, Listener
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+from unittest import mock
+
+import psutil
+from vllm.config import VllmConfig
+from vllm.distributed import get_world_group
+from vllm.platforms import current_platform
+from vllm.v1.executor.abstract import Executor
+from vllm.v1.serial_utils import run_method
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from ...contract.messages import Start
+from ..device.ranks import RankError
+
+_Result = TypeVar("_Result")
+
+_CONNECT_POLL_S = 0.01
+
+
+class LeaderExecutor(Executor):  # type: ignore[misc]
+    def __init__(self, config: VllmConfig, start: Start) -> None:
+        self._rank = _vllm_rank(config, start)
+        self._followers: dict[int, Connection] = {}  # by vLLM's rank
+        if start.rendezvous_path:
+            # The folder is private to this user, so only our own ranks can connect.
+            with Listener(
+                f"{start.rendezvous_path}.sock", backlog=config.parallel_config.world_size
+            ) as listener:
+                for _ in range(config.parallel_config.world_size - 1):
+                    connection = listener.accept()
+                    self._followers[connection.recv()] = connection
+        self.worker = _load_worker(config, start)
+        super().__init__(config)
+
+    def broadcast(self, function: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Run `function(worker, *arguments)` on every rank, and wait only for this one's result."""
+        try:
+            for connection in self._followers.values():
+                connection.send((function, arguments, {}, False))
+            return function(self.worker, *arguments)
+        except Exception as error:
+            # vLLM cannot undo half a step, not even with one rank.
+            raise RankError from error
+
+    def collective_rpc(
+        self,
+        method: str | Callable[..., Any],
+        timeout: float | None = None,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+        non_block: bool = False,
+    ) -> list[Any]:
+        """vLLM's own calls, which it makes as it starts. The supervisor's watchdog bounds them."""
+        assert not non_block
+        for connection in self._followers.values():
+            connection.send((method, args, kwargs or {}, True))
+        results = {self._rank: run_method(self.worker, method, args, kwargs or {})}
+        results |= {rank: connection.recv() for rank, connection in self._followers.items()}
+        return [results[rank] for rank in sorted(results)]
+
+    def check_health(self) -> None:
+        """The supervisor watches each rank."""
+
+    def _init_executor(self) -> None:
+        """The constructor has done it."""
+
+
+def follow(config: VllmConfig, start: Start, on_started: Callable[[], None]) -> NoReturn:
+    """Do what the leader asks. Raises EOFError once it has gone."""
+    while True:
+        try:
+            leader = Client(f"{start.rendezvous_path}.sock")
+            break
+        except (FileNotFoundError, ConnectionRefusedError):
+            time.sleep(_CONNECT_POLL_S)
+    leader.send(_vllm_rank(config, start))
+    worker = _load_worker(config, start)
+    while True:
+        method, args, kwargs, wants_reply = leader.recv()
+        if not wants_reply:
+            on_started()
+        result = run_method(worker, method, args, kwargs)
+        if wants_reply:
+            leader.send(result)
+
+
+def _vllm_rank(config: VllmConfig, start: Start) -> int:
+    """The leader samples, so it has to be in the last pipeline stage, where the logits are."""
+    parallel = config.parallel_config
+    rank: int = (start.rank - parallel.tensor_parallel_size) % parallel.world_size
+    return rank
+
+
+def _load_worker(config: VllmConfig, start: Start) -> WorkerWrapperBase:
+    rank = _vllm_rank(config, start)
+    if start.rendezvous_path:
+        # vLLM names its shared memory after this file, so the name has to be unique on the machine.
+        store = f"{start.rendezvous_path}-{Path(start.rendezvous_path).parent.name}"
+        os.environ["VLLM_RPC_BASE_PATH"] = str(Path(store).parent)  # for its sockets
+    else:
+        store = f"/proc/self/fd/{os.memfd_create('rendezvous')}"
+    worker = WorkerWrapperBase(global_rank=rank)
+    arguments = {
+        "vllm_config": config,
+        "rank": rank,
+        "local_rank": start.slot - start.rank + rank,
+        "distributed_init_method": f"file://{store}",
+        "is_driver_worker": rank % config.parallel_config.tensor_parallel_size == 0,
+    }
+    worker.init_worker([arguments])
+    # Python would start a process to remove shared memory at exit, which SIGKILL never reaches.
+    with mock.patch.object(resource_tracker, "register"):
+        worker.init_device()
+    if start.rendezvous_path:
+        _unlink_shared_memory()
+    worker.load_model()
+    current_platform.update_block_size_for_backend(config)
+    return worker
+
+
+def _unlink_shared_memory() -> None:
+    """Once every rank has mapped it, it needs no name. It then goes with the last rank, even if killed."""
+    get_world_group().barrier()
+    for region in psutil.Process().memory_maps():
+        if region.path.startswith("/dev/shm/"):
+            Path(region.path).unlink(missing_ok=True)

@@ -1,0 +1,13 @@
+"""Which engine the tests' servers run: the native one, or with TEST_ENGINE=vllm the vLLM of VLLM_PYTHON."""
+
+import os
+
+IS_VLLM = os.environ.get("TEST_ENGINE") == "vllm"
+
+
+def engine_flags():
+    """A test's own flags follow these, and win. Each start fills the cache with zeros, so it is small."""
+    if not IS_VLLM:
+        return []
+    python = ["--engine-python", os.environ["VLLM_PYTHON"]] if "VLLM_PYTHON" in os.environ else []
+    return ["--engine", "vllm", *python, "--enforce-eager", "--kv-cache-memory-bytes", "256MiB"]
