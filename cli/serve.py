@@ -21,7 +21,9 @@ from ..contract.settings import Settings
 from ..gateway.app import build_app
 from ..gateway.http.connections import Connections
 from ..gateway.monitoring.recovery_times import RecoveryTimes
+from ..gateway.responses.keeper import Keeper
 from ..gateway.service import Service
+from ..gateway.store.store import Store
 from ..supervisor.incidents.writer import IncidentWriter
 from ..supervisor.supervisor import Supervisor
 from .server import network
@@ -63,12 +65,16 @@ async def _serve(settings: Settings, log_writer: LogWriter) -> None:
     service = Service(settings, launcher, Supervisor(hosts, recovery_times, writer))
     service.metrics.registry.register(recovery_times)
     service.metrics.registry.register(log_writer.dropped_lines)
+    url = network.url_of(port.listener, has_tls=tls is not None)
+    shared_address = str(port.listener.getsockname()) if settings.hand_over_port else None
+    keeper = Keeper(service, Store(settings, service.admission, shared_address))
     connections = Connections(service.metrics)
-    runner = web.AppRunner(build_app(service, connections), handler_cancellation=True, shutdown_timeout=0.1)
+    runner = web.AppRunner(
+        build_app(service, connections, keeper), handler_cancellation=True, shutdown_timeout=0.1
+    )
     await runner.setup()
     assert runner.server is not None
     connections.serve_with(runner.server, tls)
-    url = network.url_of(port.listener, has_tls=tls is not None)
     is_loopback = network.is_loopback(port.listener)
     port.attach(connections)
 
@@ -79,7 +85,7 @@ async def _serve(settings: Settings, log_writer: LogWriter) -> None:
             log_writer.info(_welcome(settings, url))
 
     stopping = asyncio.create_task(_stop_when_asked(service, port))
-    working = asyncio.create_task(_work(service, on_ready))
+    working = asyncio.create_task(_work(service, keeper, on_ready))
     await asyncio.sleep(0)  # the signal handlers are in place before the address is known
     log.info("listening", url=url, model=settings.model, pid=os.getpid())
     if not settings.api_key and not is_loopback:
@@ -95,17 +101,19 @@ async def _serve(settings: Settings, log_writer: LogWriter) -> None:
         await asyncio.gather(service.drain(_LAST_WORDS_S), asyncio.wait([working]))
         port.close()
         await runner.cleanup()
+        await keeper.close()
         await service.close()
         await launcher.close()
     log.info("stopped")
 
 
-async def _work(service: Service, on_ready: Callable[[], None]) -> None:
+async def _work(service: Service, keeper: Keeper, on_ready: Callable[[], None]) -> None:
     """Ends only by raising StartupError, or by being cancelled."""
     card = await service.launcher.start()
     for warning in card.warnings:
         log.warning(warning)
-    duties = (service.supervisor.run(), service.guards.run(), _open(service, on_ready))
+    await keeper.prepare(card)
+    duties = (service.supervisor.run(), service.guards.run(), _open(service, keeper, on_ready))
     tasks = [asyncio.create_task(duty) for duty in duties]
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
@@ -116,12 +124,13 @@ async def _work(service: Service, on_ready: Callable[[], None]) -> None:
     raise next(error for task in tasks if not task.cancelled() and (error := task.exception()))
 
 
-async def _open(service: Service, on_ready: Callable[[], None]) -> None:
+async def _open(service: Service, keeper: Keeper, on_ready: Callable[[], None]) -> None:
     await service.guards.has_started.wait()
     await service.supervisor.has_started.wait()
     service.open(service.launcher.card)
     gc.freeze()  # what exists now stays for good, and would only lengthen each collection
     on_ready()
+    await keeper.run()
 
 
 async def _stop_when_asked(service: Service, port: Port) -> None:

@@ -18,6 +18,8 @@ class Code(StrEnum):
     INVALID_SCHEMA = "invalid_schema"
     INVALID_API_KEY = "invalid_api_key"
     MODEL_NOT_FOUND = "model_not_found"
+    RESPONSE_NOT_FOUND = "response_not_found"
+    PREVIOUS_RESPONSE_NOT_FOUND = "previous_response_not_found"
     ROUTE_NOT_FOUND = "route_not_found"
     METHOD_NOT_ALLOWED = "method_not_allowed"
     REQUEST_TOO_LARGE = "request_too_large"
@@ -27,6 +29,7 @@ class Code(StrEnum):
     INTERNAL_ERROR = "internal_error"
     ENGINE_UNAVAILABLE = "engine_unavailable"
     REQUEST_TIMEOUT = "request_timeout"
+    STORE_UNAVAILABLE = "store_unavailable"
 
 
 HTTP_STATUS = {
@@ -38,7 +41,9 @@ HTTP_STATUS = {
     Code.TOO_MANY_IMAGES: 400,
     Code.IMAGE_EXCEEDS_BATCH_BUDGET: 400,
     Code.INVALID_SCHEMA: 400,
+    Code.PREVIOUS_RESPONSE_NOT_FOUND: 400,
     Code.INVALID_API_KEY: 401,
+    Code.RESPONSE_NOT_FOUND: 404,
     Code.MODEL_NOT_FOUND: 404,
     Code.ROUTE_NOT_FOUND: 404,
     Code.METHOD_NOT_ALLOWED: 405,
@@ -50,6 +55,7 @@ HTTP_STATUS = {
     Code.INTERNAL_ERROR: 500,
     Code.ENGINE_UNAVAILABLE: 503,
     Code.REQUEST_TIMEOUT: 504,
+    Code.STORE_UNAVAILABLE: 507,
 }
 
 

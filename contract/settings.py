@@ -181,6 +181,21 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     incident_dir: Annotated[
         str | None, _about("recovery", "Write each fault's suspect jobs here, for selfright replay.")
     ] = None
+    state_dir: Annotated[
+        str | None,
+        _about(
+            "recovery",
+            "Keep stored responses and the quarantine here, so that the next server finishes background "
+            "responses. Default: in memory.",
+        ),
+    ] = None
+    store_max_bytes: Annotated[
+        Annotated[int, Meta(ge=2**20)] | None,
+        _about("recovery", "The most that stored responses take. Default: 256MiB, or 2GiB with --state-dir."),
+    ] = None
+    store_max_age: Annotated[
+        float, Meta(gt=0, le=1e9), _about("recovery", "Seconds for which a response stays stored.")
+    ] = 2_592_000
     start_method: Annotated[
         Literal["auto", "fork", "spawn"],
         _about("recovery", "How engines start. auto forks on Linux; spawn loads the model each time."),

@@ -10,13 +10,15 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from ..contract.checks import OPENAPI_ROUTE
 from ..contract.errors import Code, Refusal, shown
 from ..contract.faults import INJECTABLE_KINDS, Injection
-from .apis import APIS
+from .apis import APIS, responses
 from .apis.api import Api
 from .handlers import Handlers
 from .http.connections import Connections
 from .http.middleware import Middleware
 from .http.responses import json_response
 from .http.uploads import read_body
+from .responses.keeper import Keeper
+from .responses.routes import ResponsesRoutes
 from .service import Service
 from .status import page, report
 
@@ -24,14 +26,15 @@ _SERVICE = web.AppKey("service", Service)
 _VERSION = version("selfright")
 
 
-def build_app(service: Service, connections: Connections) -> web.Application:
+def build_app(service: Service, connections: Connections, keeper: Keeper) -> web.Application:
     middleware, handlers = Middleware(service, page.PATHS), Handlers(service)
     app = web.Application(middlewares=[connections.track, middleware.handle])
     app[_SERVICE] = service
     app.on_response_prepare.extend([middleware.add_headers, connections.announce_close])
     app.add_routes(
         [
-            *(_route_of(api, handlers) for api in APIS),
+            *(_route_of(api, handlers) for api in APIS if api is not responses.API),
+            *ResponsesRoutes(service, handlers, keeper).all(),
             web.get("/v1/models", _list_models),
             web.get("/v1/models/{name:.+}", _show_model),
             web.get("/health/live", _live),

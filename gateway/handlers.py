@@ -29,7 +29,7 @@ TIMEOUT_HEADER = "X-Selfright-Timeout"
 class Handlers:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._checker = RequestChecker(service)
+        self.checker = RequestChecker(service)
 
     async def answer(self, route: Route, request: web.Request) -> web.Response:
         """For a route that needs no engine."""
@@ -44,7 +44,7 @@ class Handlers:
     ) -> web.StreamResponse:
         service, clock = self._service, self._service.queue_clock()
         with service.admission.enter() as reservation, ExitStack() as cleanup:
-            async with self._deadline(request):
+            async with self.deadline(request):
                 reply = request[REPLY] = await self._submit(route, request, reservation, clock)
                 cleanup.callback(reply.close)  # also if the caller hangs up, which cancels this handler
                 cursor = cleanup.enter_context(reply.open_cursor())
@@ -72,22 +72,30 @@ class Handlers:
     async def _check(
         self, route: Route, request: web.Request, reservation: Reservation, clock: QueueClock
     ) -> Checked | Answered:
+        return await self.checker.check(route, await self.receive(request, reservation), reservation, clock)
+
+    async def receive(self, request: web.Request, reservation: Reservation) -> bytes:
+        """Reads the body, and takes a slot."""
         self._service.refuse_if_draining()
         self._service.admission.require_slot()  # a full server says so before the upload, not after it
         body = await read_body(request, reservation, self._service.pacer)
         request[RECORD].note_body(body)
         reservation.take_slot()
-        return await self._checker.check(route, body, reservation, clock)
+        return body
 
-    @asynccontextmanager
-    async def _deadline(self, request: web.Request) -> AsyncIterator[None]:
+    def time_limit(self, request: web.Request) -> tuple[float | None, str]:
+        """In seconds, and the flag or header that sets it."""
         limits = [
             (self._service.settings.request_timeout, "--request-timeout"),
             (_asked_s(request), TIMEOUT_HEADER),
         ]
-        limit_s, source = min(((s, name) for s, name in limits if s), default=(None, ""))
+        return min(((s, name) for s, name in limits if s), default=(None, ""))
+
+    @asynccontextmanager
+    async def deadline(self, request: web.Request) -> AsyncIterator[None]:
+        limit_s, source = self.time_limit(request)
         try:
-            async with asyncio.timeout(limit_s):
+            async with asyncio.timeout(limit_s and request[RECORD].arrived_at + limit_s - time.monotonic()):
                 yield
         except TimeoutError:
             message = f"The request took more than {limit_s:g} s. Ask for fewer tokens, or raise {source}."

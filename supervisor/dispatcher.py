@@ -12,7 +12,7 @@ from ..contract.jobs import Output
 from ..contract.messages import Cancel, Submit
 from .features import FeatureStore
 from .incidents.injections import Injections
-from .incidents.quarantine import Quarantine
+from .incidents.quarantine import Quarantine, problem_of
 from .journal import JobState, Journal, RequestState
 from .policy.actions import Reject
 from .policy.isolation import MAX_REPLAYS_WITHOUT_PROGRESS, RejectReason
@@ -45,7 +45,7 @@ class Dispatcher:
         on_output: Callable[[Output], None],
     ) -> RequestState:
         if entry := self.quarantine.find(checked.fingerprint):
-            raise Refusal.of(entry.problem)
+            raise Refusal.of(problem_of(entry))
         request = self.journal.open(request_id, checked, on_end, on_output)
         self._policy.arrived(
             request.number, request.fingerprint, time.monotonic(), len(request.jobs), request.affinity
@@ -98,7 +98,7 @@ class Dispatcher:
         hung_up = {request.number: request for jobs in self._cancelled for request in jobs.values()}
         request = self.journal.requests.get(action.request) or hung_up[action.request]
         if action.reason == RejectReason.POISON:
-            problem = self.put_in_quarantine(request, action.kind, cause)
+            problem = self.put_in_quarantine(request.fingerprint, request.request_id, action.kind, cause)
         else:
             message = (
                 f"The engine failed {MAX_REPLAYS_WITHOUT_PROGRESS} times under this request; try it later."
@@ -107,13 +107,13 @@ class Dispatcher:
         if request.number in self.journal.requests:
             self._close(request, action.replica, problem)
 
-    def put_in_quarantine(self, request: RequestState, kind: FaultKind, cause: str) -> Problem:
+    def put_in_quarantine(self, fingerprint: str, request_id: str, kind: FaultKind, cause: str) -> Problem:
         """Returns the error for its caller."""
-        if entry := self.quarantine.find(request.fingerprint):
-            return entry.problem  # a copy of it is there already
+        if entry := self.quarantine.find(fingerprint):
+            return problem_of(entry)  # a copy of it is there already
         self._totals.quarantined += 1
-        log.error("request quarantined", request_id=request.request_id, kind=kind.value, cause=cause)
-        return self.quarantine.add(request.fingerprint, request.request_id, kind, cause).problem
+        log.error("request quarantined", request_id=request_id, kind=kind.value, cause=cause)
+        return problem_of(self.quarantine.add(fingerprint, request_id, kind, cause))
 
     def _cancel(self, request: RequestState, job_states: list[JobState], replica: int | None) -> None:
         if job_ids := self.journal.detach(job_states):

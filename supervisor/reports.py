@@ -100,7 +100,10 @@ class ReportHandler:
             self._incidents.close(replica)
         for fault in report.culprits:
             for request in self._journal.requests_of(fault.job_ids):
-                dispatcher.end(request, dispatcher.put_in_quarantine(request, fault.kind, fault.cause))
+                problem = dispatcher.put_in_quarantine(
+                    request.fingerprint, request.request_id, fault.kind, fault.cause
+                )
+                dispatcher.end(request, problem)
         for job_id, problem in report.failures.items():
             for request in self._journal.requests_of([job_id]):
                 dispatcher.end(request, problem)

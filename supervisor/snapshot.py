@@ -6,8 +6,8 @@ from typing import NamedTuple
 from ..contract.faults import FaultKind
 from ..contract.messages import Load, Ready, Tally
 from ..contract.model import Capacity
+from .evidence import Quarantined
 from .incidents.incident import Incident
-from .incidents.quarantine import QuarantineEntry
 from .policy.lifecycle import ReplicaState
 
 
@@ -43,7 +43,7 @@ class Snapshot(NamedTuple):
     totals: Totals
     fault_counts: dict[FaultKind, int]
     incidents: list[Incident]
-    quarantined: list[QuarantineEntry]
+    quarantined: list[Quarantined]
 
     @property
     def num_running_jobs(self) -> int:

@@ -22,6 +22,7 @@ from ..contract.jobs import Output
 from ..contract.messages import Baseline, Fired, Ready, Report
 from ..contract.model import Capacity
 from .dispatcher import Dispatcher
+from .evidence import Evidence, Quarantined
 from .hosts.base import Death, Event, Host
 from .incidents.injections import Injections
 from .incidents.log import IncidentLog
@@ -77,6 +78,10 @@ class Supervisor:
         return self._baseline.capacity if self._baseline else None
 
     @property
+    def is_running(self) -> bool:
+        return self._is_running
+
+    @property
     def outage_s(self) -> float:
         """For how long no engine has been ready."""
         is_up = any(replica.state == ReplicaState.READY for replica in self._policy.replicas)
@@ -122,6 +127,20 @@ class Supervisor:
     def end(self, request: RequestState, problem: Problem | None = None) -> None:
         """Cancel whatever of the request is still running. Does nothing if it has ended already."""
         self._dispatcher.end(request, problem)
+
+    def quarantine(self, fingerprint: str, request_id: str, kind: FaultKind, cause: str) -> Problem:
+        """For a request that the gateway has found to be poison. Returns the error for its caller."""
+        return self._dispatcher.put_in_quarantine(fingerprint, request_id, kind, cause)
+
+    def evidence(self) -> list[Evidence]:
+        return [*self._dispatcher.quarantine.entries, *self._policy.suspects(time.monotonic())]
+
+    def restore(self, evidence: list[Evidence]) -> None:
+        for record in evidence:
+            if isinstance(record, Quarantined):
+                self._dispatcher.quarantine.restore(record)
+            else:
+                self._policy.suspect_restored(record, time.monotonic())
 
     def reload(self) -> None:
         self._dispatcher.quarantine.clear()

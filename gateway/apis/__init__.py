@@ -3,11 +3,12 @@
 Guard workers import this package too, for the parsers, so it must not import the HTTP server.
 """
 
-from . import chat, completions, tokens
+from . import chat, completions, responses, tokens
 
 APIS = (
     chat.API,
     completions.API,
+    responses.API,
     tokens.TOKENIZE,
     tokens.DETOKENIZE,
 )

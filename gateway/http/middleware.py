@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import hmac
 import re
 import uuid
@@ -23,6 +24,7 @@ from .responses import error_response
 
 REQUEST_ID = web.RequestKey("request_id", str)
 HEADERS = web.RequestKey("headers", dict[str, str])  # for the response, whichever it turns out to be
+OWNER = web.RequestKey("owner", str)  # of what the request stores: a hash of its API key, or ""
 REPLY = web.RequestKey("reply", Reply)
 STREAM = web.RequestKey("stream", EventStream)
 ENCODER = web.RequestKey[Encoder]("encoder")  # of the stream
@@ -41,6 +43,7 @@ class Middleware:
         self._metrics = service.metrics
         self._logs_errors_only = service.settings.disable_log_requests
         self._keys = [_as_bytes(key) for key in service.settings.api_key]
+        self._owners = ["", *(hashlib.sha256(key).hexdigest() for key in self._keys)]
         self._origins = service.settings.allowed_origins
 
     @web.middleware
@@ -70,6 +73,7 @@ class Middleware:
     ) -> web.StreamResponse:
         try:
             record.key = self._authenticate(request)
+            request[OWNER] = self._owners[record.key or 0]
             return await handler(request)
         except Refusal as refusal:
             record.problem = refusal.problem

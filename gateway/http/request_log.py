@@ -75,14 +75,14 @@ class RequestRecord:
             "peer": self.peer,
             "duration_s": time.monotonic() - self.arrived_at,
         }
-        fields |= _fields_of(reply) if reply else {}
+        fields |= fields_of_reply(reply) if reply else {}
         return {name: _shortened(value) for name, value in fields.items() if value is not None}
 
 
 RECORD = web.RequestKey("record", RequestRecord)
 
 
-def _fields_of(reply: Reply) -> dict[str, object]:
+def fields_of_reply(reply: Reply) -> dict[str, object]:
     timeline, now = reply.timeline, time.monotonic()
     finish_reasons = sorted({choice.finish_reason for choice in reply.choices if choice.finish_reason})
     return {

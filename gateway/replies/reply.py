@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator, Iterator
 
 from ...contract.checks import Checked, ReplyOptions, Verify
 from ...contract.errors import Refusal
+from ...contract.jobs import Output, Score
 from ...supervisor.journal import RequestState
 from ..monitoring.phases import Phases
 from ..requests.admission import Reservation
@@ -59,7 +60,8 @@ class Reply:
         self.user = options.user
         self.arrived_at = arrived_at
         self.timeline = request.timeline
-        self.choices = [Choice(index) for index in range(len(request.jobs))]  # as far as any cursor has read
+        # As far as any cursor has read, or an earlier server.
+        self.choices = [Choice(index, len(state.job.output_ids)) for index, state in enumerate(request.jobs)]
         self.num_prompt_tokens = sum(len(state.job.prompt_ids) for state in one_for_each_prompt(request.jobs))
         self.num_cached_tokens = 0  # set by `close`
         self.first_token_s: float | None = None
@@ -68,6 +70,13 @@ class Reply:
     @property
     def num_completion_tokens(self) -> int:
         return sum(choice.num_tokens for choice in self.choices)
+
+    def restore(self, scores: list[Score], num_cached_tokens: int) -> None:
+        """For a reply that was submitted with an earlier server's tokens: what goes with them."""
+        (state,) = self._request.jobs
+        self._meter.add_output(Output(0, 0, token_ids=state.job.output_ids, scores=scores))
+        state.scores += scores
+        state.num_cached_tokens = num_cached_tokens
 
     @contextlib.contextmanager
     def open_cursor(self) -> Iterator[Cursor]:

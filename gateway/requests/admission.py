@@ -19,7 +19,17 @@ from ...contract.bounds import MAX_GATEWAY_BYTES
 from ...contract.errors import Code, Refusal
 
 Part = Literal[
-    "handler", "body", "downloads", "answer", "images", "jobs", "reserve", "output", "cursors", "unsent"
+    "handler",
+    "body",
+    "downloads",
+    "answer",
+    "images",
+    "jobs",
+    "reserve",
+    "output",
+    "cursors",
+    "events",
+    "unsent",
 ]
 
 _HANDLER_BYTES = 2**15  # its task, headers and connection
@@ -40,6 +50,7 @@ class Admission:
         self.is_empty = asyncio.Event()  # set while no request has a reservation
         self.is_empty.set()
         self._num_reservations = 0
+        self._num_store_bytes = 0
 
     @property
     def num_slots(self) -> int:
@@ -56,6 +67,11 @@ class Admission:
             yield reservation
         finally:
             reservation.release()
+
+    def hold_for_store(self, num_bytes: int) -> None:
+        """Sets the size of a store that is in memory. It has a bound of its own, so it is never refused."""
+        self.num_bytes += num_bytes - self._num_store_bytes
+        self._num_store_bytes = num_bytes
 
     def note_released(self) -> None:
         self._num_reservations -= 1
@@ -80,7 +96,7 @@ class Admission:
                 "Send less, or ask for fewer choices, tokens or logprobs.",
             )
         small = self.max_bytes * _SMALL_SHARE
-        if part in ("output", "unsent") and reservation.parts[part] + num_more_bytes <= small:
+        if part in ("output", "events", "unsent") and reservation.parts[part] + num_more_bytes <= small:
             limit = self.max_bytes
         else:
             limit = int(self.max_bytes * _SHARE_FOR_SMALL) if num_bytes <= small else self.max_request_bytes
@@ -117,6 +133,7 @@ class Reservation:
         self._wait: asyncio.Timeout | None = None
         self._is_evicted = False
         self._is_closed = False
+        self._delays_drain = True
         self._num_owners = 1
 
     def retain(self) -> None:
@@ -127,6 +144,12 @@ class Reservation:
         self._num_owners -= 1
         if not self._num_owners:
             self._close()
+            self.leave_out_of_drain()
+
+    def leave_out_of_drain(self) -> None:
+        """A stopping server will not wait for it, as for a reply that the next server can finish."""
+        if self._delays_drain:
+            self._delays_drain = False
             self._admission.note_released()
 
     def take_slot(self) -> None:

@@ -15,6 +15,13 @@ _GETS = {
     "/v1/models": "The names that the model is served under",
     "/status": "Engines, incidents and quarantined requests",
 }
+_STORED_RESPONSES = {
+    ("/v1/responses/{id}", "get"): "A stored response, or with `stream` its events after `starting_after`",
+    ("/v1/responses/{id}", "delete"): "Deletes a stored response",
+    ("/v1/responses/{id}/cancel", "post"): "Cancels a background response",
+    ("/v1/responses/{id}/input_items", "get"): "The conversation before a stored response",
+}
+_RESPONSE_ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
 _OPEN_GETS = {
     "/health/live": "The gateway runs",
     "/health/ready": "An engine is up, or is expected back soon. It says nothing of load",
@@ -64,6 +71,8 @@ def describe_apis(apis: Sequence[ApiSpec], max_logprobs: int) -> dict[str, Any]:
         return operation(api.summary, api.dialect, requestBody=body)
 
     paths = {api.path: {"post": post(api)} for api in apis}
+    for (path, method), summary in _STORED_RESPONSES.items():
+        paths.setdefault(path, {})[method] = operation(summary, parameters=[_RESPONSE_ID])
     paths |= {path: {"get": operation(summary)} for path, summary in _GETS.items()}
     paths |= {path: {"get": operation(summary, security=[])} for path, summary in _OPEN_GETS.items()}
     key_headers = (header for api in apis for header in api.dialect.key_headers)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 
 from ...contract.faults import LONG_RUN_STEPS, FaultKind
+from ..evidence import Suspected
 
 _SHORT_RUNS_TOLERATED = 4
 
@@ -31,6 +32,26 @@ class FaultHistory:
     @property
     def severity(self) -> tuple[int, int, int]:
         return self.num_solo_faults, self.num_faults, self._short_runs
+
+    @classmethod
+    def of(cls, record: Suspected) -> "FaultHistory":
+        return cls(
+            record.num_faults,
+            record.num_solo_faults,
+            record.solo_kind,
+            record.num_decode_steps,
+            record.position,
+        )
+
+    def as_record(self, fingerprint: str) -> Suspected:
+        return Suspected(
+            fingerprint,
+            self.num_faults,
+            self.num_solo_faults,
+            self.solo_kind,
+            self._furthest,
+            self.num_decode_steps,
+        )
 
     def note_fault(self, kind: FaultKind, *, is_alone: bool) -> None:
         streak = self.num_solo_faults if self.solo_kind == kind else 0

@@ -20,6 +20,7 @@ from typing import NamedTuple
 from cachetools import TTLCache
 
 from ...contract.faults import LONG_RUN_STEPS, FaultKind
+from ..evidence import EVIDENCE_S, Suspected
 from .fault_history import FaultHistory, ProgressKind
 
 MAX_REPLAYS_WITHOUT_PROGRESS = 32
@@ -31,7 +32,6 @@ _UNEXPLAINED_WINDOW_S = 30.0
 _UNEXPLAINED_WINDOW_RESTARTS = 20  # a large model restarts slowly, so its faults are far apart
 _UNHEALTHY_WINDOW_S = 120.0  # longer than the backoff between engines that fail their canary
 _MAX_ABANDONED = 4096
-_ABANDONED_S = 600.0
 
 
 class RejectReason(Enum):
@@ -83,9 +83,7 @@ class Isolator:
         self._faults: deque[_PastFault] = deque(maxlen=64)
         # By fingerprint, for callers who hung up. It expires on the caller's clock, which may be simulated.
         self._now = 0.0
-        self._abandoned: TTLCache[str, FaultHistory] = TTLCache(
-            _MAX_ABANDONED, _ABANDONED_S, lambda: self._now
-        )
+        self._abandoned: TTLCache[str, FaultHistory] = TTLCache(_MAX_ABANDONED, EVIDENCE_S, lambda: self._now)
         self._suspects_had_last_turn = False
 
     @property
@@ -125,6 +123,20 @@ class Isolator:
         else:
             self._now = now
             self._abandoned[health.fingerprint] = health.history
+
+    def suspects(self, now: float) -> list[Suspected]:
+        """Every request with faults against it, whether or not its caller is still there."""
+        self._now = now
+        histories = [
+            *self._abandoned.items(),
+            *((each.fingerprint, each.history) for each in self.health.values()),
+        ]
+        return [history.as_record(fingerprint) for fingerprint, history in histories if history.num_faults]
+
+    def restore(self, record: Suspected, now: float) -> None:
+        """Another server's suspect, which is treated as if its caller had hung up here."""
+        self._now = now
+        self._abandoned[record.fingerprint] = FaultHistory.of(record)
 
     def forget_abandoned(self) -> None:
         self._abandoned.clear()

@@ -12,6 +12,7 @@ an isolation run of untested requests, which have no output and no fault yet.
 from dataclasses import dataclass
 
 from ...contract.faults import FaultKind
+from ..evidence import Suspected
 from .actions import Action, Dispatch, GiveUp, Reject, RetireEngine, StartEngine, Withdraw
 from .fault_history import ProgressKind
 from .isolation import Isolator
@@ -148,6 +149,12 @@ class Policy:
         self.replicas[replica].note_gone(now)
         if all(each.is_out_of_restarts for each in self.replicas):
             self._actions.append(GiveUp())
+
+    def suspects(self, now: float) -> list[Suspected]:
+        return self._isolator.suspects(now)
+
+    def suspect_restored(self, record: Suspected, now: float) -> None:
+        self._isolator.restore(record, now)
 
     def reload_requested(self) -> None:
         self._to_replace = list(self.replicas)

@@ -51,4 +51,4 @@ def test_the_document_and_the_server_agree_on_a_body(llama, route, body, is_serv
 def test_every_documented_page_is_there(llama):
     pages = [path for path, methods in llama.get("/openapi.json").json()["paths"].items() if "get" in methods]
     assert "/v1/models" in pages
-    assert all(llama.get(page).ok for page in pages)
+    assert all(llama.get(page).ok for page in pages if "{id}" not in page)

@@ -6,10 +6,13 @@ The `openai` package's types are always used, and the schemas of openai/openai-o
 import functools
 import json
 from pathlib import Path
+from typing import get_args
 
 from jsonschema import Draft202012Validator
 from openai import types
+from openai.types import responses
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from pydantic import TypeAdapter
 
 from support.server import Server
 
@@ -22,6 +25,11 @@ _DEFINITIONS = {
     "model": (types.Model, "Model"),
     "list": (None, "ListModelsResponse"),
 }
+_EVENT_TYPES = {
+    get_args(kind.model_fields["type"].annotation)[0]: kind
+    for kind in get_args(get_args(responses.ResponseStreamEvent)[0])
+}
+_adapter = functools.cache(TypeAdapter)
 
 
 class ConformingServer(Server):
@@ -47,7 +55,10 @@ class ConformingServer(Server):
 
 
 def check(document, *, is_chunk=False):
-    if "error" in document:
+    if definition := _responses_definition(document):
+        kind, name = definition
+        _adapter(kind).validate_json(json.dumps(document), strict=True)
+    elif "error" in document:
         assert document["error"].keys() == {"message", "type", "param", "code"}
         types.ErrorObject.model_validate_json(json.dumps(document["error"]), strict=True)
         name = "ErrorResponse"
@@ -59,8 +70,26 @@ def check(document, *, is_chunk=False):
             kind.model_validate_json(json.dumps(document), strict=True)
         for member in document.get("data", []):
             check(member)
-    if SCHEMAS.exists():
+    if name and SCHEMAS.exists():
         _validator(name).validate(document)
+
+
+def _responses_definition(document):
+    if "sequence_number" in document:
+        name = _event_names()[document["type"]] if SCHEMAS.exists() else None
+        return _EVENT_TYPES[document["type"]], name
+    if "has_more" in document:
+        return responses.ResponseItemList, "ResponseItemList"
+    if document.get("object") == "response":
+        return (dict, None) if document.get("deleted") else (responses.Response, "Response")
+    return None
+
+
+@functools.cache
+def _event_names():
+    schemas = json.loads(SCHEMAS.read_bytes())["components"]["schemas"]
+    names = [member["$ref"].rpartition("/")[2] for member in schemas["ResponseStreamEvent"]["anyOf"]]
+    return {schemas[name]["properties"]["type"]["enum"][0]: name for name in names}
 
 
 def _excused(choice, is_chunk):

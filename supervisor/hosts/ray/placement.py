@@ -38,6 +38,7 @@ def for_node(settings: Settings) -> Settings:
         ssl_keyfile=None,
         chat_template=None,
         incident_dir=None,
+        state_dir=None,
     )
 
 

@@ -1,0 +1,1 @@
+"""Translates a request of the Responses API into a chat request. Begin with `request.py`."""
