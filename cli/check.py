@@ -125,6 +125,12 @@ def _what_fits(config: EngineConfig, footprint: Footprint) -> list[str]:
         f"Requests of the full {length} tokens that fit at once: "
         f"{capacity.num_pages // capacity.pages_for(length)}.",
     ]
+    if embedding := config.target.embedding:
+        vectors = (
+            f"It embeds inputs of up to {length} tokens as vectors of {embedding.default_size} numbers: "
+            f"{embedding.describe()}."
+        )
+        return [vectors] if config.target.is_encoder else [vectors, *lines]
     if not config.takes_images:
         return lines
     (width, height), num_tokens, _ = config.target.costliest_image

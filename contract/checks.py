@@ -58,6 +58,7 @@ class ReplyOptions(msgspec.Struct, frozen=True, kw_only=True):
     echo: bool = False
     echoes: tuple[Echo | None, ...] = ()  # for each prompt that is echoed; None if it is token ids
     drops_first_space: bool = False
+    is_base64: bool = False  # for embeddings
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     reply_format: ReplyFormat = ReplyFormat()

@@ -40,6 +40,7 @@ class Job(msgspec.Struct, kw_only=True):
     adapter: str = ""  # the name of a LoRA adapter; empty for the base model
     output_ids: list[int] = []
     next_to_score: int | None = None  # the first prompt position that still needs its logprob
+    embedding_size: int | None = None  # asks for the prompt's vector of so many numbers, and for no token
 
     @property
     def max_length(self) -> int:
@@ -64,3 +65,4 @@ class Output(msgspec.Struct, array_like=True):
     prompt_scores: list[Score] = []
     finish_reason: FinishReason | None = None
     start: int = 0  # the first position that the step computed
+    embedding: bytes = b""  # little-endian float32, with the job's finish

@@ -6,6 +6,9 @@ import msgspec
 
 from .files import ServedFile
 
+# Model types whose first token has position 2, because the padding token has position 1.
+_POSITIONS_AFTER_PADDING = ("camembert", "mpnet", "roberta", "xlm-roberta")
+
 
 class Vocabulary(msgspec.Struct, frozen=True):
     """Three sizes stay distinct. Llama 3.2 Vision has 128,257 tokens, 128,264 embeddings and 128,256 logits.
@@ -83,11 +86,14 @@ class ModelCard(msgspec.Struct, frozen=True):
     draft_commit: str | None = None
     files: tuple[ServedFile, ...] = ()  # all that the first launcher read
     delegate: Delegate | None = None  # if another launcher forks the engines
+    embedding_size: int | None = None  # if it is an embedding model
 
 
 def context_length_of(text_config: Any) -> int | None:
     """The positions that a transformers configuration allows. None if it states no limit, as for Mamba."""
     length: int | None = getattr(text_config, "max_position_embeddings", None)
+    if length and text_config.model_type in _POSITIONS_AFTER_PADDING:
+        return length - 2
     rope = getattr(text_config, "rope_parameters", None) or {}
     if length and rope.get("rope_type") == "yarn":
         return max(length, int(rope.get("original_max_position_embeddings", length) * rope["factor"]))

@@ -35,6 +35,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     trust_remote_code: Annotated[
         bool, _about("model", "Run configuration and tokenizer code that comes with the model.")
     ] = False
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"],
+        _about("model", "generate serves text, and pooling serves embeddings. auto reads the model's files."),
+    ] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "float", "float16", "half", "bfloat16"],
         _about("model", "Precision. auto computes in float32 on CPU and in 16 bits on CUDA."),

@@ -9,6 +9,9 @@ from ..contract.settings import NGRAM
 from .checks.canary import Canary
 from .checks.injection import Injector
 from .device.cores import Threads
+from .embedding.assembly import assemble_embedding
+from .embedding.pooler import EmbeddingHead
+from .embedding.runner import Decoder
 from .kernels.kv_pool import CANARY_PAGE, FIRST_JOB_PAGE
 from .loop import EngineLoop
 from .models.model import LanguageModel, Models
@@ -29,11 +32,11 @@ def assemble(
     tower: VisionTower | None,
     capacity: Capacity,
     vocabulary: Vocabulary,
-    grammars: GrammarRuntime,
+    grammars: GrammarRuntime | None,
     baseline: Baseline | None,
 ) -> tuple[EngineLoop, list[float]]:
     """The loop, ready to run, and the canary's known answer. Raises CanaryError if the canary fails."""
-    settings, limits = config.settings, config.limits
+    settings = config.settings
     proposer = _proposer(config, models.draft, vocabulary)
     injector = (
         Injector(lambda injection: channel.send(Fired(injection)))
@@ -54,17 +57,37 @@ def assemble(
     canary.check()
     assert canary.expected is not None
 
+    scheduler = _job_scheduler(config, capacity, proposer.num_tokens)
+    intake = JobIntake(config.target.family.positions, grammars, config.cross_slots_per_image > 0)
+    return EngineLoop(channel, intake, scheduler, runner, canary, injector, Threads()), canary.expected
+
+
+def assemble_decoder_embedding(
+    channel: Channel,
+    config: EngineConfig,
+    model: LanguageModel,
+    head: EmbeddingHead,
+    capacity: Capacity,
+    baseline: Baseline | None,
+) -> tuple[EngineLoop, list[float]]:
+    """The same schedulers and cache, with pooling in place of sampling."""
+    if head.config.needs_every_token:
+        config = config.changed(enable_prefix_caching=False)
+    scheduler, for_canary = _job_scheduler(config, capacity, 0), partial(canary_scheduler, capacity.page_size)
+    return assemble_embedding(channel, config, Decoder(model), head, scheduler, for_canary, baseline)
+
+
+def _job_scheduler(config: EngineConfig, capacity: Capacity, num_draft_tokens: int) -> Scheduler:
+    settings, limits = config.settings, config.limits
     scheduler_config = SchedulerConfig(
         max_num_seqs=limits.max_num_seqs,
         images_per_step=config.images_per_step,
         splits_prompts=settings.enable_chunked_prefill,
         caches_prefixes=settings.enable_prefix_caching,
-        num_draft_tokens=proposer.num_tokens,
+        num_draft_tokens=num_draft_tokens,
     )
     budget = Budget(limits.max_num_batched_tokens, limits.max_num_seqs)
-    scheduler = Scheduler(capacity, FIRST_JOB_PAGE, budget, scheduler_config)
-    intake = JobIntake(config.target.family.positions, grammars, config.cross_slots_per_image > 0)
-    return EngineLoop(channel, intake, scheduler, runner, canary, injector, Threads()), canary.expected
+    return Scheduler(capacity, FIRST_JOB_PAGE, budget, scheduler_config)
 
 
 def canary_scheduler(page_size: int) -> Scheduler:

@@ -3,25 +3,20 @@
 The launcher makes one `EngineTemplate`, and every engine is a fork that runs it.
 """
 
-import socket
-import traceback
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from tokenizers import Tokenizer
 
 from ..contract.errors import StartupError
-from ..contract.faults import Fault, FaultKind
 from ..contract.frames import Channel
-from ..contract.messages import Baseline, CannotStart, Ready, Start, ToEngine
+from ..contract.messages import Baseline, Ready, Start
 from ..contract.model import Capacity, Vocabulary
-from .assembly import assemble
-from .checks.canary import CanaryError
+from .assembly import assemble, assemble_decoder_embedding
 from .checks.parity import ParityError, check_parity
-from .device.diagnosis import diagnose
 from .device.probe import claim
-from .device.ranks import RankError, Ranks
+from .device.ranks import Ranks
+from .embedding.pooler import EmbeddingHead
 from .kernels.checks import KernelChecks
 from .kernels.choice import choose_backend
 from .models.graphs import capture_graphs
@@ -31,38 +26,23 @@ from .planning.config import EngineConfig
 from .planning.sizing import MIN_PAGES, capacity_within, cpu_cache_bytes, empty_capacity
 from .profiling import cuda_cache_bytes
 from .sampling.grammar import GrammarRuntime
+from .template import Template
 
 
-class EngineTemplate:
+class EngineTemplate(Template):
     def __init__(self, config: EngineConfig, vocabulary: Vocabulary, tokenizer: Tokenizer) -> None:
         """Do all that a fork can inherit. That excludes CUDA, so a GPU's weights stay in mapped files."""
         self._config = config
         self._vocabulary = vocabulary
-        self._grammars = GrammarRuntime(vocabulary, tokenizer)
+        embedding = config.target.embedding
+        self._head = embedding and EmbeddingHead.read(config.target.folder, embedding)
+        self._grammars = None if embedding else GrammarRuntime(vocabulary, tokenizer)
         self._checkpoint = map_checkpoint(config.target.family, config.target.folder)
         self._draft_checkpoint = config.draft and map_checkpoint(config.draft.family, config.draft.folder)
-        self._device = torch.device("cpu")
         self._preloaded: list[Weights] = []
         if config.limits.device == "cpu":
             self._preloaded = [self._load(rank) for rank in range(config.settings.tensor_parallel_size)]
         self._cpu_weight_bytes = sum(weights.num_bytes for weights in self._preloaded)
-
-    def run(self, sock: socket.socket) -> None:
-        channel = Channel(sock, ToEngine)
-        try:
-            with torch.inference_mode():
-                self._serve(channel, channel.receive())
-        except (EOFError, ConnectionError):
-            pass  # the supervisor closed the channel
-        except StartupError as error:
-            channel.send(CannotStart(str(error)))
-        except CanaryError as error:
-            channel.send(Fault(FaultKind.CANARY, str(error)))
-        except Exception as error:
-            traceback.print_exc()
-            cause = error.__cause__ if isinstance(error, RankError) else error
-            assert isinstance(cause, Exception)
-            channel.send(diagnose(cause, self._device))
 
     def _load(self, rank: int) -> Weights:
         return Weights.load(self._config, self._checkpoint, self._draft_checkpoint, rank, self._device)
@@ -85,7 +65,8 @@ class EngineTemplate:
         else:
             capacity = self._divide(checks.min_over_ranks(self._cache_bytes(allocate, weights, start.rank)))
         eager = allocate(capacity)
-        graphed = capture_graphs(config, eager, capacity, checks, baseline)
+        # Graphs are for decode steps, which an embedding model does not have.
+        graphed = None if self._head else capture_graphs(config, eager, capacity, checks, baseline)
         models = graphed or eager
 
         if ranks and start.rank > 0:
@@ -133,9 +114,21 @@ class EngineTemplate:
         has_graphs: bool,
     ) -> None:
         config = self._config
-        loop, canary_logprobs = assemble(
-            channel, config, models, weights.tower, capacity, self._vocabulary, self._grammars, start.baseline
-        )
+        if self._head:
+            loop, canary_logprobs = assemble_decoder_embedding(
+                channel, config, models.target, self._head, capacity, start.baseline
+            )
+        else:
+            loop, canary_logprobs = assemble(
+                channel,
+                config,
+                models,
+                weights.tower,
+                capacity,
+                self._vocabulary,
+                self._grammars,
+                start.baseline,
+            )
         backend = models.target.cache.attention.name
         dtype = str(config.dtype).removeprefix("torch.")
         description = f"{self._device}, {dtype}, {backend}" + (", CUDA graphs" if has_graphs else "")

@@ -66,7 +66,7 @@ def _run_costliest_step(
         draft_inputs = draft.embed([0] * num_rows)
         draft.run(ForwardBatch(batch.segments, batch.positions, depth=_DEPTH), draft_inputs, None)
 
-    if is_leader:
+    if is_leader and not config.target.embedding:
         num_sampled = max(config.max_sampled_rows, min(_MIN_LOGIT_ROWS, num_rows))
         logits = model.logits(hidden[:1].repeat(num_sampled, 1))
         sampling = Sampling(top_p=0.5, repetition_penalty=1.1, presence_penalty=1)

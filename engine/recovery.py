@@ -1,7 +1,7 @@
 """What the engine does about the two faults that it can survive: out of memory, and NaN. It has no I/O.
 
 Out of memory: the step is repeated with half the budget, which grows back after some steps that fit.
-A sequence is blamed only if it fails several times in a row, alone in a step of one token.
+A sequence is blamed only if it fails several times in a row, alone in the smallest possible step.
 
 NaN: the sequence is computed again in clean pages. It is blamed if it fails again at the same place, or
 keeps failing a few tokens on. If a whole step of several requests fails twice, the engine is blamed.
@@ -66,7 +66,8 @@ class RecoveryPolicy:
         remedy = Remedy(Fault(FaultKind.OOM, cause, tuple(sequence.id for sequence in step.sequences)))
         self._scheduler.abandon(step)
         self._resize(Budget(max(1, step.num_tokens // 2), max(1, len(step.sequences) // 2)))
-        is_smallest = len(step.sequences) == 1 and step.num_tokens <= 1
+        can_split = step.num_tokens > 1 and self._scheduler.splits_sequences
+        is_smallest = len(step.sequences) == 1 and not can_split
         for sequence in step.sequences:
             self._ooms_alone[sequence] = self._ooms_alone.get(sequence, 0) + is_smallest
         first = step.sequences[0]

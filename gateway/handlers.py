@@ -10,7 +10,7 @@ from aiohttp import web
 
 from ..contract.checks import Answered, Checked, Route
 from ..contract.errors import Code, Refusal, shown
-from .apis.api import Encoder
+from .apis.api import BodyEncoder, Encoder
 from .checking import RequestChecker
 from .http.events import EventStream
 from .http.middleware import ENCODER, HEADERS, REPLY, REQUEST_ID, STREAM
@@ -40,7 +40,7 @@ class Handlers:
             return await deliver(request, reservation, answered.body)
 
     async def generate(
-        self, route: Route, encoder_type: type[Encoder], request: web.Request
+        self, route: Route, encoder_type: type[BodyEncoder], request: web.Request
     ) -> web.StreamResponse:
         service, clock = self._service, self._service.queue_clock()
         with service.admission.enter() as reservation, ExitStack() as cleanup:
@@ -51,6 +51,7 @@ class Handlers:
                 model = cursor.options.adapter or service.settings.model_names[0]
                 encoder = encoder_type(request[REQUEST_ID], model, cursor)
                 if cursor.options.stream:
+                    assert isinstance(encoder, Encoder)
                     response = await _stream(request, reservation, reply.read(cursor, clock), encoder)
                 else:
                     async for _ in reply.read(cursor, clock):

@@ -25,6 +25,7 @@ from .apis.openai import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
+    EmbeddingRequest,
     GenerationRequest,
     ModelRequest,
     TokenizeChat,
@@ -34,6 +35,7 @@ from .apis.openapi import describe_apis
 from .apis.spec import ApiSpec, NeutralRequest
 from .apis.translation import Incomplete, Translation, renamed, renaming
 from .chat import ChatGuard
+from .embeddings import EmbeddingGuard
 from .images.attachments import Announce, MissingImages
 from .jobs import JobMaker
 from .structure import StructureGuard
@@ -52,6 +54,7 @@ class Guard:
     chat: ChatGuard
     structure: StructureGuard
     jobs: JobMaker
+    embeddings: EmbeddingGuard | None = None  # an embedding model generates no text
 
     def check(
         self, task: Check, apis: Sequence[ApiSpec], announce: Announce
@@ -96,6 +99,10 @@ class Guard:
 
     def _check_request(self, request: NeutralRequest, task: Check, announce: Announce) -> Checked | Answered:
         match request:
+            case GenerationRequest() if self.embeddings:
+                raise self._wrong_route("is an embedding model", "/v1/embeddings", "generate")
+            case EmbeddingRequest():
+                return self._check_embedding(request, task)
             case ChatRequest():
                 return self._check_chat(request, task, announce)
             case CompletionRequest():
@@ -165,6 +172,22 @@ class Guard:
             num_logprobs=request.logprobs, num_prompt_logprobs=request.prompt_logprobs, echo=request.echo
         )
         return self.jobs.make(request, prompts, options, task, announce)
+
+    def _check_embedding(self, request: EmbeddingRequest, task: Check) -> Checked:
+        if not self.embeddings:
+            raise self._wrong_route(
+                "generates text and gives no embeddings", "/v1/chat/completions", "pooling"
+            )
+        size = self.embeddings.size(request)
+        prompts = self.embeddings.prompts(request, min(self.limits.max_model_len, task.capacity.num_tokens))
+        return self.jobs.make_embeddings(request, prompts, size, task)
+
+    def _wrong_route(self, fact: str, route: str, runner: str) -> Refusal:
+        message = (
+            f"{self.settings.model_names[0]} {fact}. Use {route}, or start a server with another model. "
+            f"If this model can do both, --runner {runner} chooses the other."
+        )
+        return Refusal(Code.UNSUPPORTED_PARAMETER, message, "model")
 
     def _refuse_if_hopeless(self, num_characters: int, request: GenerationRequest, param: str) -> None:
         if request.truncate_prompt_tokens is None:

@@ -14,7 +14,7 @@ from ..contract.settings import Settings
 from ..contract.sharing import JobSet
 from . import fit
 from .apis.body import unknown_fields
-from .apis.openai import ChatRequest, CompletionRequest, GenerationRequest
+from .apis.openai import ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest
 from .apis.structure_fields import ToolFields
 from .images.attachments import Announce
 from .logprobs import fit_logprobs
@@ -124,6 +124,27 @@ class JobMaker:
         return Checked(
             jobs, prompts[0].units, _fingerprint(jobs, given_seed), options, unknown_fields(request)
         )
+
+    def make_embeddings(
+        self, request: EmbeddingRequest, prompts: list[Prompt], size: int, task: Check
+    ) -> Checked:
+        jobs = [
+            Job(
+                prompt_ids=prompt.token_ids,
+                seed=task.fallback_seed if request.seed is None else request.seed,
+                max_tokens=0,
+                cache_salt=request.cache_salt,
+                adapter=self.adapter,
+                embedding_size=size,
+            )
+            for prompt in prompts
+        ]
+        options = ReplyOptions(
+            is_base64=request.encoding_format == "base64",
+            adapter=self.adapter,
+            user=request.user and request.user[:_MAX_USER_LENGTH],
+        )
+        return Checked(jobs, {}, _fingerprint(jobs, request.seed), options, unknown_fields(request))
 
     def _echo(self, prompt: Prompt, request: GenerationRequest) -> Echo | None:
         assert isinstance(request, CompletionRequest)

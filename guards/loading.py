@@ -10,6 +10,7 @@ from .apis.body import validate
 from .apis.openai import GenerationRequest
 from .chat import ChatGuard
 from .conversation import Renderer
+from .embeddings import EmbeddingGuard
 from .guard import Guard
 from .jobs import JobMaker
 from .model_facts import ModelFacts
@@ -37,6 +38,7 @@ def load_guard(facts: ModelFacts, limits: Limits) -> Guard:
         ChatGuard(facts, limits, codec, renderer),
         structure,
         JobMaker(settings, limits, codec, structure, sampling, defaults.max_tokens),
+        EmbeddingGuard(facts.embedding, codec) if facts.embedding else None,
     )
 
 

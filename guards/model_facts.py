@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import normalizers
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -19,6 +20,7 @@ from transformers import (
 )
 from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
+from ..contract.embedding import EmbeddingConfig, read_embedding_config
 from ..contract.errors import StartupError
 from ..contract.images import ImagePlanner
 from ..contract.model import Vocabulary, context_length_of
@@ -64,8 +66,18 @@ class ModelFacts:
         return getattr(self.config, "vision_config", None) is not None
 
     @cached_property
+    def embedding(self) -> EmbeddingConfig | None:
+        """None for a model that generates text."""
+        return read_embedding_config(self.folder, self.config, self.settings)
+
+    @cached_property
     def tokenizer(self) -> Any:
-        return load_tokenizer(self.folder, self.settings)
+        tokenizer = load_tokenizer(self.folder, self.settings)
+        if self.embedding and self.embedding.lowercases:
+            backend = tokenizer.backend_tokenizer
+            own = [backend.normalizer] if backend.normalizer else []
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
+        return tokenizer
 
     @cached_property
     def template_source(self) -> str | None:
@@ -103,9 +115,9 @@ class ModelFacts:
         auto_class: Any
         if self.has_vision and type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             auto_class = AutoModelForImageTextToText
-        elif type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+        elif type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING and not self.embedding:
             auto_class = AutoModelForCausalLM
-        else:  # the model's code is not in transformers
+        else:  # it has no head, or its code is not in transformers
             size = self.config.get_text_config().vocab_size
             return size, size
         with torch.device("meta"):

@@ -20,6 +20,7 @@ _PATTERN = "incident-*.msgpack"
 _REPLAYED_SETTINGS = (
     "model",
     "revision",
+    "runner",
     "dtype",
     "device",
     "max_model_len",

@@ -28,6 +28,7 @@ class JobState:
     prompt_scores: PackedScores = field(default_factory=PackedScores)
     num_cached_tokens: int | None = None
     finish_reason: FinishReason | None = None
+    embedding: bytes = b""
     # New at each dispatch, so that what an engine says of a job it has lost is ignored.
     job_id: int | None = None
     furthest: int = 0  # the most tokens that any engine has computed for it
@@ -54,6 +55,9 @@ class JobState:
         num_further = max(0, output.num_computed_tokens - self.furthest)
         self.furthest += num_further
         self.request.position += num_further
+        if output.embedding:
+            self.embedding = output.embedding
+            return ProgressKind.DECODE  # it shows that all of the job's work can be done
         if output.token_ids or output.finish_reason:
             return ProgressKind.DECODE if is_decode else ProgressKind.FIRST_TOKEN
         return ProgressKind.PREFILL if num_further else None

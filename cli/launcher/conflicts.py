@@ -21,7 +21,7 @@ class Conflict(NamedTuple):
 
 
 def find_conflicts(facts: ModelFacts, config: EngineConfig) -> list[Conflict]:
-    checks = [_ranks, _draft, _precision, _step_budget, _image_context]
+    checks = [_embedding, _ranks, _draft, _precision, _step_budget, _image_context]
     if config.gpus is not None:
         checks += [_cards, _memory]
     return model_conflicts(facts) + [conflict for check in checks for conflict in check(config)]
@@ -29,7 +29,7 @@ def find_conflicts(facts: ModelFacts, config: EngineConfig) -> list[Conflict]:
 
 def model_conflicts(facts: ModelFacts) -> list[Conflict]:
     """Those that hold whichever engine runs the model."""
-    return [*_context(facts), *template_conflicts(facts)]
+    return [*_context(facts), *template_conflicts(facts), *speculation_conflicts(facts)]
 
 
 def divides_heads(config: EngineConfig) -> bool:
@@ -51,6 +51,11 @@ def _context(facts: ModelFacts) -> Iterator[Conflict]:
         )
 
 
+def speculation_conflicts(facts: ModelFacts) -> Iterator[Conflict]:
+    if facts.embedding and facts.settings.speculative_model:
+        yield Conflict("An embedding model generates no tokens to guess; drop --speculative-model.")
+
+
 def template_conflicts(facts: ModelFacts) -> Iterator[Conflict]:
     for name in facts.settings.default_chat_template_kwargs:
         subject = f"--default-chat-template-kwargs sets {shown(name)}"
@@ -60,6 +65,11 @@ def template_conflicts(facts: ModelFacts) -> Iterator[Conflict]:
             yield Conflict(
                 f"{subject}, which the chat template never reads; check its spelling.", is_fatal=False
             )
+
+
+def _embedding(config: EngineConfig) -> Iterator[Conflict]:
+    if config.target.is_encoder and config.settings.tensor_parallel_size > 1:
+        yield Conflict("An encoder is not split among devices; pass --data-parallel-size instead.")
 
 
 def _ranks(config: EngineConfig) -> Iterator[Conflict]:

@@ -51,6 +51,8 @@ def find_cure(config: EngineConfig) -> str | None:
 
 def _more_ranks(config: EngineConfig) -> list[Changes]:
     assert config.gpus is not None
+    if config.target.is_encoder:
+        return []
     current = config.settings.tensor_parallel_size
     most = len(config.gpus.memory_bytes) // (config.num_local_ranks // current)
     return [{"tensor_parallel_size": n} for n in tensor_parallel_sizes(config) if current < n <= most]

@@ -11,6 +11,7 @@ from ...contract.errors import StartupError
 from ...contract.launching import Prepare, Role
 from ...contract.model import Delegate, Limits, ModelCard
 from ...engine.device.probe import presume_device
+from ...engine.embedding.encoder_template import EncoderTemplate
 from ...engine.main import EngineTemplate
 from ...engine.planning.config import EngineConfig
 from ...gateway.apis import APIS
@@ -18,7 +19,7 @@ from ...guards.loading import load_guard
 from ...guards.model_facts import ModelFacts
 from ...guards.worker import run_worker
 from ...supervisor.processes.forkserver import Roles, forks
-from .conflicts import Conflict, find_conflicts, template_conflicts
+from .conflicts import Conflict, find_conflicts, speculation_conflicts, template_conflicts
 from .files import ModelFiles
 from .vllm_python import find_vllm_python
 
@@ -47,7 +48,10 @@ def _load_native(order: Prepare, progress: Callable[[str], None]) -> tuple[Model
         progress("fetching the weights")
         files.fetch_weights()
         progress("loading the weights")
-        roles["engine"] = EngineTemplate(config, facts.vocabulary, guard.codec.tokenizer).run
+        if config.target.is_encoder:
+            roles["engine"] = EncoderTemplate(config).run
+        else:
+            roles["engine"] = EngineTemplate(config, facts.vocabulary, guard.codec.tokenizer).run
     card = ModelCard(
         vocabulary=facts.vocabulary,
         limits=config.limits,
@@ -57,6 +61,7 @@ def _load_native(order: Prepare, progress: Callable[[str], None]) -> tuple[Model
         warnings=tuple(conflict.message for conflict in conflicts),
         draft_commit=files.commit("draft"),
         files=tuple(files.served),
+        embedding_size=facts.embedding.default_size if facts.embedding else None,
     )
     return card, roles
 
@@ -68,7 +73,7 @@ def _load_for_vllm(order: Prepare, progress: Callable[[str], None]) -> tuple[Mod
     settings = files.settings
     facts = ModelFacts.with_processor(settings, files.folder)
     # vLLM judges --max-model-len itself, since --hf-overrides can lengthen the context.
-    conflicts = list(template_conflicts(facts))
+    conflicts = [*template_conflicts(facts), *speculation_conflicts(facts)]
     _refuse_fatal(conflicts)
     # These stand in until the first engine has told its own.
     limits = Limits(presume_device(settings.device), *[_NO_LIMIT] * 3)
@@ -90,6 +95,7 @@ def _load_for_vllm(order: Prepare, progress: Callable[[str], None]) -> tuple[Mod
         draft_commit=files.commit("draft"),
         files=tuple(files.served),
         delegate=delegate,
+        embedding_size=facts.embedding.default_size if facts.embedding else None,
     )
     return card, {"guard": partial(run_worker, guard, APIS)}
 

@@ -61,12 +61,16 @@ _IGNORED_VALUES = (
     "swap_space",
     "tokenizer_pool_size",
 )
-# These are settings of ours under another name: each with the values that ask for it, and the setting.
-_RENAMED: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
-    "disable_uvicorn_access_log": (("true",), {"disable_log_requests": True}),
-    "enable_log_requests": (("false",), {"disable_log_requests": True}),
-    "uvicorn_log_level": (("warning", "error", "critical"), {"disable_log_requests": True}),
-    "worker_use_ray": (("true",), {"distributed_executor_backend": "ray"}),
+# These are settings of ours under another name: each with the settings that its values ask for.
+_RENAMED: dict[str, dict[str, dict[str, Any]]] = {
+    "convert": {"embed": {"runner": "pooling"}},
+    "disable_uvicorn_access_log": {"true": {"disable_log_requests": True}},
+    "enable_log_requests": {"false": {"disable_log_requests": True}},
+    "task": {"embed": {"runner": "pooling"}, "generate": {"runner": "generate"}},
+    "uvicorn_log_level": {
+        level: {"disable_log_requests": True} for level in ("warning", "error", "critical")
+    },
+    "worker_use_ray": {"true": {"distributed_executor_backend": "ray"}},
 }
 _RENAMED_SWITCHES = ("disable_uvicorn_access_log", "enable_log_requests", "worker_use_ray")
 # These would change what is served: each with what to do instead.
@@ -87,7 +91,7 @@ _UNSUPPORTED_SWITCHES = {
 _UNSUPPORTED_VALUES: dict[str, tuple[tuple[str, ...], str]] = {
     "allowed_local_media_path": ((), "send local images as data: URLs"),
     "config_format": (("auto", "hf"), "use the model in transformers' format"),
-    "convert": (("auto", "none"), "only generation is served"),
+    "convert": (("auto", "none"), "only generation and embeddings are served"),
     "cpu_offload_gb": (("0",), "use --tensor-parallel-size to spread the weights"),
     "data_parallel_size_local": ((), "use --data-parallel-size, and Ray for several machines"),
     "decode_context_parallel_size": (("1",), "use --tensor-parallel-size"),
@@ -121,12 +125,11 @@ _UNSUPPORTED_VALUES: dict[str, tuple[tuple[str, ...], str]] = {
     "response_role": (("assistant",), "replies have the role assistant"),
     "root_path": (("", "/"), "have the proxy strip its prefix"),
     "rope_scaling": ((), "edit config.json in a copy of the model's folder"),
-    "runner": (("auto", "generate"), "only generation is served"),
     "scheduling_policy": (("fcfs",), "requests have no priorities"),
     "ssl_ca_certs": ((), "check clients' certificates in a proxy, or use --api-key"),
     "ssl_cert_reqs": (("0",), "check clients' certificates in a proxy, or use --api-key"),
     "structured_outputs_config": ((), "have requests send such options in structured_outputs"),
-    "task": (("auto", "generate"), "only generation is served"),
+    "task": (("auto",), "only generation and embeddings are served"),
     "tokenizer": ((), "put the tokenizer's files in the model's folder"),
     "tokenizer_mode": (("auto", "hf"), "the model's tokenizer.json is used"),
     "tokenizer_revision": ((), "--revision chooses the tokenizer too"),
@@ -152,7 +155,7 @@ SERVER_FLAGS = frozenset(
             "reasoning_parser",
             "response_role",
         ),
-        *("root_path", "runner", "scheduling_policy", "ssl_ca_certs", "ssl_cert_reqs", "task", "tokenizer"),
+        *("root_path", "scheduling_policy", "ssl_ca_certs", "ssl_cert_reqs", "task", "tokenizer"),
         *("structured_outputs_config", "tokenizer_mode", "tokenizer_revision", "tool_parser_plugin", "uds"),
     }
 )
@@ -169,8 +172,7 @@ VLLM_OBJECTS = (
 
 
 def our_settings_for(name: str, value: object) -> dict[str, Any]:
-    asking_values, settings = _RENAMED.get(name, ((), {}))
-    return settings if str(value).lower() in asking_values else {}
+    return _RENAMED.get(name, {}).get(str(value).lower(), {})
 
 
 def notice_for(name: str, value: object) -> str:

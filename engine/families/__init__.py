@@ -5,8 +5,10 @@ from typing import Any
 
 import PIL.Image
 
+from ...contract.embedding import EmbeddingConfig
 from ...contract.errors import StartupError
 from .base import FAMILIES, Family, VisionFamily
+from .embedding import embedding_family_for
 from .idefics3 import Idefics3 as Idefics3
 from .llava import Llava as Llava
 from .llava_next import LlavaNext as LlavaNext
@@ -31,6 +33,13 @@ def family_for(folder: Path, config: Any, processor_kwargs: dict[str, Any]) -> F
     family = FAMILIES[config.model_type](folder, config, processor_kwargs)
     if processor_kwargs and isinstance(family, VisionFamily):
         _try_settings(family, processor_kwargs)
+    return family
+
+
+def family_for_embedding(folder: Path, config: Any, embedding: EmbeddingConfig) -> Family:
+    family = embedding_family_for(folder, config, embedding, _TEXT_TYPES)
+    if embedding.is_causal:
+        _check_decoder(f"This {config.model_type} model", config)
     return family
 
 

@@ -36,6 +36,7 @@ class Family:
     """A text model. A family is built from configuration files alone; `model` arguments bring the weights."""
 
     auto_class: ClassVar[Any] = AutoModelForCausalLM
+    unused_weights: ClassVar[tuple[str, ...]] = ()  # prefixes of those that a checkpoint may lack
     # The `model_type` of its language model, if that exists only inside this family.
     own_decoder_type: ClassVar[str | None] = None
 

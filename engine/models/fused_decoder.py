@@ -40,8 +40,9 @@ class FusedDecoder(Backbone):
         self._rotary = copy.deepcopy(text_model.rotary_emb).to(self.device)
         self._float32 = torch.zeros((), device=self.device)  # tells `_rotary` its device and dtype
 
-        table, head = checkpoint.get_input_embeddings().weight, checkpoint.get_output_embeddings().weight
-        self.num_embeddings, self.num_logits = len(table), len(head)
+        table, head_module = checkpoint.get_input_embeddings().weight, checkpoint.get_output_embeddings()
+        head = head_module and head_module.weight  # an embedding model has none
+        self.num_embeddings, self.num_logits = len(table), len(table if head is None else head)
         self._table: Tensor | None = None
         self._head: Linear | None = None
         if shard.rank == 0:
@@ -106,12 +107,15 @@ class FusedDecoder(Backbone):
         return self._norm(hidden)
 
 
-def _load_embeddings(table: Tensor, head: Tensor, loader: WeightLoader) -> tuple[Tensor, Linear]:
-    if loader.device.type == "cpu":
-        # A step reads only a few rows of the table, so it can stay in the checkpoint's precision.
-        return loader.tensor(table, table.dtype), loader.linear(head)
-    loaded = loader.tensor(table)
-    return loaded, (lambda rows: rows @ loaded.T) if head is table else loader.linear(head)
+def _load_embeddings(
+    table: Tensor, head: Tensor | None, loader: WeightLoader
+) -> tuple[Tensor, Linear | None]:
+    # A step reads only a few rows of the table, so on a CPU it can stay in the checkpoint's precision.
+    is_cpu = loader.device.type == "cpu"
+    loaded = loader.tensor(table, table.dtype if is_cpu else None)
+    if head is None:
+        return loaded, None
+    return loaded, (lambda rows: rows @ loaded.T) if head is table and not is_cpu else loader.linear(head)
 
 
 def _window(attention: Any, config: Any) -> int | None:

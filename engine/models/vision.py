@@ -3,32 +3,14 @@
 import math
 from typing import Any
 
-from torch import Tensor, nn
-from transformers.activations import GELUTanh
+from torch import Tensor
 
 from ...contract.images import ImageUnit
 from ..families.base import VisionFamily
 from .loader import WeightLoader
+from .modules import load_module
 
 _MAX_BATCH_PATCHES = 8192  # enough to keep a GPU busy. A larger unit goes alone
-
-
-class _LoadedLinear(nn.Module):
-    def __init__(self, linear: nn.Linear, loader: WeightLoader) -> None:
-        super().__init__()
-        self._linear = loader.linear(linear.weight, linear.bias)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return self._linear(rows.reshape(-1, rows.shape[-1])).view(*rows.shape[:-1], -1)
-
-
-class _Gelu(nn.Module):
-    def __init__(self, loader: WeightLoader) -> None:
-        super().__init__()
-        self._pointwise = loader.pointwise
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return self._pointwise.gelu_tanh(rows)
 
 
 class VisionTower:
@@ -38,12 +20,10 @@ class VisionTower:
         """Replaces the tower's weights inside `checkpoint` by loaded ones, and leaves the decoder's."""
         self._family = family
         self._checkpoint = checkpoint
-        self._loader = loader
-        self._num_weights = 0
         # The tower's kernels are torch's, whose rounding may depend on the batch.
         self._max_batch_patches = 0 if is_batch_invariant else _MAX_BATCH_PATCHES
         family.speed_up(checkpoint)
-        self._load(family.tower(checkpoint), skip=checkpoint.get_decoder())
+        self._num_weights = load_module(family.tower(checkpoint), loader, skip=checkpoint.get_decoder())
 
     def encode(self, units: list[ImageUnit]) -> list[Tensor]:
         """Each unit's features, on the device."""
@@ -68,19 +48,3 @@ class VisionTower:
         # A transformer of width w has about 12 w^2 weights a layer, and towers are about 1,000 wide.
         attention = 4 * length * self._num_weights / (12 * 1000)
         return count * length * (2 * self._num_weights + attention)
-
-    def _load(self, module: nn.Module, skip: nn.Module) -> None:
-        for name, parameter in list(module.named_parameters(recurse=False)):
-            self._num_weights += parameter.numel()
-            setattr(module, name, nn.Parameter(self._loader.tensor(parameter), requires_grad=False))
-        for name, buffer in module.named_buffers(recurse=False):
-            # Rotary frequencies must stay in float32.
-            module._buffers[name] = buffer.to(self._loader.device, copy=True)
-        for name, child in module.named_children():
-            if type(child) is nn.Linear:
-                self._num_weights += child.weight.numel()
-                setattr(module, name, _LoadedLinear(child, self._loader))
-            elif type(child) is GELUTanh:
-                setattr(module, name, _Gelu(self._loader))
-            elif child is not skip:
-                self._load(child, skip)

@@ -27,12 +27,16 @@ def map_checkpoint(family: Family, folder: Path) -> Any:
         raise StartupError(
             f"The weights in {folder} do not load ({error}); download or copy them again."
         ) from error
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith(family.unused_weights)):
         raise StartupError(
             f"The checkpoint in {folder} lacks {len(missing)} weights, such as {missing[0]}; "
             "download or copy it again."
         )
     return model.requires_grad_(False)
+
+
+def loader_for(config: EngineConfig, device: torch.device) -> WeightLoader:
+    return WeightLoader(device, config.dtype, packs_float16=config.packs_float16)
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class Weights:
     def load(
         cls, config: EngineConfig, checkpoint: Any, draft_checkpoint: Any, rank: int, device: torch.device
     ) -> "Weights":
-        loader = WeightLoader(device, config.dtype, packs_float16=config.packs_float16)
+        loader = loader_for(config, device)
         shard = Shard(config.target.shape, rank, config.settings.tensor_parallel_size)
         target = FusedDecoder(checkpoint, shard, loader)
         draft = tower = None

@@ -11,12 +11,13 @@ import msgspec
 import torch
 from transformers import AutoConfig
 
+from ...contract.embedding import EmbeddingConfig, read_embedding_config
 from ...contract.errors import StartupError
-from ...contract.model import Limits
+from ...contract.model import Limits, context_length_of
 from ...contract.settings import AUTO, Settings
 from ..device.diagnosis import first_line
 from ..device.probe import Device, Gpus, choose_device, find_gpus, presume_device
-from ..families import family_for
+from ..families import family_for, family_for_embedding
 from ..families.base import Family, VisionFamily
 from ..kernels.choice import has_float16_linear
 from .files import find_config_files
@@ -53,6 +54,7 @@ class ModelConfig:
 
     folder: Path
     family: Family
+    embedding: EmbeddingConfig | None = None  # None for a model that generates text
 
     @classmethod
     def read(
@@ -70,6 +72,8 @@ class ModelConfig:
             raise StartupError(
                 f"{model} is quantised, which the native engine cannot run; use --engine vllm."
             )
+        if not is_draft and (embedding := read_embedding_config(folder, config, settings)):
+            return cls(folder, family_for_embedding(folder, config, embedding), embedding)
         return cls(folder, family_for(folder, config, {} if is_draft else settings.mm_processor_kwargs))
 
     @property
@@ -79,6 +83,10 @@ class ModelConfig:
     @property
     def vision(self) -> VisionFamily | None:
         return self.family if isinstance(self.family, VisionFamily) else None
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.embedding is not None and not self.embedding.is_causal
 
     @cached_property
     def shape(self) -> DecoderShape:
@@ -93,7 +101,10 @@ class ModelConfig:
     @cached_property
     def counts(self) -> ParameterCounts:
         skeleton = self.skeleton
-        table, head = skeleton.get_input_embeddings().weight, skeleton.get_output_embeddings().weight
+        table = skeleton.get_input_embeddings().weight
+        if self.embedding:
+            return ParameterCounts(table.numel(), 0, False, 0, 0)
+        head = skeleton.get_output_embeddings().weight
         tower = set(self.vision.tower(skeleton).modules()) if self.vision else set()
         tower -= set(skeleton.get_decoder().modules())
         matrices = sum(module.weight.numel() for module in tower if type(module) is torch.nn.Linear)
@@ -114,11 +125,15 @@ class ModelConfig:
 
     @property
     def context_length(self) -> int:
-        length: int = self.text_config.max_position_embeddings
-        rope = self.text_config.rope_parameters
-        if rope["rope_type"] == "yarn":
-            return max(length, int(rope.get("original_max_position_embeddings", length) * rope["factor"]))
+        length = context_length_of(self.text_config)
+        assert length is not None
         return length
+
+    @property
+    def default_length(self) -> int:
+        """An embedding model may have been trained on fewer positions than it has."""
+        trained = self.embedding.max_seq_length if self.embedding else None
+        return min(self.context_length, trained or self.context_length)
 
 
 @dataclass(frozen=True)
@@ -150,7 +165,7 @@ class EngineConfig:
         settings, target = msgspec.structs.replace(self.settings, **changes), self.target
         if "mm_processor_kwargs" in changes:
             family = family_for(target.folder, target.family.config, settings.mm_processor_kwargs)
-            target = ModelConfig(target.folder, family)
+            target = replace(target, family=family)
         return replace(self, settings=settings, target=target)
 
     @cached_property
@@ -158,7 +173,7 @@ class EngineConfig:
         settings = self.settings
         max_model_len = settings.max_model_len
         if max_model_len is None or max_model_len == AUTO:
-            max_model_len = self.target.context_length
+            max_model_len = self.target.default_length
         max_num_seqs, budget = (64, 512) if self.device == "cpu" else (256, 8192)
         if not settings.enable_chunked_prefill:
             budget = max(budget, max_model_len)

@@ -12,6 +12,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
+from ...contract.embedding import module_files, module_weights
 from ...contract.errors import StartupError
 from ..device.diagnosis import first_line
 
@@ -51,14 +52,18 @@ def find_config_files(
 
 
 def list_config_files(folder: Path) -> list[Path]:
-    return sorted({path for pattern in _READ_CONFIG_FILES for path in folder.glob(pattern) if path.is_file()})
+    found = {path for pattern in _READ_CONFIG_FILES for path in folder.glob(pattern)}
+    return sorted(path for path in found.union(module_files(folder)) if path.is_file())
 
 
 def fetch_weights(model: str, folder: Path, download_dir: str | None, token: str | None = None) -> list[Path]:
     """The files from which transformers will load the weights."""
 
+    def needed() -> list[str]:
+        return _weight_names(folder) + module_weights(folder)
+
     def missing() -> list[str]:
-        return [name for name in _weight_names(folder) if not (folder / name).is_file()]
+        return [name for name in needed() if not (folder / name).is_file()]
 
     if commit := commit_of(model, folder):
         # A repository may have a whole file beside a stale index, so that file is asked for first.
@@ -68,7 +73,7 @@ def fetch_weights(model: str, folder: Path, download_dir: str | None, token: str
             _download(model, commit, download_dir, token, names)
     if names := missing():
         raise StartupError(f"{model} has no {names[0]}; Selfright needs all its weights as safetensors.")
-    return [folder / name for name in _weight_names(folder)]
+    return [folder / name for name in needed()]
 
 
 def _weight_names(folder: Path) -> list[str]:

@@ -6,6 +6,8 @@ Weights and pages are counted. Working memory is an estimate, which a CUDA engin
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch import nn
+
 from ...contract.model import Capacity
 from ...contract.resources import usable_memory_bytes
 from ..kernels.kv_pool import FIRST_CROSS_PAGE, FIRST_JOB_PAGE
@@ -53,7 +55,7 @@ def runtime_bytes(config: EngineConfig) -> int:
 
 
 def graph_bytes(config: EngineConfig) -> int:
-    return 0 if config.settings.enforce_eager else _GRAPH_BYTES
+    return 0 if config.settings.enforce_eager or config.target.embedding else _GRAPH_BYTES
 
 
 def _on_cuda(config: EngineConfig) -> Footprint:
@@ -104,6 +106,9 @@ def _rank(config: EngineConfig, capacity: Capacity, rank: int) -> RankBytes:
     )
     if rank > 0:
         return follower
+    if target.is_encoder:
+        table_bytes = target.counts.embeddings * config.dtype.itemsize
+        return follower._replace(layers=_encoder_bytes(config), embeddings=table_bytes)
     return follower._replace(
         embeddings=_embedding_bytes(config, target),
         tower=_tower_bytes(config, target) if config.takes_images else 0,
@@ -128,6 +133,14 @@ def _embedding_bytes(config: EngineConfig, model: ModelConfig) -> int:
     return counts.embeddings * config.dtype.itemsize + (0 if counts.is_tied else head)
 
 
+def _encoder_bytes(config: EngineConfig) -> int:
+    """All but the table of tokens."""
+    skeleton = config.target.skeleton
+    matrices = sum(module.weight.numel() for module in skeleton.modules() if type(module) is nn.Linear)
+    rest = skeleton.num_parameters() - matrices - config.target.counts.embeddings
+    return matrices * _matrix_itemsize(config, config.target) + rest * config.dtype.itemsize
+
+
 def _tower_bytes(config: EngineConfig, model: ModelConfig) -> int:
     matrices = model.counts.tower_matrices * _matrix_itemsize(config, model)
     return matrices + model.counts.tower_rest * config.dtype.itemsize
@@ -143,7 +156,9 @@ def _working_bytes(config: EngineConfig, shard: Shard) -> int:
     """The tower, the decoder and the sampler take turns, so the largest of them counts."""
     target, itemsize = config.target, config.dtype.itemsize
     row_width = 6 * target.shape.hidden_size + 3 * (shard.columns.stop - shard.columns.start)
-    peaks = [config.limits.max_num_batched_tokens * row_width * itemsize]
+    # An encoder takes its longest input in one step.
+    num_rows = max(config.limits.max_num_batched_tokens, config.limits.max_model_len * target.is_encoder)
+    peaks = [num_rows * row_width * itemsize]
     if shard.rank == 0:
         num_logits = target.counts.head // target.shape.hidden_size
         peaks.append(config.max_sampled_rows * num_logits * 4 * _LOGIT_COPIES)

@@ -21,9 +21,9 @@ class DecoderShape:
         num_cross_layers = len(getattr(text_config, "cross_attention_layers", None) or ())
         return cls(
             hidden_size=text_config.hidden_size,
-            intermediate_size=text_config.intermediate_size,
+            intermediate_size=getattr(text_config, "intermediate_size", None) or text_config.hidden_dim,
             num_heads=num_heads,
-            num_kv_heads=text_config.num_key_value_heads or num_heads,
+            num_kv_heads=getattr(text_config, "num_key_value_heads", None) or num_heads,
             head_dim=getattr(text_config, "head_dim", None) or text_config.hidden_size // num_heads,
             num_layers=text_config.num_hidden_layers - num_cross_layers,
             num_cross_layers=num_cross_layers,

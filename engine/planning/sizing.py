@@ -17,6 +17,8 @@ def cpu_cache_bytes(config: EngineConfig, weight_bytes: int) -> int:
 
 def bytes_per_slot(config: EngineConfig, rank: int = 0) -> tuple[int, int]:
     """A rank's cache bytes for one token, and for one image row. Rank 0's include the draft model's."""
+    if config.target.is_encoder:
+        return 0, 0
 
     def per_layer(shape: DecoderShape, num_ranks: int) -> int:
         return 2 * len(Shard(shape, 0, num_ranks).kv_heads) * shape.head_dim * config.dtype.itemsize
@@ -45,6 +47,9 @@ def capacity_within(config: EngineConfig, num_bytes: int) -> Capacity:
     limits, page_size = config.limits, config.page_size
     page_bytes, cross_page_bytes = (page_size * cost for cost in bytes_per_slot(config))
     empty = empty_capacity(config)
+    most_pages = max(MIN_PAGES, limits.max_num_seqs * empty.pages_for(limits.max_model_len))
+    if config.target.is_encoder:  # it has no cache, so none limits it
+        return Capacity(page_size, most_pages)
     num_cross_pages = 0
     if cross_page_bytes and config.takes_images:
         one_image = empty.cross_pages_for(1)
@@ -53,8 +58,5 @@ def capacity_within(config: EngineConfig, num_bytes: int) -> Capacity:
         # Images get up to half, or less if that lets a request of full length fit.
         if (spare_bytes := num_bytes - bytes_for_one_request(config)) >= 0:
             num_cross_pages = min(num_cross_pages, one_image + spare_bytes // cross_page_bytes)
-    num_pages = min(
-        (num_bytes - num_cross_pages * cross_page_bytes) // page_bytes,
-        max(MIN_PAGES, limits.max_num_seqs * empty.pages_for(limits.max_model_len)),
-    )
+    num_pages = min((num_bytes - num_cross_pages * cross_page_bytes) // page_bytes, most_pages)
     return Capacity(page_size, max(0, num_pages), num_cross_pages, config.cross_slots_per_image)

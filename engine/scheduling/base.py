@@ -23,6 +23,8 @@ class Budget(NamedTuple):
 
 
 class BaseScheduler(ABC):
+    splits_sequences = True  # if so, the smallest step is one token, and otherwise one sequence
+
     def __init__(self, budget: Budget, max_num_seqs: int) -> None:
         self.full_budget = budget
         self.budget = budget  # the recovery policy lowers it when memory runs out
@@ -114,6 +116,8 @@ class BaseScheduler(ABC):
                 sequence.extend(result.tokens)
             except GrammarError as error:
                 return error
+        elif result.embedding:
+            sequence.finish_with(result.embedding)
         elif sequence.job.max_tokens == 0 and chunk.stop == len(sequence) and not result.error:
             sequence.finish_reason = "length"
         return result.error

@@ -28,7 +28,7 @@ class JobIntake:
     def __init__(
         self,
         positions: Positions,
-        grammars: GrammarRuntime,
+        grammars: GrammarRuntime | None,  # None for an embedding model
         cross_attends: bool,
         pacer: GrammarPacer | None = None,
     ) -> None:
@@ -88,6 +88,7 @@ class JobIntake:
 
     def _build(self, grammar: Grammar) -> Future[Matcher]:
         """Jobs with the same grammar share one build. A cached grammar does not wait for a thread."""
+        assert self._grammars is not None
         build = self._builds.get(grammar)
         if build is not None and not build.cancelled():
             return build

@@ -96,6 +96,9 @@ class Sequence(SamplingState):
         elif self.num_output_tokens and len(self) >= self.job.max_length:
             self.finish_reason = "length"
 
+    def finish_with(self, embedding: bytes) -> None:
+        self._unreported.embedding, self.finish_reason = embedding, "stop"
+
     def add_prompt_scores(self, scores: list[Score]) -> None:
         assert self.next_to_score is not None
         self._unreported.prompt_scores += scores

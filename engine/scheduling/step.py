@@ -47,6 +47,7 @@ class ChunkResult:
     prompt_scores: list[Score] = field(default_factory=list)
     tokens: list[Sampled] = field(default_factory=list)  # more than one if drafts were right
     error: SamplingError | None = None  # why there are no more
+    embedding: bytes = b""
 
 
 @dataclass

@@ -3,12 +3,13 @@
 Guard workers import this package too, for the parsers, so it must not import the HTTP server.
 """
 
-from . import chat, completions, responses, tokens
+from . import chat, completions, embeddings, responses, tokens
 
 APIS = (
     chat.API,
     completions.API,
     responses.API,
+    embeddings.API,
     tokens.TOKENIZE,
     tokens.DETOKENIZE,
 )

@@ -12,16 +12,24 @@ from ..replies.cursor import Cursor
 Json = dict[str, Any]
 
 
-class Encoder(ABC):
-    """Writes one reply in an API's format: as one body, or as events that are ready to send.
-
-    A stream is `opening`, then `events` for each delta, then either `closing` or `failure`.
-    """
+class BodyEncoder(ABC):
+    """Writes one reply in an API's format, as one body."""
 
     def __init__(self, request_id: str, model: str, cursor: Cursor) -> None:
         self._request_id = request_id
         self._model = model
         self._cursor = cursor
+
+    @abstractmethod
+    def whole(self) -> Json:
+        """The body, once the cursor is at the end. A long array should be a generator; see `documents.py`."""
+
+
+class Encoder(BodyEncoder):
+    """For an API that also streams: it writes events that are ready to send.
+
+    A stream is `opening`, then `events` for each delta, then either `closing` or `failure`.
+    """
 
     @abstractmethod
     def opening(self) -> list[bytes]: ...
@@ -36,11 +44,7 @@ class Encoder(ABC):
     @abstractmethod
     def failure(self, problem: Problem) -> list[bytes]: ...
 
-    @abstractmethod
-    def whole(self) -> Json:
-        """The body, once the cursor is at the end. A long array should be a generator; see `documents.py`."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class Api(ApiSpec):
-    encoder: type[Encoder] | None = None  # None if the guards give the answer, and no engine is needed
+    encoder: type[BodyEncoder] | None = None  # None if the guards give the answer, and no engine is needed

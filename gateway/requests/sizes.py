@@ -19,6 +19,7 @@ _BIAS_BYTES = 130  # an integer and a float in a dictionary
 _CHARACTER_BYTES = 8  # up to four bytes, in the parser and in the choice
 _TEXT_BYTES_PER_TOKEN = 4 * _CHARACTER_BYTES  # a token has about four characters
 _RESERVED_TOKENS = 4096
+_FLOAT_BYTES = 4
 # Decoding a frame makes it up to 13 times larger where it holds token ids, whose number the guards bound.
 _DECODED_IDS_RATIO = 13
 _MAX_DECODED_IDS_BYTES = 2**28
@@ -66,6 +67,7 @@ class OutputMeter:
         num_tokens = sum(min(job.max_tokens, _RESERVED_TOKENS) for job in jobs)
         num_scores = num_tokens + sum(len(job.prompt_ids) for job in jobs if job.next_to_score)
         self._reserved = (TOKEN_BYTES + _TEXT_BYTES_PER_TOKEN) * num_tokens + self._score_bytes * num_scores
+        self._reserved += sum(_FLOAT_BYTES * (job.embedding_size or 0) for job in jobs)
         self._used = 0
         self._cursor_bytes = _CHOICE_BYTES * len(jobs)
         self._num_cursors = 0
@@ -73,7 +75,9 @@ class OutputMeter:
 
     def add_output(self, output: Output) -> None:
         num_scores = len(output.scores) + len(output.prompt_scores)
-        self._add(TOKEN_BYTES * len(output.token_ids) + self._score_bytes * num_scores)
+        self._add(
+            TOKEN_BYTES * len(output.token_ids) + self._score_bytes * num_scores + len(output.embedding)
+        )
 
     def add_text(self, num_characters: int) -> None:
         self._add(_CHARACTER_BYTES * num_characters)

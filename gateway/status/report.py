@@ -18,6 +18,7 @@ def describe(service: Service) -> dict[str, object]:
         "version": _VERSION,
         "model": settings.model_names[0],
         "accepts_images": card and card.accepts_images,
+        "embedding_size": card and card.embedding_size,
         "fault_injection": settings.enable_fault_injection,
         "hang_timeout_s": settings.hang_timeout,
         "time": time.time(),

@@ -151,6 +151,24 @@ class CompletionRequest(GenerationRequest):
     prompt_logprobs: NumTopLogprobs | None = None
 
 
+class EmbeddingRequest(ModelRequest):
+    input: Annotated[Any, Field(description="A string, token ids, or a list of either.")]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Annotated[int, Field(ge=1), _WHOLE] | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1), _WHOLE] | None = None
+    add_special_tokens: bool | None = None  # by default to text, and not to token ids
+    # vLLM's fields, with the values that are served.
+    embed_dtype: Literal["float32"] = "float32"
+    endianness: Literal["native", "little"] = "little"
+    truncation_side: Literal["right"] = "right"
+    normalize: bool | None = None
+    use_activation: bool | None = None
+    stream: Literal[False] = False
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), _WHOLE] | None = None  # for aiming injected faults
+    cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    user: Annotated[str | None, BeforeValidator(_as_text, Any)] = None
+
+
 class TokenizeText(ModelRequest):
     prompt: str
     add_special_tokens: bool = True

@@ -7,11 +7,20 @@ from typing import Any
 from pydantic import BaseModel
 
 from ...contract.errors import Problem
-from .openai import ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeChat, TokenizeText
+from .openai import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    EmbeddingRequest,
+    TokenizeChat,
+    TokenizeText,
+)
 from .translation import Incomplete, Translation
 
 # All that the guards take. They have OpenAI's fields, and another API's parser translates into them.
-NeutralRequest = ChatRequest | CompletionRequest | TokenizeChat | TokenizeText | DetokenizeRequest
+NeutralRequest = (
+    ChatRequest | CompletionRequest | EmbeddingRequest | TokenizeChat | TokenizeText | DetokenizeRequest
+)
 Parsed = NeutralRequest | Translation[NeutralRequest] | Incomplete[NeutralRequest]
 
 

@@ -36,13 +36,13 @@ class Prompt:
         return replace(self, token_ids=self.token_ids[cut:], text=None, spans=spans)
 
 
-def split_prompts(given: object) -> list[tuple[str, str | list[int]]]:
-    """Each prompt of the `prompt` field, with its name."""
+def split_prompts(given: object, name: str = "prompt") -> list[tuple[str, str | list[int]]]:
+    """Each prompt in the field, with its name."""
     if isinstance(given, str) or _is_token_ids(given):
-        return [("prompt", given)]
+        return [(name, given)]
     if isinstance(given, list) and all(isinstance(each, str) or _is_token_ids(each) for each in given):
-        return [(f"prompt[{index}]", each) for index, each in enumerate(given)]
-    raise Refusal(Code.INVALID_VALUE, f"prompt is {shown(given)}, but it must be {_PROMPT_FORMS}.", "prompt")
+        return [(f"{name}[{index}]", each) for index, each in enumerate(given)]
+    raise Refusal(Code.INVALID_VALUE, f"{name} is {shown(given)}, but it must be {_PROMPT_FORMS}.", name)
 
 
 def read_prompt(param: str, given: str | list[int], codec: Codec, *, add_special_tokens: bool) -> Prompt:

@@ -46,9 +46,11 @@ def _speller(tokenizer: Tokenizer) -> Callable[[str], bytes]:
         return lambda text: b"".join(byte_of.get(character) or character.encode() for character in text)
     if kinds & {"ByteFallback", "Metaspace"}:
         return _spell_sentencepiece
+    if "WordPiece" in kinds:
+        return lambda text: (text[2:] if text.startswith("##") else f" {text}").encode()
     raise StartupError(
         f"This model's tokenizer decodes with {', '.join(sorted(kinds))}; "
-        "choose a model with a byte-level or SentencePiece tokenizer."
+        "choose a model with a byte-level, SentencePiece or WordPiece tokenizer."
     )
 
 

@@ -48,7 +48,7 @@ def test_vllm_flags_are_listed_by_what_happens_to_them():
     renamed, ignored, refused = set(), set(), set()
     for name in (*VLLM_SWITCHES, *VLLM_VALUES):
         is_converted = name == "num_gpu_blocks_override"
-        if is_converted or any(our_settings_for(name, value) for value in (True, False, "error")):
+        if is_converted or any(our_settings_for(name, value) for value in (True, False, "error", "embed")):
             renamed.add(flag_of(name))
             continue
         try:

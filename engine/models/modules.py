@@ -1,0 +1,44 @@
+"""Loads transformers' own modules in place, for the parts of a model that we do not rewrite."""
+
+from torch import Tensor, nn
+from transformers.activations import GELUTanh
+
+from .loader import WeightLoader
+
+
+class _LoadedLinear(nn.Module):
+    def __init__(self, linear: nn.Linear, loader: WeightLoader) -> None:
+        super().__init__()
+        self._linear = loader.linear(linear.weight, linear.bias)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self._linear(rows.reshape(-1, rows.shape[-1])).view(*rows.shape[:-1], -1)
+
+
+class _Gelu(nn.Module):
+    def __init__(self, loader: WeightLoader) -> None:
+        super().__init__()
+        self._pointwise = loader.pointwise
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self._pointwise.gelu_tanh(rows)
+
+
+def load_module(module: nn.Module, loader: WeightLoader, skip: nn.Module | None = None) -> int:
+    """Moves it to the device and gives it our linear kernels. Returns how many weights it has."""
+    num_weights = 0
+    for name, parameter in list(module.named_parameters(recurse=False)):
+        num_weights += parameter.numel()
+        setattr(module, name, nn.Parameter(loader.tensor(parameter), requires_grad=False))
+    for name, buffer in module.named_buffers(recurse=False):
+        # Rotary frequencies must stay in float32.
+        module._buffers[name] = buffer.to(loader.device, copy=True)
+    for name, child in module.named_children():
+        if type(child) is nn.Linear:
+            num_weights += child.weight.numel()
+            setattr(module, name, _LoadedLinear(child, loader))
+        elif type(child) is GELUTanh:
+            setattr(module, name, _Gelu(loader))
+        elif child is not skip:
+            num_weights += load_module(child, loader, skip)
+    return num_weights
