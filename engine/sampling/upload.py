@@ -15,9 +15,11 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
 
 
 def download(*tensors: Tensor) -> list[NDArray[Any]]:
-    """One wait for them all: copies finish in order, so only the last has to block."""
-    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors[:-1]] + [tensors[-1].cpu()]
-    return [copy.numpy() for copy in copies]
+    """One wait for them all."""
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors[1:]]
+    # Copies finish in order, so only the last has to block. An empty one would not.
+    assert tensors[0].numel()
+    return [copy.numpy() for copy in (tensors[0].cpu(), *copies)]
 
 
 def select_rows(tensor: Tensor, rows: list[int]) -> Tensor:

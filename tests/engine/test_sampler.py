@@ -22,7 +22,7 @@ from selfright.engine.sampling.drafts import sample_with_drafts
 from selfright.engine.sampling.grammar import pack_bits
 from selfright.engine.sampling.outcomes import NoToken
 from selfright.engine.sampling.penalties import SeenTokens
-from selfright.engine.sampling.sampler import sample
+from selfright.engine.sampling.sampler import choose, sample
 from selfright.engine.sampling.state import SamplingState
 from selfright.engine.sampling.truncation import truncate
 
@@ -259,3 +259,17 @@ def test_a_device_unpacks_the_masks_that_the_host_packs():
     rows = [[0, 7, 8, WIDTH - 1], [3]]
     packed = torch.stack([torch.from_numpy(pack_bits(ids, WIDTH)) for ids in rows])
     assert [flags.nonzero()[:, 0].tolist() for flags in unpack_on_device(packed, WIDTH)] == rows
+
+
+def test_on_a_device_nothing_waits_before_the_tokens_are_read(monkeypatch):
+    """A meta tensor has no values, so reading one raises. So does mixing it with a CPU's tensor."""
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    kinds, seen = [LLAMA_3, QWEN_2_5, QWEN_3, EVERYTHING, Sampling(temperature=0)], SeenTokens()
+    states = [sequence(0, kind) for kind in kinds]
+    for token_id in (6, 8):
+        logits = torch.empty(len(states), WIDTH, device="meta")
+        constrain(logits, states, seen)
+        token_ids, _ = choose(logits, states)
+        assert token_ids.is_meta
+        for state in states:
+            state.add_token(token_id)
