@@ -31,7 +31,7 @@ _DECIMAL_AS_STRING = "^(?!^[-+.]*$)"
 class Lowered(NamedTuple):
     root: Node
     gaps: list[str]
-    loose_patterns: list[str]  # the gaps that leave a string with no guidance at all
+    loose_patterns: list[str]  # the gaps that a reply would often fall through
     doubtful: list[str]
 
 
@@ -124,20 +124,22 @@ class _Lowering:
         name = subschema.given[keyword]
         if name in patterns.FORMATS and self._keeps(pointer(subschema.path, keyword)):
             subschema.made[keyword] = name
-            if name in patterns.CALENDAR_PATTERNS:
-                _also(subschema, "pattern", patterns.CALENDAR_PATTERNS[name])
+            for pattern in patterns.FORMAT_PATTERNS.get(name, ()):
+                _also(subschema, "pattern", pattern)
 
     def _pattern(self, subschema: _Subschema, keyword: str) -> None:
         pattern, path = subschema.given[keyword], pointer(subschema.path, keyword)
         if (spelling := patterns.enforceable(pattern)) is not None:
             if self._keeps(path):
                 _also(subschema, keyword, spelling)
-        elif patterns.python_regex(pattern) is None:
+        elif not patterns.is_valid(pattern):
             raise invalid_schema(self._schema.param, path, f"{shown(pattern)} is not a regular expression")
         else:
             self._result.gaps.append(path)
             if subschema.given.get("format") not in patterns.FORMATS:
                 self._result.loose_patterns.append(path)
+                if (guide := patterns.without_assertions(pattern)) and self._keeps(path):
+                    _also(subschema, keyword, guide)
 
     def _ref(self, subschema: _Subschema, keyword: str) -> None:
         target = self._lookup(subschema)
@@ -224,12 +226,14 @@ class _Lowering:
         rest = self._child(subschema, "additionalProperties") if has_rest else True
         path = pointer(subschema.path, "patternProperties")
         for pattern in by_pattern:
-            if patterns.python_regex(pattern) is None:
-                reason = f"{shown(pattern)} is not a regular expression that Python can read"
-                raise invalid_schema(self._schema.param, path, reason)
+            if not patterns.is_valid(pattern):
+                raise invalid_schema(
+                    self._schema.param, path, f"{shown(pattern)} is not a regular expression"
+                )
         values = {pattern: self._child(subschema, "patternProperties", pattern) for pattern in by_pattern}
         if values and self._keeps(path):
-            subschema.made["patternProperties"] = values
+            spelled = {patterns.enforceable(pattern) or pattern: value for pattern, value in values.items()}
+            subschema.made["patternProperties"] = spelled
         elif values and rest is not True:
             rest = {"anyOf": [*values.values(), rest]}
         if has_rest:

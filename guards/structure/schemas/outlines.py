@@ -13,7 +13,7 @@ from outlines_core.json_schema import build_regex_from_schema  # type: ignore[im
 
 from ....contract.grammar_backends import Backends
 from .lowering import Node
-from .patterns import CALENDAR_PATTERNS
+from .patterns import FORMAT_PATTERNS
 
 # Pairs of state and token, at about 80 ns each: half a second, or two if the request asked for Outlines.
 _MAX_TRIALS = 6_000_000
@@ -86,7 +86,7 @@ class _Inliner:
             return self.node(self._definitions[node["$ref"].rpartition("/")[2]])
         if node.keys() == {"anyOf"}:
             return {"anyOf": [self.node(branch) for branch in node["anyOf"]]}
-        if node == {"type": "string", "format": "date", "pattern": CALENDAR_PATTERNS["date"]}:
+        if node == {"type": "string", "format": "date", "pattern": FORMAT_PATTERNS["date"][0]}:
             return {"type": "string", "pattern": node["pattern"]}
         return self._typed(node)
 

@@ -1,7 +1,8 @@
 """A caller's JSON Schema: its bounds, its draft, and the final check of a reply against it."""
 
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -83,6 +84,8 @@ class Schema:
             found = best_match(validator.iter_errors(instance))
         except (RecursionError, Unresolvable) as error:
             return f"the schema's references cannot be followed to an end ({type(error).__name__})"
+        except re.error:
+            return "unevaluatedProperties cannot be checked against patternProperties in another subschema"
         return None if found is None else f"at {pointer('#', *found.absolute_path)}, {_brief(found)}"
 
     def knows(self, keyword: str) -> bool:
@@ -146,9 +149,33 @@ def _pattern(validator: Any, pattern: str, instance: Any, schema: Any) -> Iterab
         yield ValidationError(f"{instance!r} does not match {pattern!r}")
 
 
+def _pattern_properties(
+    validator: Any, by_pattern: Any, instance: Any, schema: Any
+) -> Iterable[ValidationError]:
+    for pattern, subschema in by_pattern.items() if isinstance(instance, dict) else ():
+        for name, value in instance.items():
+            if patterns.is_found(pattern, name):
+                yield from validator.descend(value, subschema, path=name, schema_path=pattern)
+
+
+def _of_other_properties(check: Callable[..., Iterable[ValidationError]]) -> Callable[..., Any]:
+    """jsonschema would match `patternProperties` with Python's `re`, so it is given the names that match."""
+
+    def checked(validator: Any, value: Any, instance: Any, schema: Any) -> Iterable[ValidationError]:
+        if isinstance(instance, dict) and (by_pattern := schema.get("patternProperties")):
+            matched = {
+                name: True for name in instance if any(patterns.is_found(each, name) for each in by_pattern)
+            }
+            schema = {**schema, "properties": matched | schema.get("properties", {})}
+            del schema["patternProperties"]
+        return check(validator, value, instance, schema)
+
+    return checked
+
+
 def _format(validator: Any, name: str, instance: Any, schema: Any) -> Iterable[ValidationError]:
     if isinstance(instance, str) and name in patterns.FORMATS:
-        is_real = patterns.is_found(patterns.CALENDAR_PATTERNS.get(name, ""), instance)
+        is_real = all(patterns.is_found(each, instance) for each in patterns.FORMAT_PATTERNS.get(name, ()))
         if not (is_real and lark.has_format(name, instance)):
             yield ValidationError(f"{instance!r} is not a valid {name}")
 
@@ -163,13 +190,22 @@ def _multiple_of(validator: Any, step: float, instance: Any, schema: Any) -> Ite
 
 _KEYWORDS = {
     "pattern": _pattern,
+    "patternProperties": _pattern_properties,
     "format": _format,
     "multipleOf": _multiple_of,
     # These are enforced even if the schema names a draft that lacks them.
     "const": Draft7Validator.VALIDATORS["const"],
     "dependencies": Draft7Validator.VALIDATORS["dependencies"],
 }
+
+
+def _extended(draft: Draft) -> Draft:
+    names = {"additionalProperties", "unevaluatedProperties"} & draft.VALIDATORS.keys()
+    others = {name: _of_other_properties(draft.VALIDATORS[name]) for name in names}
+    return jsonschema.validators.extend(draft, _KEYWORDS | others)  # type: ignore[no-untyped-call]
+
+
 _EXTENDED: dict[Draft, Draft] = {
-    draft: jsonschema.validators.extend(draft, _KEYWORDS)  # type: ignore[no-untyped-call]
+    draft: _extended(draft)
     for draft in (*_USUAL_DRAFTS, jsonschema.Draft6Validator, jsonschema.Draft201909Validator)
 }
