@@ -131,6 +131,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         _about("capacity", "The cache's size in tokens, unless --kv-cache-memory-bytes is given."),
     ] = None
     enforce_eager: Annotated[bool, _about("capacity", "Do not use CUDA graphs.")] = False
+    batch_invariant: Annotated[
+        bool, _about("capacity", "On CUDA, give a token the same logits in any batch, at some cost in speed.")
+    ] = False
     max_queued_requests: Annotated[
         int, Meta(ge=0), _about("capacity", "Requests that may wait beyond those that run; more get 429.")
     ] = 1024

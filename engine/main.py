@@ -18,7 +18,7 @@ from .device.probe import claim
 from .device.ranks import Ranks
 from .embedding.pooler import EmbeddingHead
 from .kernels.checks import KernelChecks
-from .kernels.choice import choose_backend
+from .kernels.choice import choose_backend, fast_backends
 from .models.graphs import capture_graphs
 from .models.model import LanguageModel, Models
 from .models.weights import Weights, map_checkpoint
@@ -39,6 +39,7 @@ class EngineTemplate(Template):
         self._grammars = None if embedding else GrammarRuntime(vocabulary, tokenizer)
         self._checkpoint = map_checkpoint(config.target.family, config.target.folder)
         self._draft_checkpoint = config.draft and map_checkpoint(config.draft.family, config.draft.folder)
+        fast_backends(config.limits.device, config.dtype)  # imports their kernels
         self._preloaded: list[Weights] = []
         if config.limits.device == "cpu":
             self._preloaded = [self._load(rank) for rank in range(config.settings.tensor_parallel_size)]
@@ -58,7 +59,14 @@ class EngineTemplate(Template):
         if start.rendezvous_path:
             ranks = Ranks(start.rank, num_ranks, start.rendezvous_path, self._device)
             all_reduce, checks = ranks.all_reduce, KernelChecks(self._device, ranks.minimum)
-        backend = choose_backend(weights.cache_specs, config.page_size, config.dtype, checks, baseline)
+        backend = choose_backend(
+            weights.cache_specs,
+            config.page_size,
+            config.dtype,
+            checks,
+            baseline,
+            is_batch_invariant=config.settings.batch_invariant,
+        )
         allocate = partial(Models.allocate, weights, backend, all_reduce=all_reduce)
         if baseline:
             capacity = baseline.capacity

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ class Conflict(NamedTuple):
 
 
 def find_conflicts(facts: ModelFacts, config: EngineConfig) -> list[Conflict]:
-    checks = [_embedding, _ranks, _draft, _precision, _step_budget, _image_context]
+    checks = [_embedding, _ranks, _draft, _precision, _invariance, _step_budget, _image_context]
     if config.gpus is not None:
         checks += [_cards, _memory]
     return model_conflicts(facts) + [conflict for check in checks for conflict in check(config)]
@@ -105,6 +106,22 @@ def _precision(config: EngineConfig) -> Iterator[Conflict]:
             yield Conflict(message, is_fatal=False)
         case "cuda", torch.bfloat16 if config.gpus and not config.gpus.has_bfloat16:
             yield Conflict("bfloat16 needs an Ampere GPU or a newer one; pass --dtype float16.")
+
+
+def _invariance(config: EngineConfig) -> Iterator[Conflict]:
+    if not config.settings.batch_invariant:
+        return
+    if config.device == "cpu":
+        yield Conflict("--batch-invariant has kernels only for CUDA; leave it out on a CPU.")
+    elif config.dtype == torch.float32:
+        yield Conflict("--batch-invariant has kernels only for half precision; pass --dtype auto.")
+    elif config.settings.tensor_parallel_size > 2:
+        yield Conflict(
+            "--batch-invariant cannot fix the order in which NCCL adds more than two ranks' results; "
+            "pass --tensor-parallel-size 2 or less."
+        )
+    elif config.gpus is not None and not find_spec("triton"):
+        yield Conflict("--batch-invariant needs Triton; install the version that torch asks for.")
 
 
 def _step_budget(config: EngineConfig) -> Iterator[Conflict]:

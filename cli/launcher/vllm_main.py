@@ -57,6 +57,8 @@ def _set_environment(order: Prepare) -> None:
     if os.environ.setdefault("VLLM_USE_V2_MODEL_RUNNER", "0") != "0":
         raise StartupError("Selfright drives vLLM's V1 model runner; unset VLLM_USE_V2_MODEL_RUNNER.")
     os.environ.update(_DEFAULT_ENVIRONMENT | os.environ | FORK_SAFE_ENVIRONMENT)
+    if order.settings.batch_invariant:
+        os.environ["VLLM_BATCH_INVARIANT"] = "1"
     # As if the environment were activated: vLLM's compilers look for ninja there.
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..device.forward_batch import Segment
 from ..device.tensors import upload
 from .kv_pool import CacheSpec, KVPool
+from .pointwise import Pointwise
 
 
 class GatheredSegment(NamedTuple):
@@ -33,7 +34,10 @@ class AttentionBackend:
     """Copies each sequence's pages out of the pool, then calls SDPA."""
 
     name: ClassVar[str] = "sdpa"
+    pointwise: ClassVar[Pointwise] = Pointwise()  # a layer's other kernels, chosen and checked with this one
     needs_head_major: ClassVar[bool] = False
+    is_batch_invariant: ClassVar[bool] = False
+    long_context: ClassVar[int] = 0  # so many keys reach all its code, if a few pages do not
 
     def __init__(self, pool: KVPool) -> None:
         assert pool.is_head_major == self.needs_head_major
@@ -56,14 +60,19 @@ class AttentionBackend:
             output[gathered.rows] = self._attend_gathered(layer, gathered, queries[gathered.rows])
         return output
 
-    def attend_range(
+    def attend_range(self, layer: int, pages: Tensor, slots: range, queries: Tensor) -> Tensor:
+        """Every query attends to all these slots of `pages`."""
+        return self._attend_slots(layer, pages, slots, queries, None, False)
+
+    def _attend_slots(
         self, layer: int, pages: Tensor, slots: range, queries: Tensor, mask: Tensor | None, causal: bool
     ) -> Tensor:
-        """Attention to some of the slots of `pages`."""
-        pool, size = self.pool, self.pool.page_size
+        pool, size, spec = self.pool, self.pool.page_size, self.pool.specs[layer]
         first = slots.start // size
         wanted = slice(slots.start - first * size, slots.stop - first * size)
         keys, values = pool.gather(layer, pages[first : -(-slots.stop // size)])
+        if spec.soft_cap or spec.sinks:
+            return _attend_by_formula(spec, queries, keys[wanted], values[wanted], mask, causal)
         if queries.is_cuda and len(queries) > 1:
             # Only CUDA's flash kernel is sure to take grouped heads. Without it, or with a mask, SDPA could
             # fall back to holding every score in memory.
@@ -75,7 +84,7 @@ class AttentionBackend:
             values[wanted].transpose(0, 1)[None],
             attn_mask=mask,
             is_causal=causal,
-            scale=pool.specs[layer].scale,
+            scale=spec.scale,
             enable_gqa=keys.shape[1] != queries.shape[1],
         )
         return attended[0].transpose(0, 1)
@@ -94,4 +103,24 @@ class AttentionBackend:
             if window:
                 mask.triu_(start - slots.start - window + 1)
         causal = len(queries) > 1 and mask is None
-        return self.attend_range(layer, gathered.pages, slots, queries, mask, causal)
+        return self._attend_slots(layer, gathered.pages, slots, queries, mask, causal)
+
+
+def _attend_by_formula(
+    spec: CacheSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool
+) -> Tensor:
+    """SDPA has neither soft caps nor sinks. This holds every score in memory."""
+    grouped = queries.float().unflatten(1, (spec.num_kv_heads, -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * spec.scale
+    if spec.soft_cap:
+        scores = (scores / spec.soft_cap).tanh() * spec.soft_cap
+    if causal:
+        mask = queries.new_ones(len(queries), len(keys), dtype=torch.bool).tril_()
+    if mask is not None:
+        scores.masked_fill_(~mask, -torch.inf)
+    log_mass = scores.logsumexp(-1, keepdim=True)
+    if spec.sinks:
+        sinks = upload(np.array(spec.sinks, np.float32), queries.device)
+        log_mass = log_mass.logaddexp(sinks.view(spec.num_kv_heads, -1, 1, 1))
+    attended = torch.einsum("hgqk,khd->qhgd", (scores - log_mass).exp(), values.float())
+    return attended.flatten(1, 2).to(queries.dtype)

@@ -1,14 +1,20 @@
-"""A back end's start-up check: short, long and mixed batches, against float32 attention on the CPU."""
+"""A back end's start-up check: its kernels against plain torch in float32 on the CPU."""
+
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..device.forward_batch import Segment
 from .attention import AttentionBackend
-from .kv_pool import CacheSpec
+from .kv_pool import CacheSpec, KVPool
+from .linear import LinearKernel
+from .pointwise import HeadNorms, Pointwise
 
 _WINDOW = 5
-_NUM_PAGES = 8
+_MIN_PAGES = 8
+_CPU = torch.device("cpu")
 
 
 class KernelError(Exception):
@@ -18,36 +24,83 @@ class KernelError(Exception):
 def check_backend(
     backend: type[AttentionBackend], spec: CacheSpec, page_size: int, dtype: torch.dtype, device: torch.device
 ) -> None:
-    """Try such a layer with and without a window. Raises KernelError, or whatever the kernel raises."""
-    specs = [spec._replace(window=None), spec._replace(window=_WINDOW)]
-    num_slots = _NUM_PAGES * page_size
-    generator = torch.Generator().manual_seed(0)
+    """Try such a layer on short, long and mixed batches, with and without a window.
 
-    def noise(*sizes: int) -> Tensor:
-        return torch.randn(*sizes, spec.head_dim, generator=generator).to(dtype)
-
-    keys, values = noise(2, num_slots, spec.num_kv_heads)
-    tried = backend.with_new_pool(specs, _NUM_PAGES, page_size, dtype, device)
-    plain = AttentionBackend.with_new_pool(specs, _NUM_PAGES, page_size, torch.float32, torch.device("cpu"))
+    Raises KernelError, or whatever the kernel raises.
+    """
+    # A long window also crosses the places where a kernel divides the keys.
+    windows = [None, _WINDOW, backend.long_context // 3] if backend.long_context else [None, _WINDOW]
+    specs = [spec._replace(window=window) for window in windows]
+    noise = partial(_noise, torch.Generator().manual_seed(0), dtype)
+    num_pages = _num_pages(backend, page_size)
+    tried = backend.with_new_pool(specs, num_pages, page_size, dtype, device)
+    plain = AttentionBackend.with_new_pool(specs, num_pages, page_size, torch.float32, _CPU)
+    keys, values = noise(2, num_pages * page_size, spec.num_kv_heads, spec.head_dim)
     for pool in (tried.pool, plain.pool):
-        slots = pool.locate([Segment(list(range(_NUM_PAGES)), 0, num_slots)]).unbind()
+        _fill(pool, keys, values)
+
+    for segments in _batches(page_size, num_pages):
+        queries = noise(sum(each.stop - each.start for each in segments), spec.num_heads, spec.head_dim)
+        # As in a step, all layers share the metadata.
+        steps = [(each, each.metadata(segments), queries.to(each.pool.storage)) for each in (tried, plain)]
         for layer in range(len(specs)):
-            pool.write(layer, slots, keys.to(pool.storage), values.to(pool.storage))
+            _compare("attention", *(each.attend(layer, metadata, own) for each, metadata, own in steps))
 
-    for segments in _batches(page_size):
-        queries = noise(sum(segment.stop - segment.start for segment in segments), spec.num_heads)
-        for layer in range(len(specs)):
-            got, wanted = (
-                each.attend(layer, each.metadata(segments), queries.to(each.pool.storage))
-                for each in (tried, plain)
-            )
-            if not (error := relative_error(got.flatten(1), wanted.flatten(1))) <= 0.03:
-                raise KernelError(f"its answers differ from plain attention's by {error:.0%}")
+    heads = noise(19, spec.num_heads + 2 * spec.num_kv_heads, spec.head_dim)
+    got, wanted = (_run_pointwise(each.pointwise, each.pool, heads) for each in (tried, plain))
+    for name in wanted:
+        _compare(name, got[name], wanted[name])
 
 
-def _batches(size: int) -> list[list[Segment]]:
+def check_invariance(
+    backend: type[AttentionBackend],
+    linear: LinearKernel,
+    spec: CacheSpec,
+    page_size: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> None:
+    """A row must have the same bits alone, as in a decode, and among others, as in a prompt."""
+    noise = partial(_noise, torch.Generator().manual_seed(0), dtype)
+    pages = list(range(_num_pages(backend, page_size)))
+    length, num_rows, width = len(pages) * page_size, 70, spec.num_heads * spec.head_dim
+    tried = backend.with_new_pool([spec], len(pages), page_size, dtype, device)
+    _fill(tried.pool, *noise(2, length, spec.num_kv_heads, spec.head_dim))
+    queries, weight = noise(num_rows, spec.num_heads, spec.head_dim).to(device), noise(200, width)
+    multiply = linear.prepare(weight.to(device), None)
+
+    def compute(start: int, stop: int) -> tuple[Tensor, Tensor]:
+        metadata = tried.metadata([Segment(pages, length - num_rows + start, length - num_rows + stop)])
+        attended = tried.attend(0, metadata, queries[start:stop]).flatten(1)
+        return attended, multiply(attended)
+
+    attended, product = compute(0, num_rows)
+    _compare("a matrix product", product, F.linear(attended.float().cpu(), weight.float()))
+    for row in (1, num_rows - 1):
+        alone = compute(row, row + 1)
+        if not (torch.equal(alone[0][0], attended[row]) and torch.equal(alone[1][0], product[row])):
+            raise KernelError("a row's result depends on its batch")
+
+
+def _noise(generator: torch.Generator, dtype: torch.dtype, *sizes: int) -> Tensor:
+    return torch.randn(*sizes, generator=generator).to(dtype)
+
+
+def _num_pages(backend: type[AttentionBackend], page_size: int) -> int:
+    return max(_MIN_PAGES, backend.long_context // page_size)
+
+
+def _fill(pool: KVPool, keys: Tensor, values: Tensor) -> None:
+    slots = pool.locate([Segment(list(range(pool.num_pages)), 0, len(keys))]).unbind()
+    keys, values = keys.to(pool.storage), values.to(pool.storage)
+    for layer in range(len(pool.specs)):
+        pool.write(layer, slots, keys, values)
+
+
+def _batches(size: int, num_pages: int) -> list[list[Segment]]:
     """Kernels take other paths when every sequence has one row, and when a few sequences have many keys."""
-    pages, length = [5, 2, 7, 0, 3, 6, 1, 4], _NUM_PAGES * size
+    pages = torch.randperm(num_pages, generator=torch.Generator().manual_seed(0)).tolist()
+    length = num_pages * size
     short_decodes = [Segment([3, 1], size + 2, size + 3), Segment([2], 0, 1)]
     long_decode = Segment(pages[::-1], length - 1, length)
     return [
@@ -57,6 +110,29 @@ def _batches(size: int) -> list[list[Segment]]:
         [long_decode, Segment(pages, length - 9, length - 5)],  # a token with its drafts
         [Segment(pages, length // 2 - 40, length // 2 + 30), long_decode],  # a chunk of a prompt
     ]
+
+
+def _run_pointwise(pointwise: Pointwise, pool: KVPool, heads: Tensor) -> dict[str, Tensor]:
+    """Each operation's results, by its name."""
+    heads = heads.to(pool.storage, copy=True)
+    rows = heads.flatten(1).clone()
+    results = {
+        "the gate": pointwise.gate(rows),
+        "the norm": pointwise.add_norm(rows, rows.flip(0), rows[0].clone(), 1e-5),
+        "the residual": rows,
+    }
+    rotation = torch.polar(torch.ones(1), heads[:, :1, ::2].float().cpu()).to(pool.device)
+    slots = pool.locate([Segment([4, 2, 7], pool.page_size - 3, pool.page_size - 3 + len(heads))]).unbind()
+    for layer, norms in enumerate([None, HeadNorms(heads[0, 0].clone(), heads[0, 1].clone(), 1e-5)]):
+        queries = pointwise.rope_and_store(heads.clone(), rotation, pool, layer, slots, norms)
+        stored = pool.keys[layer][slots], pool.values[layer][slots]
+        results["RoPE after a norm" if norms else "RoPE"] = torch.cat([queries, *stored], dim=1)
+    return results
+
+
+def _compare(name: str, got: Tensor, wanted: Tensor) -> None:
+    if not (error := relative_error(got.flatten(1), wanted.flatten(1))) <= 0.03:
+        raise KernelError(f"{name} differs from plain torch's by {error:.0%}")
 
 
 def relative_error(got: Tensor, wanted: Tensor) -> float:

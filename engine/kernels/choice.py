@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ...contract.errors import StartupError
 from ...contract.messages import Baseline
+from ..device.diagnosis import first_line
 from .attention import AttentionBackend
-from .attention_check import check_backend
+from .attention_check import check_backend, check_invariance
 from .checks import KernelChecks
 from .cpu import has_kernels
 from .cpu.linear import FBGEMM_FP16, ONEDNN, works
-from .cuda.attention import FlashAttention, TorchVarlenAttention
+from .cuda import has_triton
 from .kv_pool import CacheSpec
 from .linear import TORCH, LinearKernel
 from .pointwise import Pointwise
@@ -27,7 +28,16 @@ def has_float16_linear() -> bool:
     return works(FBGEMM_FP16, torch.float32)
 
 
-def choose_linear(weight: Tensor, device: str, dtype: torch.dtype, *, packs_float16: bool) -> LinearKernel:
+def choose_page_size(device: str, *, is_batch_invariant: bool) -> int:
+    """flash-attn takes pages only in multiples of 256 tokens."""
+    return 256 if device == "cuda" and not is_batch_invariant and find_spec("flash_attn") else 32
+
+
+def choose_linear(
+    weight: Tensor, device: str, dtype: torch.dtype, *, packs_float16: bool, is_batch_invariant: bool = False
+) -> LinearKernel:
+    if is_batch_invariant:
+        return _invariant_linear()
     if packs_float16 and weight.itemsize == 2 and _fits_float16(weight):
         return FBGEMM_FP16
     if device == "cpu" and weight.numel() >= _MIN_ONEDNN_ELEMENTS and works(ONEDNN, dtype):
@@ -36,6 +46,7 @@ def choose_linear(weight: Tensor, device: str, dtype: torch.dtype, *, packs_floa
 
 
 def choose_pointwise(device: str, dtype: torch.dtype) -> Pointwise:
+    """For a vision tower. A decoder uses those of its attention back end."""
     if has_kernels(device, dtype):
         from .cpu.pointwise import CompiledPointwise  # imports only where the kernels compile
 
@@ -49,9 +60,12 @@ def fast_backends(device: str, dtype: torch.dtype) -> list[type[AttentionBackend
         from .cpu.attention import CompiledAttention  # imports only where the kernels compile
 
         return [CompiledAttention]
-    if device == "cpu" or dtype == torch.float32:
+    if device == "cpu" or dtype == torch.float32 or not has_triton():
         return []
-    return [FlashAttention, TorchVarlenAttention] if find_spec("flash_attn") else [TorchVarlenAttention]
+    from .cuda.attention import TritonAttention  # these import Triton, which a CPU does not need
+    from .cuda.flash import FlashAttention
+
+    return [FlashAttention, TritonAttention] if find_spec("flash_attn") else [TritonAttention]
 
 
 def choose_backend(
@@ -60,18 +74,33 @@ def choose_backend(
     dtype: torch.dtype,
     checks: KernelChecks,
     baseline: Baseline | None,
+    *,
+    is_batch_invariant: bool = False,
 ) -> type[AttentionBackend]:
     """The fastest attention back end that passes its check for these layers. Every rank must call this.
 
     Only the first engine chooses. A later one takes the baseline's back end or fails to start, since a brief
     lack of memory would otherwise leave it slow for as long as it runs.
     """
+    kinds = {_kind_of(spec) for spec in specs}
 
     def check(backend: type[AttentionBackend]) -> None:
-        for spec in {spec._replace(window=None) for spec in specs}:
+        for spec in kinds:
             check_backend(backend, spec, page_size, dtype, checks.device)
+            if is_batch_invariant:
+                check_invariance(backend, _invariant_linear(), spec, page_size, dtype, checks.device)
 
     backends = fast_backends(checks.device.type, dtype)
+    if is_batch_invariant and not baseline:
+        backend = next(backend for backend in backends if backend.is_batch_invariant)
+        try:
+            check(backend)
+        except Exception as error:  # no other kernels would keep the flag's promise
+            raise StartupError(
+                f"--batch-invariant needs Triton kernels, which failed their check ({first_line(error)}); "
+                "see what the machine needs in docs/gpu.md, or leave the flag out."
+            ) from error
+        return backend
     if baseline:
         checks = replace(checks, may_fall_back=False)
         backends = [backend for backend in backends if backend.name == baseline.attention_backend]
@@ -84,6 +113,17 @@ def choose_backend(
         if checks.passes(f"{backend.name} attention", partial(check, backend)):
             return backend
     return AttentionBackend
+
+
+def _kind_of(spec: CacheSpec) -> CacheSpec:
+    """Layers that differ only in their windows and in their sinks' values share one check."""
+    return spec._replace(window=None, sinks=spec.sinks and tuple(head % 3 for head in range(spec.num_heads)))
+
+
+def _invariant_linear() -> LinearKernel:
+    from .cuda.linear import INVARIANT  # imports Triton
+
+    return INVARIANT
 
 
 def _fits_float16(weight: Tensor) -> bool:

@@ -27,6 +27,8 @@ class CacheSpec(NamedTuple):
     head_dim: int
     scale: float  # multiplies the scores before the softmax
     window: int | None = None  # a query sees only so many keys, its own included
+    soft_cap: float | None = None  # a scaled score becomes soft_cap * tanh(score / soft_cap)
+    sinks: tuple[float, ...] | None = None  # for each head, a score that joins the softmax but has no value
 
 
 class KVPool:

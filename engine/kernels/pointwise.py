@@ -1,4 +1,6 @@
-"""The operations that treat each row alone, in plain torch. `cpu/pointwise.py` has compiled versions."""
+"""The operations that treat each row alone, in plain torch. `cpu/` and `cuda/` have faster versions."""
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -7,9 +9,21 @@ from torch import Tensor
 from .kv_pool import KVPool, Slots
 
 
+class HeadNorms(NamedTuple):
+    """RMS norms of each query head and each key head, which come before RoPE."""
+
+    query_weight: Tensor
+    key_weight: Tensor
+    epsilon: float
+
+
 class Pointwise:
     def norm(self, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return torch.rms_norm(rows, weight.shape, weight, epsilon)
+
+    def add_norm(self, rows: Tensor, update: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        """Add `update` to `rows` in place, and give the norm of the sum."""
+        return self.norm(rows.add_(update), weight, epsilon)
 
     def gate(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
@@ -20,13 +34,21 @@ class Pointwise:
         return F.gelu(rows, approximate="tanh")
 
     def rope_and_store(
-        self, heads: Tensor, rotation: Tensor, pool: KVPool, layer: int, slots: Slots
+        self,
+        heads: Tensor,
+        rotation: Tensor,
+        pool: KVPool,
+        layer: int,
+        slots: Slots,
+        norms: HeadNorms | None = None,
     ) -> Tensor:
         """Apply RoPE to the queries and keys, write the keys and values to the pool, and return the queries.
 
         `heads` is [rows, queries + keys + values, head_dim], and may be overwritten. Each two adjacent
         channels are one complex number, which `rotation` [rows, 1, head_dim / 2] multiplies.
         """
+        if norms:
+            self._norm_heads(heads, pool, norms)
         num_heads, num_kv_heads = pool.num_heads, pool.num_kv_heads
         rotated = heads.narrow(1, 0, num_heads + num_kv_heads)
         if heads.dtype == torch.float32:
@@ -36,3 +58,10 @@ class Pointwise:
         queries, keys, values = heads.split_with_sizes([num_heads, num_kv_heads, num_kv_heads], dim=1)
         pool.write(layer, slots, keys, values)
         return queries
+
+    def _norm_heads(self, heads: Tensor, pool: KVPool, norms: HeadNorms) -> None:
+        queries, keys, _ = heads.split_with_sizes(
+            [pool.num_heads, pool.num_kv_heads, pool.num_kv_heads], dim=1
+        )
+        queries.copy_(self.norm(queries, norms.query_weight, norms.epsilon))
+        keys.copy_(self.norm(keys, norms.key_weight, norms.epsilon))

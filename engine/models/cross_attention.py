@@ -9,7 +9,7 @@ from torch import Tensor
 from ..device.forward_batch import CrossSegment, Segment
 from ..device.tensors import upload
 from ..kernels.attention import AttentionBackend, AttentionMetadata
-from ..kernels.kv_pool import KVPool, Slots
+from ..kernels.kv_pool import Slots
 from ..planning.shape import Shard
 from .backbone import AllReduce
 from .layers import Mlp, RmsNorm, cache_spec, channels, column_parallel, head_columns, row_parallel
@@ -73,18 +73,19 @@ class CrossAttentionLayer:
         self._attention_gate = loader.tensor(module.cross_attn_attn_gate).tanh()
         self._mlp_gate = loader.tensor(module.cross_attn_mlp_gate).tanh()
 
-    def store_images(self, pool: KVPool, slots: Slots, image_states: Tensor) -> None:
+    def store_images(self, attention: AttentionBackend, slots: Slots, image_states: Tensor) -> None:
         heads = self._keys_values(image_states).view(len(image_states), -1, self._head_dim)
         keys, values = heads.chunk(2, dim=1)
-        pool.write(self._index, slots, self._key_norm(keys), values)
+        attention.pool.write(self._index, slots, self._key_norm(attention.pointwise, keys), values)
 
     def __call__(self, hidden: Tensor, context: CrossContext, all_reduce: AllReduce) -> Tensor:
-        rows = hidden[context.rows]
-        queries = self._queries(self._attention_norm(rows)).view(len(rows), -1, self._head_dim)
-        attended = all_reduce(self._output(self._attend(self._query_norm(queries), context).flatten(1)))
+        pointwise, rows = context.attention.pointwise, hidden[context.rows]
+        queries = self._queries(self._attention_norm(pointwise, rows)).view(len(rows), -1, self._head_dim)
+        attended = self._attend(self._query_norm(pointwise, queries), context)
+        attended = all_reduce(self._output(attended.flatten(1)))
         # `where`, since multiplying by a closed gate would turn an overflow in that row into NaN.
         rows = torch.where(context.attention_gate, rows + attended * self._attention_gate, rows)
-        mixed = all_reduce(self._mlp(self._mlp_norm(rows)))
+        mixed = all_reduce(self._mlp(pointwise, self._mlp_norm(pointwise, rows)))
         rows = torch.where(context.mlp_gate, rows + mixed * self._mlp_gate, rows)
         return hidden.index_copy_(0, context.rows, rows)
 
@@ -93,10 +94,6 @@ class CrossAttentionLayer:
         parts = [attention.attend(self._index, context.metadata, queries[:row])] if context.metadata else []
         for segment, pages in context.ranges:
             own = queries[row : row + segment.num_rows]
-            parts.append(
-                attention.attend_range(
-                    self._index, pages, range(segment.start, segment.stop), own, None, False
-                )
-            )
+            parts.append(attention.attend_range(self._index, pages, range(segment.start, segment.stop), own))
             row += segment.num_rows
         return torch.cat(parts)

@@ -82,7 +82,7 @@ class FusedDecoder(Backbone):
             pool.clear([page for segment in batch.image_segments for page in segment.pages])
             slots = pool.locate(batch.image_segments).unbind()
             for layer in self._cross_layers:
-                layer.store_images(pool, slots, image_states)
+                layer.store_images(cache.cross_attention, slots, image_states)
 
     def rotation(self, positions: list[list[int]]) -> Tensor:
         """RoPE's angles at these positions, as complex numbers [rows, 1, head_dim / 2]."""
@@ -97,14 +97,19 @@ class FusedDecoder(Backbone):
         """Device work alone, with no copy from the host and no wait, so that a CUDA graph can hold it."""
         hidden, *layer_inputs = inputs.split(self.shape.hidden_size, dim=1)
         hidden = hidden.clone(memory_format=torch.contiguous_format)
+        update = None  # the last MLP's output, which is yet to be added
         for number, layer in enumerate(self._layers[:depth]):
             if isinstance(layer, SelfAttentionLayer):
-                hidden = layer(hidden, context)
+                update = layer(hidden, update, context)
             elif cross:
-                hidden = layer(hidden, cross, context.all_reduce)
+                hidden, update = layer(_added(hidden, update), cross, context.all_reduce), None
             if number < len(layer_inputs):
-                hidden += layer_inputs[number]
-        return self._norm(hidden)
+                hidden, update = _added(hidden, update), layer_inputs[number]
+        return self._norm(context.attention.pointwise, hidden, update)
+
+
+def _added(hidden: Tensor, update: Tensor | None) -> Tensor:
+    return hidden if update is None else hidden.add_(update)
 
 
 def _load_embeddings(
@@ -115,7 +120,7 @@ def _load_embeddings(
     loaded = loader.tensor(table, table.dtype if is_cpu else None)
     if head is None:
         return loaded, None
-    return loaded, (lambda rows: rows @ loaded.T) if head is table and not is_cpu else loader.linear(head)
+    return loaded, loader.tied_linear(loaded) if head is table and not is_cpu else loader.linear(head)
 
 
 def _window(attention: Any, config: Any) -> int | None:

@@ -18,8 +18,8 @@ from ..device.forward_batch import CrossSegment, ForwardBatch, Segment
 from ..device.tensors import upload, upload_into
 from ..kernels.attention_check import KernelError, relative_error
 from ..kernels.checks import KernelChecks
-from ..kernels.cuda.attention import VarlenAttention
 from ..kernels.cuda.graphs import Compute, GraphCapturer
+from ..kernels.graphable import GraphableAttention
 from ..kernels.kv_pool import CANARY_PAGE, FIRST_CROSS_PAGE, NULL_PAGE
 from ..planning.config import EngineConfig
 from .cross_attention import CrossContext
@@ -40,7 +40,7 @@ def capture_graphs(
     A later engine does as the first one did, or fails to start.
     """
     target, draft = models
-    if config.settings.enforce_eager or not isinstance(target.cache.attention, VarlenAttention):
+    if config.settings.enforce_eager or not isinstance(target.cache.attention, GraphableAttention):
         return None
     if baseline:
         if not baseline.has_cuda_graphs:
@@ -70,7 +70,7 @@ class PaddedBatch:
         """With `max_image_keys` of 0, it skips cross-attention."""
         attention, cross_attention = model.cache
         assert isinstance(model.backbone, FusedDecoder)
-        assert isinstance(attention, VarlenAttention)
+        assert isinstance(attention, GraphableAttention)
         self._decoder, self._attention = model.backbone, attention
         self._padding = [_PADDING] * num_rows
         self._inputs = torch.zeros(num_rows, model.shape.hidden_size, dtype=model.dtype, device=model.device)
@@ -82,7 +82,7 @@ class PaddedBatch:
         )
         self._cross = None
         if max_image_keys:
-            assert isinstance(cross_attention, VarlenAttention)
+            assert isinstance(cross_attention, GraphableAttention)
             self._cross_attention = cross_attention
             self._cross_metadata = cross_attention.metadata(self._padding, max_image_keys)
             self._gates = torch.zeros(2, num_rows, 1, dtype=torch.bool, device=model.device)
@@ -105,7 +105,7 @@ class PaddedBatch:
         self._inputs[count:] = 0  # an earlier step's rows may hold NaN, which would spoil the null page
         self._rotation[:count] = self._decoder.rotation(batch.positions)
         upload_into(self._slots, self._attention.pool.slots_of(segments))
-        upload_into(self._metadata.packed, self._attention.pack(segments, self._metadata.max_keys))
+        self._attention.refill(self._metadata, segments)
         if self._cross:
             self._fill_cross(batch.cross_segments)
 
@@ -118,8 +118,7 @@ class PaddedBatch:
             segments[rows] = [Segment(segment.pages, segment.stop - 1, segment.stop)] * segment.num_rows
             gates[0, rows], gates[1, rows] = True, not segment.precedes_images
         upload_into(self._gates, gates)
-        metadata = self._cross_metadata
-        upload_into(metadata.packed, self._cross_attention.pack(segments, metadata.max_keys))
+        self._cross_attention.refill(self._cross_metadata, segments)
 
 
 class DecodeGraphs:
@@ -129,7 +128,7 @@ class DecodeGraphs:
         assert isinstance(eager.backbone, FusedDecoder)
         self._eager, self._decoder = eager, eager.backbone
         self._buckets = [size for size in _BUCKETS if size < max_rows] + [min(max_rows, _BUCKETS[-1])]
-        self._max_keys = max(max_keys, self._buckets[-1])  # the check fills as many slots as it has rows
+        self._max_keys = max(max_keys, eager.page_size)  # the check fills a page
         self._max_image_keys = max_image_keys if eager.cache.cross_attention else 0
         # By the number of rows, and whether any of them has an image.
         self._graphs: dict[tuple[int, bool], tuple[PaddedBatch, Compute]] = {}
@@ -181,11 +180,13 @@ class DecodeGraphs:
         """Give the graph other inputs than it was captured with, and compare it with the eager pass."""
         model = self._eager
         noise = torch.randn(size, model.shape.hidden_size, generator=torch.Generator().manual_seed(0))
-        inputs = upload(noise.to(model.dtype), model.device)
-        count, image_pages = min(size, self._max_image_keys), [FIRST_CROSS_PAGE]
+        # It has only one page, so later rows repeat earlier ones, and write the same keys again.
+        positions = [row % model.page_size for row in range(size)]
+        inputs = upload(noise[positions].to(model.dtype), model.device)
+        count, image_pages = min(size, model.page_size, self._max_image_keys), [FIRST_CROSS_PAGE]
         batch = ForwardBatch(
-            segments=[Segment([CANARY_PAGE], row, row + 1) for row in range(size)],
-            positions=[list(range(size))],
+            segments=[Segment([CANARY_PAGE], position, position + 1) for position in positions],
+            positions=[positions],
             fresh_pages=[CANARY_PAGE],
             cross_segments=[
                 CrossSegment(row, 1, image_pages, 0, count, False) for row in range(size) if has_images

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..kernels.attention import AttentionBackend, AttentionMetadata
 from ..kernels.kv_pool import CacheSpec, Slots
 from ..kernels.linear import Linear
+from ..kernels.pointwise import HeadNorms, Pointwise
 from ..planning.shape import Shard
 from .backbone import AllReduce
 from .loader import WeightLoader
@@ -28,13 +29,15 @@ class ForwardContext(NamedTuple):
 
 
 class RmsNorm:
-    def __init__(self, module: Any, loader: WeightLoader, order: Tensor | None = None) -> None:
-        self._weight = loader.tensor(module.weight if order is None else module.weight[order])
-        self._norm = loader.pointwise.norm
+    def __init__(self, module: Any, loader: WeightLoader) -> None:
+        self._weight = loader.tensor(module.weight)
         self._epsilon = module.variance_epsilon
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        return self._norm(rows, self._weight, self._epsilon)
+    def __call__(self, pointwise: Pointwise, rows: Tensor, update: Tensor | None = None) -> Tensor:
+        """`update` is first added to `rows`, in place."""
+        if update is None:
+            return pointwise.norm(rows, self._weight, self._epsilon)
+        return pointwise.add_norm(rows, update, self._weight, self._epsilon)
 
 
 class Mlp:
@@ -43,10 +46,9 @@ class Mlp:
             loader, [(module.gate_proj, shard.columns), (module.up_proj, shard.columns)]
         )
         self._down = row_parallel(loader, module.down_proj, shard.columns, shard)
-        self._gate = loader.pointwise.gate
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        return self._down(self._gate(self._gate_up(rows)))
+    def __call__(self, pointwise: Pointwise, rows: Tensor) -> Tensor:
+        return self._down(pointwise.gate(self._gate_up(rows)))
 
 
 class SelfAttentionLayer:
@@ -56,8 +58,6 @@ class SelfAttentionLayer:
         attention, head_dim = module.self_attn, shard.shape.head_dim
         self._index = index
         self.cache_spec = cache_spec(attention, shard, window)
-        self._rope_and_store = loader.pointwise.rope_and_store
-        self._num_heads = [len(shard.heads), len(shard.kv_heads), len(shard.kv_heads)]
         self._head_dim = head_dim
 
         # transformers rotates channel i with channel i + head_dim / 2. With each such pair side by side,
@@ -71,31 +71,33 @@ class SelfAttentionLayer:
                 (attention.v_proj, channels(shard.kv_heads, head_dim)),
             ],
         )
-        self._qk_norms = None
+        self._head_norms = None
         if hasattr(attention, "q_norm"):
-            self._qk_norms = (
-                RmsNorm(attention.q_norm, loader, paired),
-                RmsNorm(attention.k_norm, loader, paired),
+            self._head_norms = HeadNorms(
+                loader.tensor(attention.q_norm.weight[paired]),
+                loader.tensor(attention.k_norm.weight[paired]),
+                float(attention.q_norm.variance_epsilon),
             )
         self._output = row_parallel(loader, attention.o_proj, head_columns(shard), shard)
         self._attention_norm = RmsNorm(module.input_layernorm, loader)
         self._mlp_norm = RmsNorm(module.post_attention_layernorm, loader)
         self._mlp = Mlp(module.mlp, shard, loader)
 
-    def __call__(self, hidden: Tensor, context: ForwardContext) -> Tensor:
-        """`hidden` is [rows, hidden_size], and is updated in place."""
-        heads = self._qkv(self._attention_norm(hidden)).view(hidden.shape[0], -1, self._head_dim)
-        if self._qk_norms:
-            for norm, some in zip(
-                self._qk_norms, heads.split_with_sizes(self._num_heads, dim=1), strict=False
-            ):
-                some.copy_(norm(some))
-        queries = self._rope_and_store(
-            heads, context.rotation, context.attention.pool, self._index, context.slots
+    def __call__(self, hidden: Tensor, update: Tensor | None, context: ForwardContext) -> Tensor:
+        """`hidden` is the residual stream [rows, hidden_size], and changes in place.
+
+        A layer does not add its MLP's output but returns it. It is the next layer's `update`, which that
+        layer's first norm adds in the same kernel.
+        """
+        attention, pointwise = context.attention, context.attention.pointwise
+        heads = self._qkv(self._attention_norm(pointwise, hidden, update))
+        heads = heads.view(hidden.shape[0], -1, self._head_dim)
+        queries = pointwise.rope_and_store(
+            heads, context.rotation, attention.pool, self._index, context.slots, self._head_norms
         )
-        attended = context.attention.attend(self._index, context.metadata, queries)
-        hidden.add_(context.all_reduce(self._output(attended.flatten(1))))
-        return hidden.add_(context.all_reduce(self._mlp(self._mlp_norm(hidden))))
+        attended = attention.attend(self._index, context.metadata, queries)
+        update = context.all_reduce(self._output(attended.flatten(1)))
+        return context.all_reduce(self._mlp(pointwise, self._mlp_norm(pointwise, hidden, update)))
 
 
 def cache_spec(attention: Any, shard: Shard, window: int | None = None) -> CacheSpec:

@@ -1,6 +1,7 @@
 """Copies a checkpoint's weights to the device, in the form that the kernels take."""
 
 from collections import Counter
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,11 +11,24 @@ from ..kernels.linear import Linear
 
 
 class WeightLoader:
-    def __init__(self, device: torch.device, dtype: torch.dtype, *, packs_float16: bool) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        packs_float16: bool,
+        is_batch_invariant: bool = False,
+    ) -> None:
         self.device, self.dtype = device, dtype
         self.pointwise = choose_pointwise(device.type, dtype)
         self.num_bytes = 0
-        self._packs_float16 = packs_float16
+        self._choose_linear = partial(
+            choose_linear,
+            device=device.type,
+            dtype=dtype,
+            packs_float16=packs_float16,
+            is_batch_invariant=is_batch_invariant,
+        )
         self._num_weights_by_kernel: Counter[str] = Counter()
 
     @property
@@ -38,10 +52,14 @@ class WeightLoader:
         return weight[first : last + 1].to(self.device)[(rows - first).to(self.device)]
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        kernel = choose_linear(weight, self.device.type, self.dtype, packs_float16=self._packs_float16)
+        kernel = self._choose_linear(weight)
         self._num_weights_by_kernel[kernel.name] += weight.numel()
         if kernel.packs_float16:
             self.num_bytes += weight.nbytes
         else:
             weight = self.tensor(weight)
         return kernel.prepare(weight, None if bias is None else self.tensor(bias))
+
+    def tied_linear(self, loaded: Tensor) -> Linear:
+        """A layer that shares a weight which is on the GPU already."""
+        return self._choose_linear(loaded).prepare(loaded, None)

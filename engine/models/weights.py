@@ -36,7 +36,12 @@ def map_checkpoint(family: Family, folder: Path) -> Any:
 
 
 def loader_for(config: EngineConfig, device: torch.device) -> WeightLoader:
-    return WeightLoader(device, config.dtype, packs_float16=config.packs_float16)
+    return WeightLoader(
+        device,
+        config.dtype,
+        packs_float16=config.packs_float16,
+        is_batch_invariant=config.settings.batch_invariant,
+    )
 
 
 @dataclass(frozen=True)

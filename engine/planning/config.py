@@ -19,7 +19,7 @@ from ..device.diagnosis import first_line
 from ..device.probe import Device, Gpus, choose_device, find_gpus, presume_device
 from ..families import family_for, family_for_embedding
 from ..families.base import Family, VisionFamily
-from ..kernels.choice import has_float16_linear
+from ..kernels.choice import choose_page_size, has_float16_linear
 from .files import find_config_files
 from .shape import DecoderShape
 
@@ -212,10 +212,9 @@ class EngineConfig:
         num_drafts = self.settings.num_speculative_tokens if self.settings.speculative_model else 0
         return min(self.limits.max_num_seqs * (1 + num_drafts), self.limits.max_num_batched_tokens)
 
-    @property
+    @cached_property
     def page_size(self) -> int:
-        # The flash kernels take pages only in multiples of 256 tokens.
-        return 32 if self.device == "cpu" else 256
+        return choose_page_size(self.device, is_batch_invariant=self.settings.batch_invariant)
 
     @property
     def images_per_step(self) -> int:

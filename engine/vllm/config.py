@@ -44,6 +44,10 @@ def build_config(settings: Settings) -> VllmConfig:
             f"--device is {settings.device}, which this vLLM cannot use here; "
             "drop the flag, or give --engine-python another build."
         )
+    if settings.batch_invariant and not current_platform.is_cuda():
+        raise StartupError(
+            "--batch-invariant needs vLLM's CUDA kernels, which are not in use; drop the flag."
+        )
     parser = EngineArgs.add_cli_args(_Parser(allow_abbrev=False))
     arguments = EngineArgs.from_cli_args(parser.parse_args([*_arguments(settings), *settings.engine_args]))
     for name, reason in _REFUSED.items():

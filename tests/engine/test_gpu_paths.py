@@ -1,4 +1,4 @@
-"""The CUDA back ends and graphs, run on the CPU against stand-ins that keep the real ones' rules."""
+"""How a CUDA engine chooses its kernels, captures graphs and sizes its cache, all run on the CPU."""
 
 import sys
 from unittest.mock import patch
@@ -6,20 +6,26 @@ from unittest.mock import patch
 import msgspec
 import pytest
 import torch
-from torch.nn.attention.varlen import varlen_attn
 
+pytest.importorskip("triton")
+
+from selfright.cli.launcher.conflicts import find_conflicts
+from selfright.cli.launcher.loading import facts_for
 from selfright.contract.faults import FaultKind
 from selfright.engine import main
 from selfright.engine.checks.parity import check_parity
 from selfright.engine.device.probe import Gpus
 from selfright.engine.kernels import choice
 from selfright.engine.kernels.attention import AttentionBackend
-from selfright.engine.kernels.attention_check import KernelError, check_backend, relative_error
+from selfright.engine.kernels.attention_check import check_backend, relative_error
 from selfright.engine.kernels.checks import KernelChecks
 from selfright.engine.kernels.choice import fast_backends
 from selfright.engine.kernels.cpu.attention import CompiledAttention
-from selfright.engine.kernels.cuda import attention as varlen
-from selfright.engine.kernels.cuda.attention import FlashAttention, TorchVarlenAttention
+from selfright.engine.kernels.cuda import linear
+from selfright.engine.kernels.cuda.attention import TritonAttention
+from selfright.engine.kernels.cuda.flash import FlashAttention
+from selfright.engine.kernels.linear import LinearKernel
+from selfright.engine.kernels.pointwise import Pointwise
 from selfright.engine.models import graphs
 from selfright.engine.models.graphs import DecodeGraphs, capture_graphs
 from selfright.engine.models.model import Models
@@ -30,17 +36,20 @@ from selfright.engine.profiling import cuda_cache_bytes
 from support import pretend_gpu
 from support.decoders import BATCHES, CPU, PAGE, config_of, decode_steps, error_against_sdpa, load, spec_of
 from support.engine_start import first_message
+from support.pretend_gpu import Quick
 
-KERNELS = [FlashAttention, TorchVarlenAttention]
 GIB = 2**30
+
+
+class Spare(Quick):
+    name = "spare"
+    metadata = FlashAttention.metadata  # so that it still works when a test breaks Quick's
 
 
 @pytest.fixture(autouse=True)
 def stand_ins(monkeypatch):
-    pretend_gpu.install_torch_kernel()
     monkeypatch.setitem(sys.modules, "flash_attn", pretend_gpu.flash_attn_module())
-    monkeypatch.setattr(graphs, "GraphCapturer", pretend_gpu.GraphCapturer)
-    with torch.inference_mode():
+    with torch.inference_mode(), pretend_gpu.cuda_paths([Quick, Spare]):
         yield
 
 
@@ -48,80 +57,84 @@ def on_cuda(config, card_bytes=40 * GIB):
     return EngineConfig(config.settings, config.target, None, "cuda", Gpus([card_bytes]))
 
 
-@pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize("batch", BATCHES)
 @pytest.mark.parametrize("window", [None, 1, 24])
-@pytest.mark.parametrize("heads", [(6, 2, 16), (2, 2, 16)], ids=["grouped", "ungrouped"])
-def test_kernel_calls_equal_sdpa(backend, batch, window, heads):
-    assert error_against_sdpa(backend, BATCHES[batch], window, heads, torch.float16, CPU) < 2e-3
+def test_calls_to_flash_attn_equal_sdpa(batch, window):
+    assert error_against_sdpa(FlashAttention, BATCHES[batch], window, (6, 2, 16), torch.float16, CPU) < 2e-3
 
 
-def test_keys_are_still_split_where_that_is_safe(monkeypatch):
-    asked = []
-
-    def spy(*arguments, **options):
-        asked.append(options["num_splits"])
-        return varlen_attn(*arguments, **options)
-
-    monkeypatch.setattr(varlen, "varlen_attn", spy)
-    error_against_sdpa(TorchVarlenAttention, BATCHES["decode"], None, (6, 2, 16), torch.float16, CPU)
-    assert asked == [None]
-
-
-# With the first heads, those of Llama 3.2 1B, the kernel splits only long contexts.
-@pytest.mark.parametrize("heads", [(32, 8, 64), (28, 4, 128), (9, 3, 64), (4, 4, 128)])
-def test_the_check_finds_a_kernel_that_splits_keys_wrongly(heads, monkeypatch):
-    def left_to_choose(*arguments, **options):
-        return varlen_attn(*arguments, **options | {"num_splits": None})
-
-    spec = spec_of(*heads)
-    check_backend(TorchVarlenAttention, spec, PAGE, torch.float16, CPU)
-    monkeypatch.setattr(varlen, "varlen_attn", left_to_choose)
-    with pytest.raises(KernelError, match="differ from plain attention"):
-        check_backend(TorchVarlenAttention, spec, PAGE, torch.float16, CPU)
-
-
-@pytest.mark.parametrize("backend", KERNELS)
-def test_a_cuda_servers_pages_and_dtype_suit_the_kernel(backend):
+def test_pages_are_large_only_for_flash_attn(monkeypatch):
     config = on_cuda(config_of("llama"))
-    spec = spec_of(8, 2, 8)
-    check_backend(backend, spec, config.page_size, config.dtype, CPU)
+    spec = spec_of(8, 2, 8)._replace(soft_cap=1.5)
+    check_backend(Quick, spec, config.page_size, config.dtype, CPU)
     with pytest.raises(AssertionError, match="multiple of 256"):
-        check_backend(backend, spec, 32, config.dtype, CPU)
-    with pytest.raises(AssertionError, match="half precision"):
-        check_backend(backend, spec, config.page_size, torch.float32, CPU)
+        check_backend(Quick, spec, 32, config.dtype, CPU)
+    assert config.changed(batch_invariant=True).page_size == 32
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+    assert config.changed().page_size == 32
 
 
 def test_back_ends_are_offered_only_where_they_can_work(monkeypatch):
-    assert fast_backends("cuda", torch.bfloat16) == KERNELS
+    assert fast_backends("cuda", torch.bfloat16) == [FlashAttention, TritonAttention]
     assert fast_backends("cuda", torch.float32) == []
     assert fast_backends("cpu", torch.float32) == [CompiledAttention]
     monkeypatch.setitem(sys.modules, "flash_attn", None)
-    assert fast_backends("cuda", torch.float16) == [TorchVarlenAttention]
+    assert fast_backends("cuda", torch.float16) == [TritonAttention]
 
 
-@pytest.mark.parametrize("name", ["mistral", "mllama"])
-@pytest.mark.parametrize("backend", KERNELS)
-def test_a_model_on_the_kernel_equals_transformers(name, backend):
-    check_parity(*load(name, backend, dtype="float16"))
+def test_a_model_on_flash_attn_equals_transformers():
+    check_parity(*load("mistral", FlashAttention, dtype="float16"))
 
 
-class IgnoresWindows(TorchVarlenAttention):
-    name = "careless"
+class IgnoresWindows(Quick):
+    def attend(self, layer, metadata, queries):
+        return super().attend(0, metadata, queries)
 
-    def _call(self, layer, queries, metadata, window_size):
-        return super()._call(layer, queries, metadata, (-1, 0))
+
+class ForgetsLongContexts(Quick):
+    long_context = 16 * PAGE
+
+    def metadata(self, segments, max_keys=None):
+        metadata = super().metadata(segments, max_keys)
+        metadata.page_table[:, 8:] = 0
+        return metadata
+
+
+class MixesUpSequences(Quick):
+    def attend(self, layer, metadata, queries):
+        attended = super().attend(layer, metadata, queries)
+        return attended.roll(1, 0) if metadata.max_queries > 1 and len(metadata.page_table) > 1 else attended
+
+
+class DropsTheResidual(Quick):
+    class Wrong(Pointwise):
+        def add_norm(self, rows, update, weight, epsilon):
+            return self.norm(rows + update, weight, epsilon)
+
+    pointwise = Wrong()
 
 
 @pytest.mark.parametrize(
-    ("offered", "chosen"),
-    [([IgnoresWindows, *KERNELS], FlashAttention), ([IgnoresWindows], AttentionBackend)],
+    ("offered", "chosen", "fault"),
+    [
+        ([IgnoresWindows, Spare], Spare, "attention"),
+        ([ForgetsLongContexts], AttentionBackend, "attention"),
+        ([MixesUpSequences], AttentionBackend, "attention"),
+        ([DropsTheResidual], AttentionBackend, "the residual"),
+    ],
 )
-def test_a_wrong_kernel_is_passed_over_with_a_warning(monkeypatch, capsys, offered, chosen):
-    monkeypatch.setattr(choice, "fast_backends", lambda *_: offered)
-    assert choice.choose_backend([spec_of(4, 2, 16)], PAGE, torch.float16, KernelChecks(CPU), None) is chosen
+def test_a_wrong_kernel_is_passed_over_with_a_warning(capsys, offered, chosen, fault):
+    with pretend_gpu.cuda_paths(offered):
+        specs = [spec_of(4, 2, 16)]
+        assert choice.choose_backend(specs, PAGE, torch.float16, KernelChecks(CPU), None) is chosen
     (warning,) = capsys.readouterr().err.splitlines()
-    assert "careless attention failed" in warning
+    assert "quick attention failed" in warning
+    assert f"{fault} differs" in warning
+
+
+def test_a_kernel_without_sinks_is_not_used_for_a_model_with_them():
+    specs = [spec_of(4, 2, 16)._replace(sinks=(-9.0,) * 4)]
+    assert choice.choose_backend(specs, PAGE, torch.float16, KernelChecks(CPU), None) is AttentionBackend
 
 
 def test_a_path_that_failed_on_another_rank_is_not_taken():
@@ -141,7 +154,7 @@ def test_a_check_that_loses_the_device_ends_the_engine():
 
 @pytest.mark.parametrize(("name", "num_axes"), [("qwen2", 1), ("qwen3_vl", 3), ("mllama", 1)])
 def test_padded_replays_equal_eager_passes(name, num_axes, monkeypatch):
-    model = load(name, TorchVarlenAttention, dtype="float16")[0]
+    model = load(name, Quick, dtype="float16")[0]
     eager = decode_steps(model.run, model, num_axes)
     model.cache.attention.pool.storage[:, :, 2:] = torch.nan
     replays = DecodeGraphs(model, max_rows=8, max_keys=3 * PAGE, max_image_keys=2 * PAGE)
@@ -169,7 +182,7 @@ class ReplaysNothing:
 @pytest.mark.parametrize("capturer", [Refuses, ReplaysNothing])
 def test_graphs_that_fail_give_way_to_eager_passes(capturer, monkeypatch, capsys):
     monkeypatch.setattr(graphs, "GraphCapturer", capturer)
-    model = load("llama", TorchVarlenAttention, dtype="float16")[0]
+    model = load("llama", Quick, dtype="float16")[0]
     replays = DecodeGraphs(model, max_rows=8, max_keys=3 * PAGE, max_image_keys=0)
     assert not replays.capture(KernelChecks(CPU))
     assert capsys.readouterr().err.count("CUDA graphs failed") == 1
@@ -179,7 +192,7 @@ def test_graphs_that_fail_give_way_to_eager_passes(capturer, monkeypatch, capsys
 @pytest.mark.parametrize("is_eager", [False, True])
 def test_enforce_eager_turns_graphs_off(is_eager):
     config = on_cuda(config_of("llama")).changed(max_num_seqs=2, enforce_eager=is_eager)
-    models = Models(load("llama", TorchVarlenAttention, dtype="float16")[0], None)
+    models = Models(load("llama", Quick, dtype="float16")[0], None)
     captured = capture_graphs(config, models, empty_capacity(config), KernelChecks(CPU), None)
     assert (captured is None) == is_eager
 
@@ -192,26 +205,23 @@ def out_of_memory(*_):
 def served_as_on_cuda(monkeypatch):
     """A config whose engines start in this process and take the paths of a CUDA one."""
     monkeypatch.setattr(main, "claim", lambda *_: CPU)
-    monkeypatch.setattr(choice, "fast_backends", lambda *_: KERNELS)
     monkeypatch.setattr(EngineConfig, "page_size", PAGE)
     return config_of("llama", dtype="float16", max_num_seqs=2, kv_cache_memory_bytes=2**22)
 
 
-CHECKS = [(FlashAttention, "_call"), (pretend_gpu.GraphCapturer, "capture")]
+CHECKS = [(Quick, "metadata"), (pretend_gpu.GraphCapturer, "capture")]
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=["attention", "graphs"])
 def test_a_passing_lack_of_memory_fails_a_restart_and_does_not_slow_it(served_as_on_cuda, check):
     first = first_message(served_as_on_cuda)
-    assert first.description == "cpu, float16, flash-attn, CUDA graphs"
+    assert first.description == "cpu, float16, quick, CUDA graphs"
     with patch.object(*check, out_of_memory):
         assert first_message(served_as_on_cuda, first.baseline).kind == FaultKind.OOM
     assert first_message(served_as_on_cuda, first.baseline) == first
 
 
-@pytest.mark.parametrize(
-    ("check", "paths"), list(zip(CHECKS, ["torch varlen, CUDA graphs", "flash-attn"], strict=True))
-)
+@pytest.mark.parametrize(("check", "paths"), list(zip(CHECKS, ["spare, CUDA graphs", "quick"], strict=True)))
 def test_a_restart_takes_no_path_that_the_first_engine_passed_over(served_as_on_cuda, check, paths):
     with patch.object(*check, out_of_memory):
         first = first_message(served_as_on_cuda)
@@ -230,12 +240,40 @@ def test_a_draft_whose_graphs_fail_leaves_every_engine_eager(served_as_on_cuda, 
     assert first_message(config, first.baseline) == first
 
 
-def test_a_machine_without_the_first_engines_back_end_says_so(served_as_on_cuda, monkeypatch):
+def test_a_machine_without_the_first_engines_back_end_says_so(served_as_on_cuda):
     baseline = first_message(served_as_on_cuda).baseline
-    monkeypatch.setattr(choice, "fast_backends", lambda *_: [TorchVarlenAttention])
-    assert (
-        "flash-attn attention, which is not available" in first_message(served_as_on_cuda, baseline).message
-    )
+    with pretend_gpu.cuda_paths([Spare]):
+        assert "quick attention, which is not available" in first_message(served_as_on_cuda, baseline).message
+
+
+@pytest.mark.parametrize(
+    ("device", "settings", "cure"),
+    [
+        ("cpu", {}, "leave it out on a CPU"),
+        ("cuda", {"dtype": "float32"}, "--dtype auto"),
+        ("cuda", {"tensor_parallel_size": 4}, "--tensor-parallel-size 2"),
+        ("cuda", {"tensor_parallel_size": 2}, None),
+    ],
+)
+def test_batch_invariance_is_refused_where_it_would_not_hold(device, settings, cure):
+    base = config_of("llama")
+    config = EngineConfig(base.settings, base.target, None, device, Gpus([40 * GIB] * 4))
+    config = config.changed(batch_invariant=True, **settings)
+    errors = [each.message for each in find_conflicts(facts_for(config), config) if each.is_fatal]
+    assert [cure in error for error in errors] == ([True] if cure else [])
+
+
+def test_a_product_that_depends_on_its_batch_stops_a_batch_invariant_start(served_as_on_cuda, monkeypatch):
+    def prepare(weight, bias):
+        return lambda rows: rows @ weight.T * (1.002 if len(rows) == 1 else 1)
+
+    monkeypatch.setattr(EngineConfig, "page_size", 32)
+    monkeypatch.setattr(linear, "INVARIANT", LinearKernel("varying", prepare))
+    monkeypatch.setattr(choice, "check_backend", lambda *_: None)  # tested elsewhere, and slow
+    with pretend_gpu.cuda_paths([Quick, TritonAttention]):
+        refusal = first_message(served_as_on_cuda.changed(batch_invariant=True))
+    assert "--batch-invariant" in refusal.message
+    assert "depends on its batch" in refusal.message
 
 
 def pretend_card(monkeypatch, others_bytes):
@@ -263,7 +301,7 @@ def test_the_cache_gets_what_the_costliest_step_leaves(name, utilization, others
     rows = {}
     for part, method in ((weights.tower, "encode"), (weights.target, "run"), (weights.target, "logits")):
         monkeypatch.setattr(part, method, counting(getattr(part, method), rows))
-    models = Models.allocate(weights, TorchVarlenAttention, empty_capacity(config))
+    models = Models.allocate(weights, Quick, empty_capacity(config))
     assert cuda_cache_bytes(config, models, weights.tower, is_leader=True) == cache_gib * GIB
     image_rows = config.cross_slots_per_image or config.target.costliest_image.num_tokens
     assert rows == {"encode": image_rows, "run": 400, "logits": 256}

@@ -1,21 +1,13 @@
-"""Whole servers in half precision, one of them on the paths that a GPU takes."""
+"""Whole servers in half precision, two of them on the paths that a GPU takes."""
 
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from functools import partial
 
-from support import pretend_gpu
+import pytest
+
 from support.checkpoints import checkpoint
 from support.half_precision import assert_close_to_transformers, bodies
 from support.server import Server
-
-PRETEND_IN_LAUNCHER = """
-import sys
-
-if "selfright.cli.launcher.main" in sys.orig_argv:
-    import pretend_gpu
-
-    pretend_gpu.install_in_launcher()
-"""
 
 
 def assert_serves(server, model, dtype):
@@ -33,16 +25,30 @@ def test_bfloat16():
         assert "torch" in server.status["engines"][0]["matrix_kernel"].split(", ")
 
 
-def test_kernels_and_graphs_with_two_ranks_a_draft_and_a_restart(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(PRETEND_IN_LAUNCHER)
-    (tmp_path / "pretend_gpu.py").symlink_to(Path(pretend_gpu.__file__))
+@pytest.fixture
+def as_on_cuda(tmp_path):
+    return partial(pytest.importorskip("support.pretend_gpu").launcher_environment, tmp_path)
+
+
+def test_graphs_with_two_ranks_a_draft_and_a_restart(as_on_cuda):
     model = checkpoint("mllama")
     flags = ["--device", "cpu", "--dtype", "float16", "-tp", 2, "--max-num-seqs", 4]
     flags += ["--speculative-model", checkpoint("mllama-draft"), "--num-speculative-tokens", 2]
-    with Server(model, *flags, env={"PYTHONPATH": str(tmp_path), "OPENBLAS_NUM_THREADS": "1"}) as server:
-        assert any("flash-attn attention failed" in record["line"] for record in server.logged("output"))
+    with Server(model, *flags, env=as_on_cuda("quick")) as server:
         assert_serves(server, model, "float16")
         server.kill_engine(rank=1)
         assert_serves(server, model, "float16")
         assert server.restarts == 1
-        assert server.status["engines"][0]["device"] == "cpu, float16, torch varlen, CUDA graphs"
+        assert server.status["engines"][0]["device"] == "cpu, float16, quick, CUDA graphs"
+
+
+def test_the_triton_kernels_serve_text_and_images_with_two_ranks_and_a_draft(as_on_cuda):
+    model = checkpoint("mllama-draft")
+    flags = ["--device", "cpu", "--dtype", "float16", "-tp", 2, "--max-num-seqs", 1, "--hang-timeout", 200]
+    flags += ["--speculative-model", model, "--num-speculative-tokens", 1]
+    body = bodies(has_images=True)[2]
+    with Server(model, *flags, env=as_on_cuda("flash-attn", "triton")) as server:
+        assert any("flash-attn attention failed" in record["line"] for record in server.logged("output"))
+        assert_close_to_transformers(model, body, server.answer(body), "float16")
+        assert server.status["engines"][0]["device"] == "cpu, float16, triton, CUDA graphs"
+        assert server.restarts == 0

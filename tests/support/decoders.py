@@ -44,12 +44,12 @@ def config_of(name, **settings):
     )
 
 
-def load(name, backend, device=CPU, **settings):
+def load(name, backend, device=CPU, page_size=PAGE, **settings):
     """Our model with a small cache, and transformers' model."""
     config = config_of(name, **settings)
     reference = map_checkpoint(config.target.family, config.target.folder)
     weights = Weights.load(config, reference, None, 0, device)
-    capacity = Capacity(PAGE, 8, 4, config.cross_slots_per_image)
+    capacity = Capacity(page_size, 8, 4, config.cross_slots_per_image)
     return Models.allocate(weights, backend, capacity).target, reference
 
 

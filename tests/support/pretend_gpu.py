@@ -1,27 +1,47 @@
-"""Stand-ins that let the CUDA paths run on a CPU: the paged kernel, and graph capture.
+"""Lets a CPU take the paths of a CUDA engine.
 
-The kernel refuses whatever `mha_varlen_fwd` refuses in flash-attn 2.8.3, which PyTorch's copy also does.
-PyTorch's own `varlen_attn` and the schema of its operator are the real ones. Its kernel also has the real
-one's bug, pytorch/pytorch#194167: when it splits the keys, it writes every sequence over the first.
+The Triton kernels are the real ones, in Triton's interpreter. Graph capture and flash-attn are stand-ins.
+The one for flash-attn refuses whatever `mha_varlen_fwd` refuses in flash-attn 2.8.3.
 """
 
-import functools
+import contextlib
 import importlib.machinery
 import itertools
-import math
+import os
 import sys
 import types
+from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from triton.runtime.jit import JITFunction
+
+from selfright.cli.launcher import loading
+from selfright.engine.kernels import choice
+from selfright.engine.kernels.cuda.attention import TritonAttention
+from selfright.engine.kernels.cuda.flash import FlashAttention
+from selfright.engine.kernels.pointwise import Pointwise
+from selfright.engine.models import graphs
+from selfright.engine.planning.config import EngineConfig
+from support.commands import PATIENCE_S
+from support.triton_on_cpu import interpreting, on_launch, short_splits
 
 _WAITS_FOR_DEVICE = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero")
 _COMES_FROM_HOST = "lift_fresh"
-_THREAD_BLOCKS_AT_ONCE = 2 * 58  # an L4's. Larger cards split keys more readily
+_IN_LAUNCHER = """
+import sys
+
+if "selfright.cli.launcher.main" in sys.orig_argv:
+    from support import pretend_gpu
+
+    pretend_gpu.install_in_launcher(*{names})
+"""
+_for_this_process = contextlib.ExitStack()
 
 
-def paged_kernel(q, k, v, offsets_q, offsets_k, lengths_k, table, max_q, max_k, causal, left, right, scale):
+def _paged_kernel(q, k, v, offsets_q, offsets_k, table, max_q, max_k, causal, left, right, scale, soft_cap):
     assert q.dtype in (torch.float16, torch.bfloat16), "the kernel takes only half precision"
     assert k.dtype == v.dtype == q.dtype
     assert q.stride(-1) == k.stride(-1) == v.stride(-1) == table.stride(-1) == 1
@@ -33,7 +53,7 @@ def paged_kernel(q, k, v, offsets_q, offsets_k, lengths_k, table, max_q, max_k, 
     assert num_heads % num_kv_heads == 0
     # It loads 16 bytes at a time, and does not check this itself.
     assert all(n % 8 == 0 for each in (q, k, v) for n in (each.storage_offset(), *each.stride()[:-1]))
-    lengths_k = offsets_k.diff() if lengths_k is None else lengths_k
+    lengths_k = offsets_k.diff()
     assert all(each.dtype == torch.int32 for each in (offsets_q, offsets_k, lengths_k, table))
     assert all(each.is_contiguous() for each in (offsets_q, offsets_k, lengths_k))
     assert len(offsets_q) == len(offsets_k) == len(table) + 1 == len(lengths_k) + 1 > 1
@@ -51,6 +71,8 @@ def paged_kernel(q, k, v, offsets_q, offsets_k, lengths_k, table, max_q, max_k, 
         )
         grouped = q[start:stop].float().unflatten(1, (num_kv_heads, -1))
         scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * (scale or head_dim**-0.5)
+        if soft_cap:
+            scores = (scores / soft_cap).tanh() * soft_cap
         ahead = torch.arange(length) - torch.arange(length - (stop - start), length)[:, None]
         is_hidden = ((left >= 0) & (ahead < -left)) | ((right >= 0) & (ahead > right))
         shares = scores.masked_fill(is_hidden, -torch.inf).softmax(-1)
@@ -58,52 +80,14 @@ def paged_kernel(q, k, v, offsets_q, offsets_k, lengths_k, table, max_q, max_k, 
     return output
 
 
-def _splits_keys(num_sequences, num_heads, head_dim, max_q, max_k):
-    """The kernel's own choice: it splits if that keeps clearly more of the card busy."""
-    num_tasks = num_sequences * num_heads * math.ceil(max_q / 64)
-    num_key_blocks = math.ceil(max_k / (256 if head_dim <= 64 else 128 if head_dim <= 128 else 64))
-
-    def occupancy(num_splits):
-        waves = num_tasks * num_splits / _THREAD_BLOCKS_AT_ONCE
-        return waves / math.ceil(waves)
-
-    best = max(map(occupancy, range(1, num_key_blocks + 1)))
-    return num_tasks < 0.8 * _THREAD_BLOCKS_AT_ONCE and occupancy(1) < 0.85 * best
-
-
-def _written_over_the_first(output, offsets_q):
-    spoiled = torch.zeros_like(output)  # the real one leaves the other rows as it found them
-    for start, stop in itertools.pairwise(offsets_q):
-        spoiled[: stop - start] = output[start:stop]
-    return spoiled
-
-
-def _aten_forward(
-    q, k, v, offsets_q, offsets_k, max_q, max_k, dropout_p, causal, return_debug_mask, **options
-):
-    num_splits = options.pop("num_splits", None)
-    scale = options.pop("scale", None)
-    assert options.keys() <= {"window_size_left", "window_size_right", "seqused_k", "block_table"}
-    assert options.get("seqused_k") is not None, "a block table needs seqused_k"
-    assert (dropout_p, return_debug_mask) == (0, False)
-    paging = options["seqused_k"], options["block_table"]
-    reach = options["window_size_left"], options["window_size_right"]
-    output = paged_kernel(q, k, v, offsets_q, offsets_k, *paging, max_q, max_k, causal, *reach, scale)
-    # For such a call it gives the queries a batch dimension, and then it knows where each sequence goes.
-    is_batched = max_q == 1 and q.shape[1] > k.shape[2] and max(reach) < 0
-    splits = num_splits > 1 if num_splits else _splits_keys(len(offsets_q) - 1, *q.shape[1:], max_q, max_k)
-    if splits and not is_batched:
-        output = _written_over_the_first(output, offsets_q)
-    return output, *(torch.empty(0) for _ in range(4))
-
-
 # An operator, as the real one is, so that a graph holds it as one call.
 _flash_attn_forward = torch.library.custom_op(
     "pretend_gpu::flash_attn_forward",
-    paged_kernel,
+    _paged_kernel,
     mutates_args=(),
-    schema="(Tensor q, Tensor k, Tensor v, Tensor offsets_q, Tensor offsets_k, Tensor? lengths_k, "
-    "Tensor table, int max_q, int max_k, bool causal, int left, int right, float? scale) -> Tensor",
+    schema="(Tensor q, Tensor k, Tensor v, Tensor offsets_q, Tensor offsets_k, "
+    "Tensor table, int max_q, int max_k, bool causal, int left, int right, float? scale, float cap) "
+    "-> Tensor",
 )
 
 
@@ -119,11 +103,12 @@ def flash_attn_varlen_func(
     softmax_scale=None,
     causal=False,
     window_size=(-1, -1),
+    softcap=0.0,
     block_table=None,
 ):
     """Those of the real function's parameters that may be given, by their real names."""
-    arguments = q, k, v, cu_seqlens_q, cu_seqlens_k, None, block_table, max_seqlen_q, max_seqlen_k
-    return _flash_attn_forward(*arguments, causal, *window_size, softmax_scale)
+    arguments = q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, max_seqlen_q, max_seqlen_k
+    return _flash_attn_forward(*arguments, causal, *window_size, softmax_scale, softcap)
 
 
 def flash_attn_module():
@@ -131,14 +116,6 @@ def flash_attn_module():
     module.__spec__ = importlib.machinery.ModuleSpec("flash_attn", None)
     module.flash_attn_varlen_func = flash_attn_varlen_func
     return module
-
-
-@functools.cache
-def install_torch_kernel():
-    """Gives the operator under `varlen_attn` the CPU kernel that it lacks."""
-    library = torch.library.Library("aten", "IMPL")
-    library.impl("_flash_attention_forward", _aten_forward, "CPU")
-    return library
 
 
 class _Tape(TorchDispatchMode):
@@ -155,10 +132,15 @@ class _Tape(TorchDispatchMode):
 
 
 class GraphCapturer:
-    """Like a CUDA graph, it replays operators on the very tensors that it saw, and runs no Python between."""
+    """Like a CUDA graph, it replays kernels on the very tensors that it saw, and runs no Python between."""
 
     def capture(self, compute):
-        with _Tape() as tape:
+        tape, launch = _Tape(), JITFunction.run
+
+        def launch_on_tape(*arguments, **options):
+            tape.calls.append((launch, arguments, options, launch(*arguments, **options)))
+
+        with tape, on_launch(launch_on_tape):
             output = compute()
 
         def replay():
@@ -174,15 +156,39 @@ class GraphCapturer:
         return replay
 
 
-def install_in_launcher():
-    """Makes a CPU server take the paths of a CUDA one."""
-    from selfright.engine.kernels import choice
-    from selfright.engine.kernels.cuda.attention import FlashAttention, TorchVarlenAttention
-    from selfright.engine.models import graphs
-    from selfright.engine.planning import config
+@contextlib.contextmanager
+def cuda_paths(backends=(TritonAttention,)):
+    """Within this, an engine on the CPU tries these back ends, and captures graphs. Not for bfloat16."""
+    with (
+        interpreting(),
+        short_splits(),
+        patch.object(choice, "fast_backends", lambda *_: list(backends)),
+        patch.object(graphs, "GraphCapturer", GraphCapturer),
+    ):
+        yield
 
-    install_torch_kernel()
+
+class Quick(FlashAttention):
+    """The stand-in with plain torch around it, for tests that the interpreter would only slow down."""
+
+    name = "quick"
+    pointwise = Pointwise()
+
+
+def install_in_launcher(*names):
+    """Makes a CPU server take the paths of a CUDA one, with these back ends. Pass a long --hang-timeout."""
+    backends = {backend.name: backend for backend in (FlashAttention, TritonAttention, Quick)}
+    _for_this_process.enter_context(cuda_paths([backends[name] for name in names or ["triton"]]))
+    loading._start_allowance_s = lambda _: PATIENCE_S
     sys.modules["flash_attn"] = None  # as if it were built for another torch
-    choice.fast_backends = lambda *_: [FlashAttention, TorchVarlenAttention]
-    config.EngineConfig.page_size = 256
-    graphs.GraphCapturer = GraphCapturer
+    if "quick" in names:
+        sys.modules["flash_attn"] = flash_attn_module()
+        EngineConfig.page_size = 256
+
+
+def launcher_environment(folder, *names):
+    """The variables that make a server's launcher call `install_in_launcher`. It puts files in `folder`."""
+    (folder / "support").symlink_to(Path(__file__).parent)
+    (folder / "sitecustomize.py").write_text(_IN_LAUNCHER.format(names=names))
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}

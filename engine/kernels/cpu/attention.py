@@ -9,6 +9,7 @@ from ...device.forward_batch import Segment
 from ..attention import AttentionBackend, AttentionMetadata
 from ..kv_pool import KVPool
 from . import kernels
+from .pointwise import CompiledPointwise
 
 
 @dataclass
@@ -22,6 +23,7 @@ class _CompiledMetadata(AttentionMetadata):
 
 class CompiledAttention(AttentionBackend):
     name = "compiled kernels"
+    pointwise = CompiledPointwise()
     needs_head_major = True
 
     def __init__(self, pool: KVPool) -> None:

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ..kv_pool import KVPool, Slots
-from ..pointwise import Pointwise
+from ..pointwise import HeadNorms, Pointwise
 from . import kernels
 
 
@@ -30,10 +30,18 @@ class CompiledPointwise(Pointwise):
         return rows
 
     def rope_and_store(
-        self, heads: Tensor, rotation: Tensor, pool: KVPool, layer: int, slots: Slots
+        self,
+        heads: Tensor,
+        rotation: Tensor,
+        pool: KVPool,
+        layer: int,
+        slots: Slots,
+        norms: HeadNorms | None = None,
     ) -> Tensor:
         if not pool.is_head_major:
-            return super().rope_and_store(heads, rotation, pool, layer, slots)
+            return super().rope_and_store(heads, rotation, pool, layer, slots, norms)
+        if norms:
+            self._norm_heads(heads, pool, norms)
         pages, offsets = slots
         queries = np.empty((len(heads), pool.num_heads, pool.head_dim), np.float32)
         pairs = rotation.numpy().view(np.float32)

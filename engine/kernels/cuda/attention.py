@@ -1,137 +1,159 @@
-"""CUDA's back ends: FlashAttention's paged kernel, from flash-attn or as built into PyTorch.
+"""The back end over `attention_kernel.py`: it cuts a step's rows into blocks, and launches the kernel."""
 
-One call serves every sequence of a step. It takes float16 or bfloat16, pages that are a multiple of 256
-tokens, heads that are a multiple of 8 wide and at most 256, and an Ampere GPU or a newer one. Its causal mask
-ends at each sequence's last key, which belongs to a segment's last row.
-"""
-
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
+from triton import next_power_of_2
 
 from ...device.forward_batch import Segment
 from ...device.tensors import upload
-from ..attention import AttentionBackend, AttentionMetadata
+from ..attention import AttentionMetadata
+from ..graphable import GraphableAttention, PackedMetadata
+from ..kv_pool import KVPool
+from .attention_kernel import paged_attention
+from .pointwise import TritonPointwise
 
-_UNBOUNDED = -1
+# These three fix the order of every sum, so they must not depend on the batch.
+_TILE = 32
+_CHUNK_TILES = 8
+_NUM_SPLITS = 16
+
+_MAX_SPLIT_HEADS = 256  # KV heads of all the decodes that are split. So many fill a card without it
+_NO_WINDOW = 2**30
+
+
+class Block(NamedTuple):
+    """Consecutive rows of one sequence, which one program computes."""
+
+    first_row: int
+    num_rows: int
+    first_page: int  # where the sequence's pages begin in the page table
+    first_key: int
+    last_key: int  # that the first row sees
+    is_causal: bool  # each later row sees one key more
 
 
 @dataclass
-class VarlenMetadata(AttentionMetadata):
-    packed: Tensor  # int32. The next four are views of it, so that one copy sets them all
-    query_offsets: Tensor
-    key_offsets: Tensor
-    key_lengths: Tensor
+class _BlockMetadata(PackedMetadata):
+    arrivals: Tensor
+    blocks: Tensor
     page_table: Tensor
-    max_queries: int
-    max_keys: int
+    partials: Tensor
 
 
-class VarlenAttention(AttentionBackend, ABC):
-    def metadata(self, segments: list[Segment], max_keys: int | None = None) -> VarlenMetadata:
-        """With `max_keys`, the shapes depend only on the number of segments, as a CUDA graph needs."""
-        count = len(segments)
-        max_keys = max_keys or max(segment.stop for segment in segments)
-        packed = upload(self.pack(segments, max_keys), self.pool.device)
-        query_offsets, key_offsets, key_lengths = packed[: 3 * count + 2].split([count + 1, count + 1, count])
-        return VarlenMetadata(
-            gathered=[],
-            packed=packed,
-            query_offsets=query_offsets,
-            key_offsets=key_offsets,
-            key_lengths=key_lengths,
-            page_table=packed[3 * count + 2 :].view(count, -1),
-            max_queries=max(segment.stop - segment.start for segment in segments),
-            max_keys=max_keys,
-        )
+class TritonAttention(GraphableAttention):
+    name = "triton"
+    pointwise = TritonPointwise()
+    is_batch_invariant = True
+    long_context = (_NUM_SPLITS + 2) * _CHUNK_TILES * _TILE
 
-    def pack(self, segments: list[Segment], max_keys: int) -> NDArray[np.int32]:
-        width = -(-max_keys // self.pool.page_size)
-        table = np.zeros((len(segments), width), np.int32)
-        for row, segment in zip(table, segments, strict=True):
-            pages = segment.pages[:width]
-            row[: len(pages)] = pages
-        num_queries, num_keys = (
-            [segment.stop - segment.start for segment in segments],
-            [segment.stop for segment in segments],
-        )
-        offsets = np.cumsum([0, *num_queries]), np.cumsum([0, *num_keys])
-        return np.concatenate([*offsets, np.array(num_keys), table.ravel()], dtype=np.int32)
+    def __init__(self, pool: KVPool) -> None:
+        super().__init__(pool)
+        self._tile = min(_TILE, pool.page_size)
+        assert pool.page_size % self._tile == 0
+        self._group_size = pool.num_heads // pool.num_kv_heads
+        self._padded_dim = max(16, next_power_of_2(pool.head_dim))  # the least that `tl.dot` takes
+        self._num_lanes = max(64 if self._padded_dim <= 128 else 32, next_power_of_2(self._group_size))
+        self._block_rows = self._num_lanes // self._group_size
+        sinks = [spec.sinks or [-np.inf] * pool.num_heads for spec in pool.specs]
+        self._sinks = list(upload(np.array(sinks, np.float32), pool.device))
+
+    def metadata(self, segments: list[Segment], max_keys: int | None = None) -> PackedMetadata:
+        pool = self.pool
+        packed = self._pack(segments, max_keys or 0)
+        if max_keys:
+            packed = np.pad(packed, (0, len(segments) * -(-max_keys // pool.page_size)))
+        num_blocks = sum(-(-(each.stop - each.start) // self._block_rows) for each in segments)
+        return self._upload(packed, self._num_split_blocks(segments), num_blocks, max_keys or 0)
 
     def attend(self, layer: int, metadata: AttentionMetadata, queries: Tensor) -> Tensor:
-        assert isinstance(metadata, VarlenMetadata)
-        if window := self.pool.specs[layer].window:
-            window_size = (window - 1, 0)
-        elif metadata.max_queries == 1:
-            # A decode needs no causal mask, and only without one does the kernel split long contexts.
-            window_size = (_UNBOUNDED, _UNBOUNDED)
-        else:
-            window_size = (_UNBOUNDED, 0)
-        return self._call(layer, queries, metadata, window_size)
-
-    @abstractmethod
-    def _call(
-        self, layer: int, queries: Tensor, metadata: VarlenMetadata, window_size: tuple[int, int]
-    ) -> Tensor:
-        """`window_size` is how many keys a query sees before its own, and how many after."""
-
-
-class FlashAttention(VarlenAttention):
-    name = "flash-attn"
-
-    def _call(
-        self, layer: int, queries: Tensor, metadata: VarlenMetadata, window_size: tuple[int, int]
-    ) -> Tensor:
-        # Imported here so that the start-up check catches a build that was made for another torch.
-        from flash_attn import flash_attn_varlen_func
-
-        attended: Tensor = flash_attn_varlen_func(
+        assert isinstance(metadata, _BlockMetadata)
+        pool, spec = self.pool, self.pool.specs[layer]
+        queries = queries.contiguous()
+        output = torch.empty_like(queries)
+        num_split_blocks = len(metadata.arrivals)
+        num_tasks = len(metadata.blocks) + num_split_blocks * (_NUM_SPLITS - 1)
+        paged_attention[(num_tasks * pool.num_kv_heads,)](
+            output,
             queries,
-            self.pool.keys[layer],
-            self.pool.values[layer],
-            cu_seqlens_q=metadata.query_offsets,
-            cu_seqlens_k=metadata.key_offsets,
-            max_seqlen_q=metadata.max_queries,
-            max_seqlen_k=metadata.max_keys,
-            softmax_scale=self.pool.specs[layer].scale,
-            causal=window_size[1] == 0,
-            window_size=window_size,
-            block_table=metadata.page_table,
+            pool.keys[layer],
+            pool.values[layer],
+            metadata.blocks,
+            metadata.page_table,
+            metadata.arrivals,
+            metadata.partials,
+            self._sinks[layer],
+            num_split_blocks,
+            min(spec.window or _NO_WINDOW, _NO_WINDOW),
+            float(spec.scale),
+            SOFT_CAP=float(spec.soft_cap or 0),
+            NUM_KV_HEADS=pool.num_kv_heads,
+            GROUP_SIZE=self._group_size,
+            HEAD_DIM=pool.head_dim,
+            PADDED_DIM=self._padded_dim,
+            PAGE_SIZE=pool.page_size,
+            LANES=self._num_lanes,
+            TILE=self._tile,
+            CHUNK_TILES=_CHUNK_TILES,
+            NUM_SPLITS=_NUM_SPLITS,
+            num_warps=4,
+            num_stages=5,  # looking up the page takes two, which leaves two tiles in flight
+            # The compiler could fuse a multiply and an add in one copy of a formula and not in another.
+            enable_fp_fusion=False,
         )
-        return attended
+        return output
 
+    def attend_range(self, layer: int, pages: Tensor, slots: range, queries: Tensor) -> Tensor:
+        blocks = [
+            Block(row, min(self._block_rows, len(queries) - row), 0, slots.start, slots.stop - 1, False)
+            for row in range(0, len(queries), self._block_rows)
+        ]
+        metadata = self._upload(np.array(blocks, np.int32).ravel(), 0, len(blocks), 0)
+        metadata.page_table = pages.int()
+        return self.attend(layer, metadata, queries)
 
-class TorchVarlenAttention(VarlenAttention):
-    name = "torch varlen"
+    def _num_split_blocks(self, segments: list[Segment]) -> int:
+        num_decodes = sum(segment.stop - segment.start == 1 for segment in segments)
+        return min(num_decodes, max(1, _MAX_SPLIT_HEADS // self.pool.num_kv_heads))
 
-    def _call(
-        self, layer: int, queries: Tensor, metadata: VarlenMetadata, window_size: tuple[int, int]
-    ) -> Tensor:
-        # When PyTorch's kernel splits the keys among thread blocks, it writes every sequence over the
-        # first (pytorch/pytorch#194167). The bug spares only unmasked decodes with grouped heads.
-        may_split = (
-            metadata.max_queries == 1
-            and self.pool.num_heads > self.pool.num_kv_heads
-            and window_size == (_UNBOUNDED, _UNBOUNDED)
+    def _pack(self, segments: list[Segment], max_keys: int) -> NDArray[np.int32]:
+        """The arrival counters, the blocks, and then the pages in use, with no padding."""
+        blocks: list[Block] = []
+        pages: list[int] = []
+        row = 0
+        for segment in segments:
+            start, stop = segment.start, segment.stop
+            num_pages = -(-stop // self.pool.page_size)
+            assert num_pages <= len(segment.pages), "the kernel would read past its pages"
+            blocks += [
+                Block(row + at - start, min(self._block_rows, stop - at), len(pages), 0, at, True)
+                for at in range(start, stop, self._block_rows)
+            ]
+            pages += segment.pages[:num_pages]
+            row += stop - start
+        # The longest decodes are the ones to split, and long work that starts first ends sooner.
+        blocks.sort(key=lambda block: (block.num_rows > 1, -block.last_key))
+        arrivals = [0] * (self._num_split_blocks(segments) * self.pool.num_kv_heads)
+        return np.array(arrivals + [field for block in blocks for field in block] + pages, np.int32)
+
+    def _upload(
+        self, values: NDArray[np.int32], num_split_blocks: int, num_blocks: int, max_keys: int
+    ) -> _BlockMetadata:
+        packed = upload(values, self.pool.device)
+        num_kv_heads, num_fields = self.pool.num_kv_heads, len(Block._fields)
+        sizes = [num_split_blocks * num_kv_heads, num_blocks * num_fields]
+        arrivals, blocks, page_table = packed.split([*sizes, len(values) - sum(sizes)])
+        num_states = num_split_blocks * _NUM_SPLITS * self.pool.num_heads
+        return _BlockMetadata(
+            gathered=[],
+            packed=packed,
+            max_keys=max_keys,
+            arrivals=arrivals.view(num_split_blocks, num_kv_heads),
+            blocks=blocks.view(num_blocks, num_fields),
+            page_table=page_table,
+            partials=packed.new_empty(num_states, self._padded_dim + 2, dtype=torch.float32),
         )
-        attended = varlen_attn(
-            queries,
-            self.pool.keys[layer],
-            self.pool.values[layer],
-            cu_seq_q=metadata.query_offsets,
-            cu_seq_k=metadata.key_offsets,
-            max_q=metadata.max_queries,
-            max_k=metadata.max_keys,
-            window_size=window_size,
-            scale=self.pool.specs[layer].scale,
-            enable_gqa=True,
-            seqused_k=metadata.key_lengths,
-            block_table=metadata.page_table,
-            num_splits=None if may_split else 1,
-        )
-        assert isinstance(attended, Tensor)
-        return attended
