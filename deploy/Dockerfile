@@ -15,7 +15,7 @@ COPY . /source
 RUN /opt/selfright/bin/pip install "/source${EXTRAS:+[$EXTRAS]}"
 
 FROM ${PYTHON_IMAGE}
-# On CUDA, torch runs some operators in Triton, which compiles C when it is first used.
+# On CUDA, Triton compiles C to launch its kernels. It keeps what it compiles in /data/.triton.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
@@ -25,6 +25,7 @@ COPY --from=build /opt/selfright /opt/selfright
 ENV PATH=/opt/selfright/bin:$PATH:/usr/local/nvidia/bin \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     HF_HOME=/data/huggingface \
+    TRITON_HOME=/data \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     SELFRIGHT_HOST=0.0.0.0 \
     SELFRIGHT_PORT=8000

@@ -113,6 +113,8 @@ def _invariance(config: EngineConfig) -> Iterator[Conflict]:
         return
     if config.device == "cpu":
         yield Conflict("--batch-invariant has kernels only for CUDA; leave it out on a CPU.")
+    elif config.target.is_encoder:
+        yield Conflict("--batch-invariant has no attention kernel for encoders; leave it out for this model.")
     elif config.dtype == torch.float32:
         yield Conflict("--batch-invariant has kernels only for half precision; pass --dtype auto.")
     elif config.settings.tensor_parallel_size > 2:

@@ -1,5 +1,6 @@
 """The one place that chooses among kernels: for linear layers, for operations on rows, and for attention."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -92,15 +93,7 @@ def choose_backend(
 
     backends = fast_backends(checks.device.type, dtype)
     if is_batch_invariant and not baseline:
-        backend = next(backend for backend in backends if backend.is_batch_invariant)
-        try:
-            check(backend)
-        except Exception as error:  # no other kernels would keep the flag's promise
-            raise StartupError(
-                f"--batch-invariant needs Triton kernels, which failed their check ({first_line(error)}); "
-                "see what the machine needs in docs/gpu.md, or leave the flag out."
-            ) from error
-        return backend
+        return _require_invariant(backends, check)
     if baseline:
         checks = replace(checks, may_fall_back=False)
         backends = [backend for backend in backends if backend.name == baseline.attention_backend]
@@ -113,6 +106,24 @@ def choose_backend(
         if checks.passes(f"{backend.name} attention", partial(check, backend)):
             return backend
     return AttentionBackend
+
+
+def _require_invariant(
+    backends: list[type[AttentionBackend]], check: Callable[[type[AttentionBackend]], None]
+) -> type[AttentionBackend]:
+    """No slower path would keep the flag's promise, so a failure stops the start."""
+    cause = "Triton cannot be imported"
+    for backend in backends:
+        if backend.is_batch_invariant:
+            try:
+                check(backend)
+                return backend
+            except Exception as error:  # kernels, drivers and compilers each raise their own types
+                cause = first_line(error)
+    raise StartupError(
+        f"--batch-invariant needs Triton kernels, which do not work here ({cause}); "
+        "see what the machine needs in docs/gpu.md, or leave the flag out."
+    )
 
 
 def _kind_of(spec: CacheSpec) -> CacheSpec:
