@@ -8,10 +8,12 @@ from typing import Any
 import aiohttp
 
 from .history import Attempt, History, Manner, Purpose, Said
+from .messages import MESSAGES, as_chunk
 from .server import ServerUnderTest
 
 _EVENTS_BEFORE_HANGING_UP = 3
 _SLOW_READ_S = 0.02
+_LAST_EVENTS = (b"[DONE]", b'{"type":"message_stop"}')
 
 
 class Client:
@@ -48,9 +50,9 @@ class Client:
 
     async def _read_stream(self, attempt: Attempt, reply: aiohttp.ClientResponse) -> None:
         async for line in reply.content:
-            if not (data := line.removeprefix(b"data: ").strip()):
+            if line.startswith(b"event: ") or not (data := line.removeprefix(b"data: ").strip()):
                 continue
-            if data == b"[DONE]":
+            if data in _LAST_EVENTS:
                 has_failed = attempt.endings and attempt.endings[-1] != "done"
                 attempt.endings += [] if has_failed else ["done"]
                 continue
@@ -67,6 +69,8 @@ class Client:
                 return
 
     def _record(self, attempt: Attempt, event: dict[str, Any]) -> None:
+        if self._history.cases[attempt.case].route == MESSAGES:
+            event = as_chunk(event)
         if is_progress(event):
             attempt.heard_at.append(self._server.now())
         if "error" in event:

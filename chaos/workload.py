@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from .history import Case
+from .messages import MESSAGES
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 POISON_SEEDS = 2**40  # and above; ordinary cases have lower ones
@@ -65,6 +66,7 @@ class Workload:
             self._bad,
             self._completion,
             self._long,
+            self._message,
         ]
         if model.has_images:
             self._makers.insert(1, self._image)
@@ -111,6 +113,10 @@ class Workload:
     def _completion(self) -> Case:
         # It repeats itself, which gives speculation something to guess.
         return Case("completion", COMPLETIONS, self._sampling() | {"prompt": self._sentence() * 3})
+
+    def _message(self) -> Case:
+        body = self._chat(self._sentence(), system="Be brief.", stop_sequences=["the end"])
+        return Case("message", MESSAGES, body)
 
     def _schema(self) -> Case:
         response_format = {"type": "json_schema", "json_schema": {"name": "vessel", "schema": _VESSEL}}

@@ -2,7 +2,7 @@
 
 from ..contract.errors import Code, Refusal
 from ..contract.model import Capacity, Limits
-from .apis.openai import GenerationRequest
+from .apis.openai import ElasticChatRequest, GenerationRequest
 from .text.prompts import Prompt
 
 _MORE_CACHE = "or start with a larger --kv-cache-memory-bytes"
@@ -29,6 +29,12 @@ def fit_reply(
         raise Refusal(Code.INVALID_VALUE, f"{prompt.param} is empty; give at least one token.", prompt.param)
     field = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
     asked: int | None = getattr(request, field)
+    if (
+        isinstance(request, ElasticChatRequest)
+        and asked
+        and request.min_tokens <= asked <= limits.max_model_len
+    ):
+        default, asked = asked, None
     needed = max(1, request.min_tokens) if asked is None else asked
     for limit, name, cure in (
         (

@@ -24,6 +24,7 @@ from .apis.body import read_json, validate
 from .apis.openai import (
     ChatRequest,
     CompletionRequest,
+    CountChat,
     DetokenizeRequest,
     EmbeddingRequest,
     GenerationRequest,
@@ -198,6 +199,8 @@ class Guard:
             token_ids = self.chat.prompt(request, task.fetched, announce).token_ids
         else:
             token_ids = self.codec.encode(request.prompt, add_special_tokens=request.add_special_tokens)
+        if isinstance(request, CountChat):
+            return Answered(msgspec.json.encode({"input_tokens": len(token_ids)}))
         spellings = (
             list(map(self.codec.tokenizer.id_to_token, token_ids)) if request.return_token_strs else None
         )

@@ -3,13 +3,15 @@
 Guard workers import this package too, for the parsers, so it must not import the HTTP server.
 """
 
-from . import chat, completions, embeddings, responses, tokens
+from . import chat, completions, embeddings, messages, responses, tokens
 
 APIS = (
     chat.API,
     completions.API,
     responses.API,
     embeddings.API,
+    messages.API,
+    messages.COUNT_TOKENS,
     tokens.TOKENIZE,
     tokens.DETOKENIZE,
 )

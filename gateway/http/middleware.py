@@ -130,7 +130,8 @@ class Middleware:
 
 
 def _dialect_of(request: web.Request) -> Dialect:
-    return _DIALECTS.get(request.path, OPENAI)
+    """A path below an API's own has that API's dialect, even if there is no such route."""
+    return _DIALECTS.get(request.path) or _DIALECTS.get("/".join(request.path.split("/", 3)[:3]), OPENAI)
 
 
 def _preflight(request: web.Request) -> web.Response:

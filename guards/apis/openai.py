@@ -143,6 +143,10 @@ class ChatRequest(Conversation, GenerationRequest):
     include_reasoning: bool = True
 
 
+class ElasticChatRequest(ChatRequest):
+    """Its `max_tokens` need not fit beside the prompt: the reply then ends with the context."""
+
+
 class CompletionRequest(GenerationRequest):
     prompt: Annotated[Any, Field(description="A string, token ids, or a list of either.")]
     add_special_tokens: bool = True
@@ -177,6 +181,10 @@ class TokenizeText(ModelRequest):
 
 class TokenizeChat(Conversation):
     return_token_strs: bool = False
+
+
+class CountChat(TokenizeChat):
+    """It is answered with only `input_tokens`."""
 
 
 class DetokenizeRequest(ModelRequest):

@@ -80,7 +80,8 @@ class Probe:
         return {"id": f"call_{len(self._texts):024}", "type": "function", "function": function}
 
     def _tool(self) -> dict[str, Any]:
-        parameters = {"type": "object", "properties": {self._text(): {"type": "string", "description": "A."}}}
+        argument = {"type": "string", "description": self._text()}
+        parameters = {"type": "object", "properties": {self._text(): argument}}
         function = {"name": self._text(), "description": self._text(), "parameters": parameters}
         return {"type": "function", "function": function}
 

@@ -21,7 +21,7 @@ TEMPLATES = published_templates()
 PARAMETERS = {
     "type": "object",
     "properties": {
-        "MARKcity": {"type": "string", "description": "Where."},
+        "MARKcity": {"type": "string", "description": "MARKwhere"},
         "days": {"type": ["integer", "null"]},
         "units": {"anyOf": [{"type": "array"}, {"enum": ["C", 7]}]},
     },
