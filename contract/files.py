@@ -1,11 +1,14 @@
 """The files that a server was started with, identified by a hash of their content."""
 
+import ctypes
 import hashlib
 import os
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
+
+_MFD_CLOEXEC = 1
 
 
 class Stamp(NamedTuple):
@@ -45,3 +48,11 @@ def digest_of(descriptor: int) -> str:
     with open(descriptor, "rb", buffering=0, closefd=False) as file:
         file.seek(0)
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def memory_file(name: str) -> int:
+    """The descriptor of a new file in memory, on Linux. conda's Pythons lack `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor

@@ -21,6 +21,7 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.serial_utils import run_method
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
+from ...contract.files import memory_file
 from ...contract.messages import Start
 from ..device.ranks import RankError
 
@@ -110,7 +111,7 @@ def _load_worker(config: VllmConfig, start: Start) -> WorkerWrapperBase:
         store = f"{start.rendezvous_path}-{Path(start.rendezvous_path).parent.name}"
         os.environ["VLLM_RPC_BASE_PATH"] = str(Path(store).parent)  # for its sockets
     else:
-        store = f"/proc/self/fd/{os.memfd_create('rendezvous')}"
+        store = f"/proc/self/fd/{memory_file('rendezvous')}"
     worker = WorkerWrapperBase(global_rank=rank)
     arguments = {
         "vllm_config": config,

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import msgspec
 
-from ...contract.files import ServedFile, Stamp, digest_of
+from ...contract.files import ServedFile, Stamp, digest_of, memory_file
 from ...contract.settings import Settings
 
 
@@ -64,7 +64,7 @@ class HeldFiles:
         """A path at which children can read it."""
         if not _can_share_descriptors():
             return file.path
-        descriptor = os.open(file.path, os.O_RDONLY) if file.is_weights else os.memfd_create("model file")
+        descriptor = os.open(file.path, os.O_RDONLY) if file.is_weights else memory_file("model file")
         self._descriptors.callback(os.close, descriptor)
         source = f"/proc/{os.getpid()}/fd/{descriptor}"
         if not file.is_weights:
