@@ -5,7 +5,6 @@ the buffers of the smallest that holds it, and the rows left over read and write
 gets the same batch, so all replay the same graph, which includes their all-reduces.
 """
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -37,28 +36,27 @@ def capture_graphs(
 ) -> Models | None:
     """The same models running by graphs, or None if either cannot. Every rank must call this.
 
-    A later engine does as the first one did, or fails to start.
+    A later engine does as the first one did. It captures each graph when a step first needs it, so that
+    streams resume without waiting for them all.
     """
     target, draft = models
     if config.settings.enforce_eager or not isinstance(target.cache.attention, GraphableAttention):
         return None
-    if baseline:
-        if not baseline.has_cuda_graphs:
-            return None
-        checks = replace(checks, may_fall_back=False)
+    if baseline and not baseline.has_cuda_graphs:
+        return None
     max_keys = min(config.limits.max_model_len, capacity.num_tokens)
     max_image_keys = min(
         config.settings.max_images * capacity.cross_slots_per_image,
         capacity.num_cross_pages * capacity.page_size,
     )
     graphs = DecodeGraphs(target, config.max_sampled_rows, max_keys, max_image_keys)
-    if not graphs.capture(checks):
+    if not (baseline or graphs.capture(checks)):
         return None
     # Only rank 0 has the draft, but every rank must learn whether its graphs work.
     is_complete = True
     if draft:
         draft_graphs = DecodeGraphs(draft, config.max_sampled_rows, max_keys, 0)
-        is_complete = draft_graphs.capture(KernelChecks(checks.device, may_fall_back=checks.may_fall_back))
+        is_complete = baseline is not None or draft_graphs.capture(KernelChecks(checks.device))
         draft = draft.with_run(draft_graphs.run)
     return Models(target.with_run(graphs.run), draft) if checks.min_over_ranks(int(is_complete)) else None
 
@@ -122,7 +120,10 @@ class PaddedBatch:
 
 
 class DecodeGraphs:
-    """Runs a batch by a graph if one fits it, and otherwise as the given model does."""
+    """Runs a batch by a graph if one fits it, and otherwise as the given model does.
+
+    A graph that `capture` did not make is captured at its first use, with no check.
+    """
 
     def __init__(self, eager: LanguageModel, max_rows: int, max_keys: int, max_image_keys: int) -> None:
         assert isinstance(eager.backbone, FusedDecoder)
@@ -132,25 +133,19 @@ class DecodeGraphs:
         self._max_image_keys = max_image_keys if eager.cache.cross_attention else 0
         # By the number of rows, and whether any of them has an image.
         self._graphs: dict[tuple[int, bool], tuple[PaddedBatch, Compute]] = {}
+        self._capturer = GraphCapturer()
+        self._has_failed = False
 
     def capture(self, checks: KernelChecks) -> bool:
         """Capture and check every graph, or keep none. It overwrites pages, so it comes before any job."""
-        capturer = GraphCapturer()
-
-        def capture_one(key: tuple[int, bool], padded: PaddedBatch) -> None:
-            self._graphs[key] = padded, capturer.capture(padded.compute)
-
         # Largest first, so that the others fit in the memory that it took.
         for size in reversed(self._buckets):
-            for image_keys in sorted({0, self._max_image_keys}):
-                key, padded = (
-                    (size, image_keys > 0),
-                    PaddedBatch(self._eager, size, self._max_keys, image_keys),
-                )
-                padded.compute()  # a warm-up, since lazy initialisation cannot happen during a capture
-                steps = partial(capture_one, key, padded), partial(self._check, *key)
+            for has_images in sorted({False, self._max_image_keys > 0}):
+                key = size, has_images
+                steps = partial(self._capture, key, self._warm_up(*key)), partial(self._check, *key)
                 if not all(checks.passes("CUDA graphs", step) for step in steps):
                     self._graphs.clear()
+                    self._has_failed = True
                     return False
         return True
 
@@ -159,14 +154,25 @@ class DecodeGraphs:
             return self._eager.run(batch, inputs, image_states)
         self._decoder.prepare_cache(self._eager.cache, batch, image_states)
         size = next(size for size in self._buckets if size >= len(inputs))
-        padded, replay = self._graphs[size, bool(batch.cross_segments)]
+        if (key := (size, bool(batch.cross_segments))) not in self._graphs:
+            self._capture(key, self._warm_up(*key))
+        padded, replay = self._graphs[key]
         padded.fill(batch, inputs)
         # A copy, since the next replay of any graph in the same memory pool overwrites the output.
         return replay()[: len(inputs)].clone()
 
+    def _warm_up(self, size: int, has_images: bool) -> PaddedBatch:
+        """Lazy initialisation cannot happen during a capture. This pass writes only the null page."""
+        padded = PaddedBatch(self._eager, size, self._max_keys, self._max_image_keys if has_images else 0)
+        padded.compute()
+        return padded
+
+    def _capture(self, key: tuple[int, bool], padded: PaddedBatch) -> None:
+        self._graphs[key] = padded, self._capturer.capture(padded.compute)
+
     def _fits(self, batch: ForwardBatch, inputs: Tensor) -> bool:
         return (
-            bool(self._graphs)
+            not self._has_failed
             and batch.depth is None
             and len(inputs) <= self._buckets[-1]
             and inputs.shape[1] == self._eager.shape.hidden_size

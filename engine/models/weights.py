@@ -63,7 +63,9 @@ class Weights:
         target = FusedDecoder(checkpoint, shard, loader)
         draft = tower = None
         if rank == 0 and config.target.vision and config.takes_images:
-            tower = VisionTower(config.target.vision, checkpoint, loader)
+            tower = VisionTower(
+                config.target.vision, checkpoint, loader, is_batch_invariant=config.settings.batch_invariant
+            )
         if rank == 0 and config.draft:
             draft = FusedDecoder(draft_checkpoint, Shard(config.draft.shape), loader, sees_images=False)
         return cls(target, draft, tower, loader.num_bytes, loader.matrix_kernel)

@@ -12,6 +12,8 @@ pytest.importorskip("triton")
 from selfright.cli.launcher.conflicts import find_conflicts
 from selfright.cli.launcher.loading import facts_for
 from selfright.contract.faults import FaultKind
+from selfright.contract.messages import Baseline
+from selfright.contract.model import Capacity
 from selfright.engine import main
 from selfright.engine.checks.parity import check_parity
 from selfright.engine.device.probe import Gpus
@@ -166,6 +168,23 @@ def test_padded_replays_equal_eager_passes(name, num_axes, monkeypatch):
     )
     assert relative_error(decode_steps(replays.run, model, num_axes), eager) < 0.01
     assert eager_sizes == [311], "only the prompts should run eagerly"
+
+
+def test_a_later_engine_captures_each_graph_at_its_first_use(monkeypatch):
+    config = on_cuda(config_of("mllama")).changed(max_num_seqs=32)
+    model = load("mllama", Quick, dtype="float16")[0]
+    eager = decode_steps(model.run, model)
+    sizes, capture = [], pretend_gpu.GraphCapturer.capture
+    monkeypatch.setattr(
+        pretend_gpu.GraphCapturer,
+        "capture",
+        lambda self, compute: sizes.append(len(compute.__self__._inputs)) or capture(self, compute),
+    )
+    baseline = Baseline(Capacity(PAGE, 8, 4, config.cross_slots_per_image), [], Quick.name, True)
+    later = capture_graphs(config, Models(model, None), baseline.capacity, KernelChecks(CPU), baseline)
+    assert sizes == []
+    assert relative_error(decode_steps(later.target.run, model), eager) < 0.01
+    assert sizes == [8, 4, 1]
 
 
 class Refuses:
