@@ -11,7 +11,7 @@ INSTALL_TORCH := $(if $(TORCH_INDEX_URL),$(BIN)/pip install --index-url "$(TORCH
 TEMPLATES := trl==1.20.0
 PACKAGES := chaos cli contract engine gateway guards supervisor
 
-.PHONY: serve test lint types layers test-gpu format
+.PHONY: serve test lint types layers test-gpu gpu-kit format
 
 # Not echoed, since ARGS may hold a key.
 serve: $(VENV)/.installed
@@ -22,6 +22,9 @@ test: lint types layers
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)
+
+gpu-kit: | $(BIN)/pip
+	$(BIN)/python -m gpu_kit.pack $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -36,7 +39,7 @@ types: $(VENV)/.installed-dev
 	@mkdir -p build/typecheck/selfright
 	@for package in $(PACKAGES); do ln -sfn ../../../$$package build/typecheck/selfright/$$package; done
 	MYPYPATH=build/typecheck $(BIN)/mypy -p selfright
-	$(BIN)/mypy bench
+	$(BIN)/mypy bench gpu_kit
 
 layers: $(VENV)/.installed-dev
 	$(BIN)/lint-imports --no-logo

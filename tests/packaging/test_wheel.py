@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-NOT_SHIPPED = {"bench", "tests"}
+NOT_SHIPPED = {"bench", "gpu_kit", "tests"}
 
 
 def test_the_wheel_holds_every_file_of_every_package(tmp_path):

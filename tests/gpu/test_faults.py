@@ -1,0 +1,33 @@
+"""Streams go on, token for token, after faults that really break the CUDA context or hang a kernel."""
+
+import pytest
+
+from support.card import EXACT_FLAGS, SHARING_FLAGS, serving
+from support.checkpoints import checkpoint
+from support.replies import chat, disturbed, outcome_of
+
+pytestmark = pytest.mark.gpu
+
+FIELDS = {"max_tokens": 400, "ignore_eos": True, "return_token_ids": True}
+SAMPLINGS = [{}, {"top_p": 0.9}, {"top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}]
+STREAMS = [chat("Why do boats float?", seed=seed, **FIELDS, **each) for seed, each in enumerate(SAMPLINGS)]
+
+
+@pytest.fixture(scope="module")
+def server(cuda):
+    with serving(checkpoint("llama"), *SHARING_FLAGS, *EXACT_FLAGS, "--enable-fault-injection") as server:
+        yield server
+        print("The server's log:\n", *server.lines[-300:])
+
+
+@pytest.fixture(scope="module")
+def undisturbed(server):
+    return [outcome_of(server.answer(body)) for body in STREAMS]
+
+
+@pytest.mark.parametrize("kind", ["illegal_address", "device_assert", "hang"])
+def test_streams_outlive_a_real_fault(server, undisturbed, kind):
+    device, restarts = server.status["engines"][0]["device"], server.restarts
+    assert disturbed(server, STREAMS, lambda: server.inject(kind)) == undisturbed
+    assert server.metric("selfright_engine_faults_total", kind=kind) == server.restarts - restarts >= 1
+    assert server.status["engines"][0]["device"] == device
