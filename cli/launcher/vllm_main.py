@@ -1,6 +1,7 @@
 """The entry point of the launcher in vLLM's environment. It forks only engines."""
 
 import os
+import signal
 import sys
 from collections.abc import Callable
 
@@ -16,6 +17,9 @@ _DEFAULT_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_LEVEL": "WARNING",
     "TRANSFORMERS_VERBOSITY": "error",
+    # As vLLM sets them for its CPU workers: Intel's OpenMP would otherwise spin for long after each step.
+    "KMP_BLOCKTIME": "5",
+    "KMP_TPAUSE": "0",
     # An engine's ranks are on one machine, so nothing of theirs need listen beyond it.
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
@@ -41,7 +45,7 @@ def prepare(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard,
     progress("configuring vLLM")
     tokenizer = Tokenizer.from_str(order.card.delegate.tokenizer_json)
     try:
-        template = VllmTemplate(order.settings, order.card.vocabulary, tokenizer)
+        template = VllmTemplate(order.settings, order.card, tokenizer)
     except StartupError:
         raise
     except Exception as error:  # vLLM raises many types
@@ -50,6 +54,8 @@ def prepare(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard,
         raise StartupError(
             "vLLM started CUDA while it was configured, so it cannot be forked; pass --start-method spawn."
         )
+    # One of vLLM's libraries spends seconds describing a crash, which would be taken for a hang.
+    signal.signal(signal.SIGSEGV, signal.SIG_DFL)
     return order.card, {"engine": template.run}
 
 

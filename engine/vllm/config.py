@@ -23,6 +23,7 @@ _REFUSED = {
     "async_scheduling": "a step's tokens are checked before the next step is scheduled",
     "scheduler_cls": "Selfright extends vLLM's own scheduler",
     "logits_processors": _OUR_SAMPLER,
+    "pooler_config": "Selfright pools as the model's sentence-transformers files say",
     "kv_transfer_config": "each engine keeps its cache on its own device",
     "kv_offloading_size": "each engine keeps its cache on its own device",
     "ec_transfer_config": "each engine encodes its own images",
@@ -37,7 +38,7 @@ class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
         raise ValueError(message)
 
 
-def build_config(settings: Settings) -> VllmConfig:
+def build_config(settings: Settings, *, embeds: bool) -> VllmConfig:
     """Reads no weights."""
     if settings.device not in ("auto", current_platform.device_type):
         raise StartupError(
@@ -53,7 +54,7 @@ def build_config(settings: Settings) -> VllmConfig:
     for name, reason in _REFUSED.items():
         if getattr(arguments, name):
             raise StartupError(f"--{name.replace('_', '-')} is not supported: {reason}. Drop the flag.")
-    arguments.async_scheduling = False
+    arguments.async_scheduling, arguments.runner = False, "pooling" if embeds else "generate"
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
     _refuse_what_cannot_run(config, settings)
     _size_cache(config, settings)

@@ -127,6 +127,9 @@ def _load_worker(config: VllmConfig, start: Start) -> WorkerWrapperBase:
     if start.rendezvous_path:
         _unlink_shared_memory()
     worker.load_model()
+    if start.baseline and current_platform.is_cpu():
+        # A step of full size takes a CPU many seconds. The canary's is enough to load the compiled model.
+        worker.worker._should_warm_up_model = lambda: False
     current_platform.update_block_size_for_backend(config)
     return worker
 

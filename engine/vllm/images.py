@@ -59,7 +59,7 @@ class ImageProcessor:
 class ImageIntake(JobIntake):
     """Also holds a sequence back until its images are processed."""
 
-    def __init__(self, grammars: GrammarRuntime, processor: ImageProcessor | None) -> None:
+    def __init__(self, grammars: GrammarRuntime | None, processor: ImageProcessor | None) -> None:
         super().__init__(lambda spans, length: None, grammars, cross_attends=False)
         self._processor = processor
         self._thread = ThreadPoolExecutor(1, "images")

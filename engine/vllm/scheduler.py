@@ -11,6 +11,7 @@ from typing import Any
 
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec
+from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -63,12 +64,15 @@ class VllmScheduler(BaseScheduler):
         core: EngineCore,
         adapters: dict[str, LoRARequest],
         features_of: Callable[[Sequence], list[MultiModalFeatureSpec]],
+        needs_every_token: bool = False,
     ) -> None:
+        """With `needs_every_token`, as for mean pooling, no prefix comes from the cache."""
         config = core.vllm_config.scheduler_config
         super().__init__(Budget(config.max_num_batched_tokens, config.max_num_seqs), config.max_num_seqs)
         self._core = core
         self._scheduler: Any = core.scheduler
         self._adapters = adapters
+        self._needs_every_token = needs_every_token
         self._features_of = features_of
         self._max_model_len: int = core.vllm_config.model_config.max_model_len
         self._requests: dict[Sequence, Request] = {}
@@ -87,7 +91,7 @@ class VllmScheduler(BaseScheduler):
         for sequence in reversed(self._running.copy()):
             self._requeue(sequence)
         self._zero_suspect_blocks()
-        return VllmScheduler(self._core, self._adapters, self._features_of)
+        return VllmScheduler(self._core, self._adapters, self._features_of, self._needs_every_token)
 
     def schedule(self) -> Step:
         self._num_steps += 1
@@ -124,19 +128,24 @@ class VllmScheduler(BaseScheduler):
             self._requeue(sequence)
 
     def _admit(self, sequence: Sequence) -> None:
-        job = sequence.job
-        parameters = SamplingParams(
-            temperature=0,
-            max_tokens=self._max_model_len,
-            ignore_eos=True,
-            skip_reading_prefix_cache=sequence.next_to_score is not None or not sequence.may_reuse_pages,
+        job, token_ids = sequence.job, sequence.token_ids
+        skips_cache = (
+            self._needs_every_token or sequence.next_to_score is not None or not sequence.may_reuse_pages
         )
+        sampling = pooling = None
+        if job.embedding_size:
+            pooling = PoolingParams(task="embed", skip_reading_prefix_cache=skips_cache)
+        else:
+            sampling = SamplingParams(
+                temperature=0, max_tokens=self._max_model_len, skip_reading_prefix_cache=skips_cache
+            )
+            # vLLM keeps the last position for a reply. Only a prompt that is just scored can fill it.
+            token_ids = token_ids[: self._max_model_len - 1]
         request = Request(
             next(_REQUEST_IDS),
-            # vLLM keeps the last position for a reply. Only a prompt that is just scored can fill it.
-            sequence.token_ids[: self._max_model_len - 1],
-            parameters,
-            pooling_params=None,
+            token_ids,
+            sampling,
+            pooling,
             mm_features=self._features_of(sequence),
             lora_request=self._adapters[job.adapter] if job.adapter else None,
             cache_salt=job.cache_salt or None,
@@ -179,7 +188,10 @@ class VllmScheduler(BaseScheduler):
         return step
 
     def _record(self, chunk: Chunk, result: ChunkResult) -> SamplingError | None:
-        if chunk.stop + 1 == len(chunk.sequence) == self._max_model_len:
+        if (
+            chunk.stop + 1 == len(chunk.sequence) == self._max_model_len
+            and not chunk.sequence.job.embedding_size
+        ):
             chunk = chunk._replace(stop=chunk.stop + 1)  # the token that `_admit` left out needs no logits
         return super()._record(chunk, result)
 

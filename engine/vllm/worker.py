@@ -25,16 +25,36 @@ def execute(worker: Worker, plan: SchedulerOutput) -> ModelRunnerOutput | None:
     return worker.execute_model(plan)
 
 
+def execute_unpooled(worker: Worker, plan: SchedulerOutput) -> tuple[ModelRunnerOutput, list[Tensor]]:
+    """For an embedding model: the step's hidden states, if this stage has them. vLLM pools nothing."""
+    batch, captured = worker.model_runner.input_batch, []
+
+    def capture(hidden: Tensor, num_tokens: int, *_: object) -> ModelRunnerOutput:
+        captured.append(hidden[:num_tokens])
+        return ModelRunnerOutput(req_ids=list(batch.req_ids), req_id_to_index=dict(batch.req_id_to_index))
+
+    worker.model_runner._pool = capture
+    return worker.execute_model(plan), captured
+
+
 def pending_forward(worker: Worker) -> Forward:
     runner = worker.model_runner
     return Forward(list(runner.input_batch.req_ids), runner.execute_model_state.logits)
 
 
 def logits_of(worker: Worker, rows: slice) -> Tensor | None:
-    """For other rows of the pending step. Earlier pipeline stages have none."""
+    """For some of one request's rows in the pending step. Earlier pipeline stages have none."""
     runner = worker.model_runner
-    state = runner.execute_model_state
-    return state and runner.model.compute_logits(state.hidden_states[rows])
+    if (state := runner.execute_model_state) is None:
+        return None
+    if runner.lora_config:
+        # An adapter may change the output layer, for which vLLM has noted only the rows that it samples.
+        counts = np.zeros(runner.input_batch.num_reqs, np.int32)
+        first_rows = runner.query_start_loc.np[: len(counts)]
+        counts[np.searchsorted(first_rows, rows.start, "right") - 1] = rows.stop - rows.start
+        runner.set_active_loras(runner.input_batch, counts, counts)
+    logits: Tensor = runner.model.compute_logits(state.hidden_states[rows])
+    return logits
 
 
 def commit(worker: Worker, token_ids: NDArray[np.int32]) -> tuple[ModelRunnerOutput, DraftTokenIds | None]:
