@@ -17,8 +17,7 @@ collect_ignore = [] if IS_VLLM else ["vllm"]
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        # vLLM has dropped Llama 3.2 Vision.
-        if IS_VLLM and (item.get_closest_marker("native") or "mllama" in item.fixturenames):
+        if IS_VLLM and item.get_closest_marker("native"):
             item.add_marker(pytest.mark.skip(reason="it is about the native engine"))
     places = {folder: place for place, folder in enumerate(SLOW_FOLDERS)}
     items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))

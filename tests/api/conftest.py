@@ -4,6 +4,7 @@ import pytest
 
 from support.checkpoints import checkpoint
 from support.conformance import ConformingServer
+from support.engines import IS_VLLM
 from support.scripted import build_scripted
 
 
@@ -16,9 +17,8 @@ def serve(name, *flags, **options):
 @pytest.fixture(scope="session")
 def llama():
     """Byte-level, with no BOS. Its context is 16,384 tokens, but its cache holds 8,192."""
-    yield from serve(
-        "llama", "--served-model-name", "boat", "org/boat", "--kv-cache-memory-bytes", 8192 * 384
-    )
+    cache = [] if IS_VLLM else ["--kv-cache-memory-bytes", 8192 * 384]  # vLLM would refuse so small a cache
+    yield from serve("llama", "--served-model-name", "boat", "org/boat", *cache)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """The ranks are one engine: whatever befalls either, the group is replaced, and nothing is left behind."""
 
 import ipaddress
+import os
 import signal
 
 import psutil
@@ -41,7 +42,7 @@ def descendants(server):
 def named_shared_memory_of(pids):
     """Only memory that has a name outlives a killed process."""
     paths = {region.path for pid in pids for region in psutil.Process(pid).memory_maps()}
-    return [path for path in paths if path.startswith(("/dev/shm/", "/SYSV"))]
+    return [p for p in paths if p.startswith("/SYSV") or (p.startswith("/dev/shm/") and os.path.exists(p))]
 
 
 def test_two_ranks_of_a_text_model_equal_transformers(undisturbed):

@@ -3,11 +3,13 @@
 import pytest
 
 from support.checkpoints import checkpoint
+from support.engines import IS_VLLM
 from support.pictures import image_part, picture
 from support.replies import chat, disturbed, outcome_of, text_part, together
 from support.server import Server
 from support.streams import sampled
 
+MODEL = "idefics3" if IS_VLLM else "mllama"
 SCHEMA = {"type": "array", "items": {"enum": ["port", "starboard"]}, "minItems": 12, "maxItems": 12}
 FEW_TOKENS = list(range(300, 303))  # so that even a random model repeats itself, and its draft can agree
 BODIES = [
@@ -22,14 +24,14 @@ BODIES = [
 
 @pytest.fixture(scope="module")
 def plain():
-    with Server(checkpoint("mllama"), "--dtype", "float32") as server:
+    with Server(checkpoint(MODEL), "--dtype", "float32") as server:
         return [outcome_of(server.answer(body)) for body in BODIES]
 
 
-@pytest.mark.parametrize("guesser", ["ngram", "itself"])
+@pytest.mark.parametrize("guesser", ["ngram", pytest.param("itself", marks=pytest.mark.native)])
 def test_the_text_equals_that_of_a_run_without_it(plain, guesser):
     """A random model's only good draft is the model itself, which as a draft is blind to images."""
-    model = checkpoint("mllama")
+    model = checkpoint(MODEL)
     flags = ["--speculative-model", model, "--num-speculative-tokens", 3]
     if guesser == "ngram":
         flags = ["--speculative-config", '{"method": "ngram", "prompt_lookup_max": 3}']

@@ -9,6 +9,8 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
+import pytest
+
 from support.engines import IS_VLLM
 
 TEXT_MODELS = ("llama", "mistral", "qwen2", "qwen3")
@@ -17,6 +19,8 @@ VISION_MODELS = ("idefics3", "llava", "llava_next", "mllama", "qwen2_5_vl", "qwe
 
 def checkpoint(name: str) -> Path:
     """The folder of a model in the two lists above, "llama-draft", "mllama-draft" or "gemma". Read only."""
+    if IS_VLLM and name.startswith("mllama"):
+        pytest.skip("vLLM does not run Llama 3.2 Vision")
     folder = _cache() / name
     if folder.exists():
         return folder

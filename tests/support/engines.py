@@ -10,4 +10,5 @@ def engine_flags():
     if not IS_VLLM:
         return []
     python = ["--engine-python", os.environ["VLLM_PYTHON"]] if "VLLM_PYTHON" in os.environ else []
-    return ["--engine", "vllm", *python, "--enforce-eager", "--kv-cache-memory-bytes", "256MiB"]
+    cache = ["--kv-cache-memory-bytes", "128MiB", "--block-size", "32"]
+    return ["--engine", "vllm", *python, "--enforce-eager", *cache]
