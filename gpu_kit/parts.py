@@ -15,6 +15,7 @@ from .recorder import RECORD_VARIABLE
 
 _GRACE_S = 5  # for a chaos run to stop its server
 _POLL_S = 0.05
+_ATTENTION = "attention_is_right or start_up or sinks or stale_split"
 
 
 class Part(NamedTuple):
@@ -22,11 +23,14 @@ class Part(NamedTuple):
     tests: str  # as pytest takes them
     limit_s: float
     runs_alone: bool = False  # after the others, since it measures the card
+    keywords: str = ""  # for pytest's -k
 
 
 PARTS = (
     Part("machine", "tests/gpu/test_machine.py", 90),
-    Part("kernels", "tests/gpu/test_kernels.py", 300),
+    # In two halves, since most of their time goes to compiling on one core.
+    Part("attention", "tests/gpu/test_kernels.py", 300, keywords=_ATTENTION),
+    Part("kernels", "tests/gpu/test_kernels.py", 300, keywords=f"not ({_ATTENTION})"),
     Part("sampler", "tests/gpu/test_sampler.py", 90),
     Part("text", "tests/gpu/test_serving.py::test_text_family", 300),
     Part("vision", "tests/gpu/test_serving.py::test_vision_family", 300),
@@ -72,7 +76,7 @@ class Runner:
             return Result(part.name, detail="No time was left. Give more with --minutes.")
         record = self.logs / f"{part.name}.jsonl"
         record.write_text("")
-        arguments = ["pytest", part.tests, "-v", "--capture=no", "--timeout=0"]
+        arguments = ["pytest", part.tests, "-k", part.keywords, "-v", "--capture=no", "--timeout=0"]
         arguments += ["-p", "pytest_timeout", "-p", "gpu_kit.recorder", "-p", "no:cacheprovider"]
         # The machine's own pytest plugins have nothing to do with these tests, and could break them.
         env = {RECORD_VARIABLE: str(record), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}

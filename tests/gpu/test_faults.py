@@ -2,13 +2,14 @@
 
 import pytest
 
-from support.card import EXACT_FLAGS, SHARING_FLAGS, serving
+from support.card import EXACT_FLAGS, IS_REHEARSAL, SHARING_FLAGS, serving
 from support.checkpoints import checkpoint
 from support.replies import chat, disturbed, outcome_of
 
 pytestmark = pytest.mark.gpu
 
-FIELDS = {"max_tokens": 400, "ignore_eos": True, "return_token_ids": True}
+# Long enough that the streams are still running when the fault comes.
+FIELDS = {"max_tokens": 400 if IS_REHEARSAL else 3000, "ignore_eos": True, "return_token_ids": True}
 SAMPLINGS = [{}, {"top_p": 0.9}, {"top_k": 20, "top_p": 0.8, "repetition_penalty": 1.05}]
 STREAMS = [chat("Why do boats float?", seed=seed, **FIELDS, **each) for seed, each in enumerate(SAMPLINGS)]
 

@@ -21,8 +21,8 @@ def assert_serves(name, *flags, dtype="float16", env=None):
         for body in bodies(has_images=name in VISION_MODELS)[: 1 if env else None]:
             assert_close_to_transformers(model, body, server.answer(body), dtype)
         device = server.status["engines"][0]["device"]
-        has_graphs = "--enforce-eager" not in flags and (not IS_REHEARSAL or env is not None)
-        assert device.endswith("CUDA graphs") == has_graphs, device
+        has_kernels = env is not None if IS_REHEARSAL else torch.cuda.get_device_capability() >= (8, 0)
+        assert device.endswith("CUDA graphs") == (has_kernels and "--enforce-eager" not in flags), device
         assert server.restarts == 0
     return device
 

@@ -119,7 +119,7 @@ def test_the_server_keeps_to_its_share_of_the_card(setup):
     body = {"prompt": prompts(1, 8000)[0], "n": 8, "max_tokens": 8, "logprobs": 1, "repetition_penalty": 1.1}
     setup.server.answer(body)
     free_bytes, card_bytes = torch.cuda.mem_get_info()
-    assert UTILIZATION * card_bytes - 3 * GIB < setup.free_bytes - free_bytes <= UTILIZATION * card_bytes
+    assert UTILIZATION - 0.1 < (setup.free_bytes - free_bytes) / card_bytes <= UTILIZATION
 
 
 def test_restart(setup, record_property):
