@@ -1,8 +1,10 @@
 """The checkers. Each reads a history and yields the violations of one promise, which is its name."""
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 from ..contract.errors import Code
@@ -38,6 +40,20 @@ def answers_equal_the_undisturbed(history: History) -> Iterator[str]:
         elif attempt.purpose == "load":
             excused = {index for index in attempt.choices if (number, index) in tied}
             yield from (f"{name} {how}" for how in _deviations(attempt, undisturbed[attempt.case], excused))
+
+
+def background_responses_keep_their_events(history: History) -> Iterator[str]:
+    """Over all of a caller's connections. Where the tokens differ, the checker of answers decides."""
+    undisturbed, differing = references(history), {each.attempt for each in differences(history)}
+    for number, (name, attempt) in enumerate(history.named_attempts()):
+        if not history.cases[attempt.case].body.get("background") or attempt.purpose == "probe":
+            continue
+        expected = undisturbed[attempt.case].events
+        if wrong := [(due, event.number) for due, event in enumerate(attempt.events) if event.number != due]:
+            yield f"{name} got event {wrong[0][1]} where {wrong[0][0]} was due"
+        elif attempt.endings == ["done"] and number not in differing and attempt.events != expected:
+            got, wanted = next(pair for pair in zip_longest(attempt.events, expected) if pair[0] != pair[1])
+            yield f"{name} got {got} and not {wanted}"
 
 
 def only_poison_is_quarantined(history: History) -> Iterator[str]:
@@ -119,6 +135,7 @@ CHECKERS: tuple[Callable[[History], Iterator[str]], ...] = (
     the_run_is_complete,
     every_request_ends_once,
     answers_equal_the_undisturbed,
+    background_responses_keep_their_events,
     only_poison_is_quarantined,
     poison_is_convicted_soon,
     harmless_callers_make_progress,
@@ -148,13 +165,17 @@ def analyze(history: History) -> Results:
     )
     for process, (early, late) in memory_trend(history).items():
         summary += f", {process} {early / 1e6:.0f} to {late / 1e6:.0f} MB"
-    is_proof = num_resumed > 0 and history.remains is not None
+    deaths = history.gateway_deaths
+    if deaths:
+        summary += f", {sum(death.num_resumed for death in deaths)} responses outlived their gateway"
+    is_proof = num_resumed > 0 and history.remains is not None and all(death.num_resumed for death in deaths)
     return Results("fail" if any(findings.values()) else "pass" if is_proof else "unknown", findings, summary)
 
 
 def memory_trend(history: History) -> dict[str, tuple[int, int]]:
     """Resident bytes in the second and the last quarter of the run, while an engine was ready."""
-    ready = [sample for sample in history.samples if sample.num_ready and sample.launcher_bytes]
+    end = min((death.at for death in history.gateway_deaths), default=math.inf)
+    ready = [each for each in history.samples if each.num_ready and each.launcher_bytes and each.at < end]
     if not (quarter := len(ready) // 4):
         return {}
     early, late = ready[quarter : 2 * quarter], ready[-quarter:]

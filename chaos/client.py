@@ -9,6 +9,7 @@ import aiohttp
 
 from .history import Attempt, History, Manner, Purpose, Said
 from .messages import MESSAGES, as_chunk
+from .responses import RESPONSES, ResponseReader
 from .server import ServerUnderTest
 
 _EVENTS_BEFORE_HANGING_UP = 3
@@ -26,17 +27,12 @@ class Client:
         attempt = Attempt(case=case, purpose=purpose, manner=manner, lane=lane, began_at=self._server.now())
         self._history.attempts.append(attempt)
         route, body = self._history.cases[case].route, self._history.cases[case].body | fields
-        if manner != "whole":
-            body |= {"stream": True, "stream_options": {"include_usage": True}}
         try:
-            async with self._server.http.post(
-                self._server.url + route, json=body, timeout=self._timeout
-            ) as reply:
-                if reply.content_type == "text/event-stream":
-                    await self._read_stream(attempt, reply)
-                else:
-                    self._record(attempt, await reply.json())
-                    attempt.endings += ["done"] if reply.status == 200 else []
+            if route == RESPONSES:
+                async with asyncio.timeout(self._timeout.total):
+                    await ResponseReader(self._server, attempt, body).read()
+            else:
+                await self._complete(attempt, route, body)
         except TimeoutError:
             attempt.endings.append("timed out")
         except (aiohttp.ClientError, ValueError):
@@ -47,6 +43,18 @@ class Client:
         finally:
             attempt.ended_at = self._server.now()
         return attempt
+
+    async def _complete(self, attempt: Attempt, route: str, body: dict[str, Any]) -> None:
+        if attempt.manner != "whole":
+            body = body | {"stream": True, "stream_options": {"include_usage": True}}
+        async with self._server.http.post(
+            self._server.url + route, json=body, timeout=self._timeout
+        ) as reply:
+            if reply.content_type == "text/event-stream":
+                await self._read_stream(attempt, reply)
+            else:
+                self._record(attempt, await reply.json())
+                attempt.endings += ["done"] if reply.status == 200 else []
 
     async def _read_stream(self, attempt: Attempt, reply: aiohttp.ClientResponse) -> None:
         async for line in reply.content:

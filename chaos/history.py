@@ -41,6 +41,14 @@ class Said(msgspec.Struct):
         return {"content": self.text} | self.parts
 
 
+class Event(msgspec.Struct, frozen=True, array_like=True):
+    """One event of a background response."""
+
+    number: int
+    type: str
+    delta: str
+
+
 class Attempt(msgspec.Struct, kw_only=True, omit_defaults=True):
     """One client operation: a case sent once, from invocation to completion."""
 
@@ -56,6 +64,8 @@ class Attempt(msgspec.Struct, kw_only=True, omit_defaults=True):
     usage: tuple[int, int] | None = None  # prompt and completion tokens
     heard_at: list[float] = []  # when tokens or an ending came
     probe_of: tuple[int, int] | None = None  # the attempt and choice whose difference it tests for a tie
+    events: list[Event] = []  # of a background response, over all its connections, without heartbeats
+    num_reconnections: int = 0
 
 
 class Blow(msgspec.Struct, frozen=True):
@@ -98,6 +108,14 @@ class Remains(msgspec.Struct, frozen=True):
     files: list[str]  # temporary, or shared memory
 
 
+class GatewayDeath(msgspec.Struct, frozen=True):
+    """A `kill -9` of the gateway, after which another server was started on its --state-dir."""
+
+    at: float
+    ready_at: float
+    num_resumed: int  # background responses, as the next server's log has it
+
+
 class History(msgspec.Struct, kw_only=True):
     version: int = VERSION
     model: str
@@ -111,6 +129,7 @@ class History(msgspec.Struct, kw_only=True):
     before: Census | None = None
     after: Census | None = None
     census_at: float | None = None  # of `after`
+    gateway_deaths: list[GatewayDeath] = []  # all come after the census, since each resets the metrics
     remains: Remains | None = None
     mishaps: list[str] = []  # the errors that aborted the run
 

@@ -1,7 +1,11 @@
-"""One run: start a server, record its undisturbed answers, inject faults under load, heal, and drain."""
+"""One run: start a server, record its undisturbed answers, inject faults under load, heal, and drain.
+
+Before the drain, the gateway itself is killed under background responses, which the next must finish.
+"""
 
 import asyncio
 import contextlib
+import itertools
 import json
 import signal
 from collections.abc import Callable
@@ -11,7 +15,7 @@ import psutil
 
 from .client import Client
 from .differences import differences
-from .history import History, Sample
+from .history import Attempt, GatewayDeath, History, Sample
 from .nemesis import Nemesis
 from .server import RunAborted, ServerUnderTest
 from .users import Users
@@ -31,6 +35,7 @@ class RunOptions(NamedTuple):
     num_users: int
     timeout_s: float  # the longest that anything is waited for
     num_rounds: int = 0  # the faults go on past the duration until each has been injected this often
+    num_gateway_kills: int = 0
 
 
 class Run:
@@ -61,6 +66,10 @@ class Run:
             await self._probe_ties(await self._settle())
             await self._settle()
             history.after, history.census_at = await server.census(), server.now()
+            for _ in range(self._options.num_gateway_kills):
+                sampler.cancel()  # a server that is not there makes no promise about its health
+                await self._kill_gateway()
+                sampler = asyncio.create_task(self._sample())
             await self._drain()
         except RunAborted as error:
             history.mishaps.append(str(error))
@@ -102,11 +111,53 @@ class Run:
     async def _probe_ties(self, status: dict[str, Any]) -> None:
         """A difference is a near-tie if a tiny logit bias turns the undisturbed answer into the other."""
         margin = _TIE_IN_FLOAT32 if "float32" in status["engines"][0]["device"] else _TIE_IN_HALF_PRECISION
-        for difference in differences(self._history)[:_MAX_PROBES]:
+        probed = {attempt.probe_of for attempt in self._history.attempts}
+        new = [each for each in differences(self._history) if (each.attempt, each.choice) not in probed]
+        for difference in new[:_MAX_PROBES]:
             bias = {str(difference.got): margin, str(difference.expected): -margin}
             case = self._history.attempts[difference.attempt].case
             probe = await self._client.send(case, "probe", "whole", 0, logit_bias=bias)
             probe.probe_of = difference.attempt, difference.choice
+
+    async def _kill_gateway(self) -> None:
+        self._phase = "killing the gateway"
+        self._show(self._phase)
+        server, history, timeout_s = self._server, self._history, self._options.timeout_s
+        cases = itertools.cycle(n for n, case in enumerate(history.cases) if case.body.get("background"))
+        first, num_resumed = len(history.attempts), server.count_logged("response resumed")
+        readers: list[asyncio.Task[Attempt]] = []
+
+        async def send(count: int, has_begun: Callable[[Attempt], object]) -> None:
+            for _ in range(count):
+                readers.append(
+                    asyncio.create_task(self._client.send(next(cases), "load", "stream", len(readers)))
+                )
+
+            async def have_begun() -> bool:
+                return sum(bool(has_begun(each) or each.endings) for each in history.attempts[first:]) == len(
+                    readers
+                )
+
+            await server.until(have_begun, "the background responses to begin", timeout_s)
+
+        try:
+            engines = (await server.status())["engines"]
+            await send(self._options.num_users - 1, lambda attempt: attempt.heard_at)
+            # A small model could finish them all before the signal lands.
+            for process in filter(None, (server.own(pid) for engine in engines for pid in engine["pids"])):
+                process.suspend()
+            await send(1, lambda attempt: attempt.events)
+            killed_at = server.now()
+            server.kill_and_restart()
+            await server.until(server.find_url, "the next server's port to open", timeout_s)
+            status, ready_at = await self._settle(), server.now()
+            await asyncio.gather(*readers)
+        finally:
+            for reader in readers:
+                reader.cancel()
+        num_resumed = server.count_logged("response resumed") - num_resumed
+        history.gateway_deaths.append(GatewayDeath(killed_at, ready_at, num_resumed))
+        await self._probe_ties(status)
 
     async def _drain(self) -> None:
         """SIGTERM while streams run, and one more fault."""

@@ -37,16 +37,11 @@ class ServerUnderTest:
         self._log = log
         self._scratch = scratch
         self._started_at = time.monotonic()
-        with log.open("wb") as file:
-            environment = {**environment, "TMPDIR": str(scratch)}
-            self.gateway = psutil.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
-                env=environment,
-                start_new_session=True,
-            )
+        self._command, self._environment = command, {**environment, "TMPDIR": str(scratch)}
+        self.num_deaths = 0
+        self.is_restarting = False
+        log.write_bytes(b"")
+        self.gateway = self._start()
         self._processes: set[psutil.Process] = set()
         self._shared_memory: set[str] = set()
 
@@ -66,8 +61,22 @@ class ServerUnderTest:
         return found
 
     async def find_url(self) -> str:
-        self.url = next((record["url"] for record in self._records() if record["event"] == "listening"), "")
+        """Empty until the latest gateway has opened its port."""
+        urls = [record["url"] for record in self._records() if record["event"] == "listening"]
+        if len(urls) <= self.num_deaths:
+            return ""
+        self.url, self.is_restarting = urls[-1], False
         return self.url
+
+    def kill_and_restart(self) -> None:
+        self.note_processes()
+        self.num_deaths, self.is_restarting = self.num_deaths + 1, True
+        self.gateway.kill()
+        self.gateway.wait()
+        self.gateway = self._start()
+
+    def count_logged(self, event: str) -> int:
+        return sum(record["event"] == event for record in self._records())
 
     async def status(self) -> dict[str, Any]:
         """Empty if there is no answer."""
@@ -128,6 +137,17 @@ class ServerUnderTest:
         if self.gateway.poll() is None:
             self.gateway.kill()
             self.gateway.wait()
+
+    def _start(self) -> psutil.Popen:
+        with self._log.open("ab") as file:
+            return psutil.Popen(
+                self._command,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                env=self._environment,
+                start_new_session=True,
+            )
 
     @property
     def _port(self) -> int:

@@ -11,6 +11,7 @@ from PIL import Image
 
 from .history import Case
 from .messages import MESSAGES
+from .responses import RESPONSES
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 POISON_SEEDS = 2**40  # and above; ordinary cases have lower ones
@@ -67,6 +68,8 @@ class Workload:
             self._completion,
             self._long,
             self._message,
+            self._response,
+            self._background,
         ]
         if model.has_images:
             self._makers.insert(1, self._image)
@@ -137,6 +140,17 @@ class Workload:
         blur.save(file := io.BytesIO(), "JPEG")
         url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
         return Case("image", CHAT, self._chat([_image_part(url), {"type": "text", "text": self._sentence()}]))
+
+    def _response(self, name: str = "response", **fields: object) -> Case:
+        body = self._sampling()
+        body["max_output_tokens"] = body.pop("max_tokens")
+        if not fields and self._random.random() < 0.5:
+            tools = [{"type": "function", "name": "launch", "parameters": _VESSEL}]
+            fields = {"tools": tools, "tool_choice": "required", "max_output_tokens": 80}
+        return Case(name, RESPONSES, body | {"input": self._sentence(), **fields})
+
+    def _background(self) -> Case:
+        return self._response("background", background=True, max_output_tokens=64, ignore_eos=True)
 
     def _bad(self) -> Case:
         code, fields = self._random.choice(list(_MISTAKES.items()))

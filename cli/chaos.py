@@ -35,6 +35,7 @@ _FIXED = {
     "ssl_certfile": None,
     "ssl_keyfile": None,
     "enable_fault_injection": True,
+    "state_dir": None,
 }
 
 
@@ -50,10 +51,13 @@ def run(namespace: argparse.Namespace) -> int:
         raise StartupError(f"{folder} cannot be made ({error.strerror}); pass another --out.") from None
     print(f"Seed {seed}: {namespace.duration:g} s of faults against {settings.model}", flush=True)
     history = History(model=settings.model, seed=seed)
-    options = RunOptions(namespace.duration, namespace.users, namespace.patience, namespace.rounds)
+    options = RunOptions(
+        namespace.duration, namespace.users, namespace.patience, namespace.rounds, namespace.gateway_kills
+    )
     values = msgspec.structs.asdict(settings)
     changed = {name: value for name, value in values.items() if value != FIELDS[name].default}
     with tempfile.TemporaryDirectory() as scratch:
+        changed["state_dir"] = str(Path(scratch, "state"))
         config = Path(scratch, "settings.json")
         config.write_text(json.dumps(changed, ensure_ascii=False), encoding="utf-8")
         try:
@@ -70,7 +74,8 @@ def run(namespace: argparse.Namespace) -> int:
 def _settings(namespace: argparse.Namespace) -> Settings:
     if given := [name for name in _FIXED if name in namespace]:
         raise StartupError(
-            f"The run starts its own server on a free loopback port; drop {flag_of(given[0])}."
+            "The run starts its own server on a free loopback port, with its own state; "
+            f"drop {flag_of(given[0])}."
         )
     settings, notices = read_settings(vars(namespace), os.environ)
     for notice in notices:

@@ -41,6 +41,14 @@ def _add_chaos_arguments(parser: Parser) -> None:
         help="Inject each fault at least N times.",
     )
     add(
+        "--gateway-kills",
+        type=int,
+        choices=range(100),
+        default=1,
+        metavar="N",
+        help="How often to kill the gateway under background responses. Default: 1.",
+    )
+    add(
         "--users",
         type=int,
         choices=range(1, 65),

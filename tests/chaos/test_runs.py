@@ -32,6 +32,7 @@ def passed(folder):
         0.5,
         "--speculative-model",
         "[ngram]",
+        num_gateway_kills=1,
     )
 
 
@@ -43,6 +44,8 @@ def test_a_run_with_every_fast_path_on_keeps_every_promise(passed, folder):
         attempt.manner == "impatient" and attempt.endings == ["hung up"] for attempt in passed.attempts
     )
     assert max(attempt.usage[0] for attempt in passed.attempts if attempt.usage) > 1024
+    assert passed.gateway_deaths[0].num_resumed > 0
+    assert {"response", "background"} <= {passed.cases[attempt.case].name for attempt in passed.attempts}
     page = (folder / "timeline.html").read_text()
     assert page.count("<line ") >= len(passed.blows) - 1
     assert "http" not in page
@@ -111,6 +114,20 @@ def change_token(history):
     finished(history).choices[0].token_ids[2] += 1
 
 
+def resumed(history):
+    """The events of a background response that outlived its gateway."""
+    killed_at = history.gateway_deaths[0].at
+    return next(each.events for each in history.attempts if each.began_at <= killed_at < each.ended_at)
+
+
+def split_an_event(history):
+    """The same text in the same number of events, but cut at another place."""
+    events = resumed(history)
+    first, second = [event for event in events if event.delta][:2]
+    events[first.number] = msgspec.structs.replace(first, delta=first.delta + second.delta[0])
+    events[second.number] = msgspec.structs.replace(second, delta=second.delta[1:])
+
+
 SPOILERS = {
     "every request ends once": [
         lambda h: finished(h).endings.clear(),
@@ -124,6 +141,13 @@ SPOILERS = {
         lambda h: setattr(finished(h).choices[0], "text", finished(h).choices[0].text + "!"),
         lambda h: setattr(finished(h), "usage", (1, 1)),
         lambda h: setattr(finished(h), "endings", ["engine_unavailable"]),
+    ],
+    "background responses keep their events": [
+        lambda h: resumed(h).pop(7),
+        lambda h: resumed(h).pop(),
+        lambda h: resumed(h).insert(7, resumed(h)[7]),
+        lambda h: resumed(h).clear(),
+        split_an_event,
     ],
     "only poison is quarantined": [
         lambda h: setattr(finished(h), "endings", ["request_quarantined"]),
@@ -183,4 +207,10 @@ def test_a_difference_is_excused_only_if_a_nudge_reproduces_it(passed):
 def test_a_run_in_which_no_fault_met_a_request_is_no_pass(passed):
     history = copy.deepcopy(passed)
     history.after.metrics["selfright_requests_resumed_total"] = 0
+    assert analyze(history).outcome == "unknown"
+
+
+def test_a_run_in_which_the_gateways_death_met_no_response_is_no_pass(passed):
+    history = copy.deepcopy(passed)
+    history.gateway_deaths = [msgspec.structs.replace(history.gateway_deaths[0], num_resumed=0)]
     assert analyze(history).outcome == "unknown"

@@ -5,8 +5,8 @@ from support.commands import run
 from support.engines import engine_flags
 
 
-def chaos(folder, model, seed, duration_s, *flags, env=None):
-    plan = ["--seed", seed, "--duration", duration_s, "--patience", 120]
+def chaos(folder, model, seed, duration_s, *flags, env=None, num_gateway_kills=0):
+    plan = ["--seed", seed, "--duration", duration_s, "--patience", 120, "--gateway-kills", num_gateway_kills]
     result = run("chaos", model, *plan, "--out", folder, *engine_flags(), *flags, env=env, timeout=None)
     assert result.returncode == 0, result.stdout + result.stderr
     assert "PASS" in result.stdout
