@@ -11,6 +11,8 @@ from .servers import Server
 
 Body = dict[str, Any]
 
+_ROUTES = {"messages": "/v1/chat/completions", "prompt": "/v1/completions", "input": "/v1/responses"}
+
 
 def chat(content: str | list[dict[str, Any]], max_tokens: int, temperature: float = 0.0) -> Body:
     messages = [{"role": "user", "content": content}]
@@ -20,7 +22,7 @@ def chat(content: str | list[dict[str, Any]], max_tokens: int, temperature: floa
 async def stream(server: Server, body: Body, reply: Reply | None = None) -> Reply:
     """Send one request. A caller who passes `reply` can watch it fill."""
     reply = reply or Reply()
-    route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    route = next(route for field, route in _ROUTES.items() if field in body)
     body = {**server.common_fields, **body, "stream": True, "stream_options": {"include_usage": True}}
     reply.sent_s = time.perf_counter()
     async with server.http.post(server.url + route, json=body) as response:
@@ -43,6 +45,12 @@ def _record(event: dict[str, Any], reply: Reply) -> None:
         if text := choice.get("text") or (choice.get("delta") or {}).get("content"):
             reply.arrivals_s.append(time.perf_counter())
             reply.text += text
+    if event.get("type") == "response.output_text.delta" and event["delta"]:
+        reply.arrivals_s.append(time.perf_counter())
+        reply.text += event["delta"]
+    if response := event.get("response"):
+        reply.num_prompt_tokens = response["usage"]["input_tokens"]
+        reply.num_output_tokens = response["usage"]["output_tokens"]
     if usage := event.get("usage"):
         reply.num_prompt_tokens = usage["prompt_tokens"]
         reply.num_output_tokens = usage["completion_tokens"]

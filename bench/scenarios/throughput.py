@@ -1,5 +1,6 @@
 """Users who each send a request as soon as their last one has ended."""
 
+import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -14,6 +15,11 @@ from .base import Measure, Scenario, Trial, if_selfright
 _DURATION = "duration (s)"
 _AGAINST_PEERS = [Ratio(RATE, SELFRIGHT, peer) for peer in (LLAMA_CPP, TRANSFORMERS, URL)]
 _BASE, _LONGER, _WIDER = "base", "10x prompt", "10x users"
+_WAYS_TO_STORE = {
+    "not stored": {"store": False},
+    "stored": {"store": True},
+    "background": {"background": True},
+}
 
 
 def _load(
@@ -91,6 +97,23 @@ def _speculation(options: Options) -> Sequence[Trial]:
     )
 
 
+def _response(options: Options, prompts: Prompts, **fields: bool) -> Body:
+    limits = {"max_output_tokens": options.output_tokens, "temperature": options.temperature}
+    return {"input": prompts.story_request(100), **limits, **fields}
+
+
+def _storing(options: Options) -> Sequence[Trial]:
+    if SELFRIGHT not in options.servers:
+        return ()
+    folder = options.out.resolve() / "state"
+    shutil.rmtree(folder, ignore_errors=True)  # the last run's may be another model's
+    launch = selfright(options, options.model, "--state-dir", str(folder))
+    return [
+        Trial(group, "", launch, _load(options, 16, partial(_response, **fields)))
+        for group, fields in _WAYS_TO_STORE.items()
+    ]
+
+
 def _scaling(options: Options) -> Sequence[Trial]:
     def trial(group: str, num_users: int, num_tokens: int) -> Trial:
         story = partial(_story, num_tokens=num_tokens)
@@ -118,6 +141,13 @@ SCENARIOS = (
         RATE,
         _speculation,
         [Ratio(RATE, "n-gram", "no speculation")],
+    ),
+    Scenario(
+        "storing",
+        "16 users of the Responses API, stored on disk at the end or event by event, against not stored.",
+        RATE,
+        _storing,
+        [Ratio(RATE, group, "not stored") for group in ("stored", "background")],
     ),
     Scenario(
         "scaling",
