@@ -33,7 +33,7 @@ def build_app(service: Service, connections: Connections, keeper: Keeper) -> web
     app.on_response_prepare.extend([middleware.add_headers, connections.announce_close])
     app.add_routes(
         [
-            *(_route_of(api, handlers) for api in APIS if api is not responses.API),
+            *(_route_of(api, handlers) for api in APIS if api not in responses.APIS),
             *ResponsesRoutes(service, handlers, keeper).all(),
             web.get("/v1/models", _list_models),
             web.get("/v1/models/{name:.+}", _show_model),

@@ -30,10 +30,15 @@ class RequestChecker:
         self._logged_fields: set[str] = set()
 
     async def check(
-        self, route: Route, body: bytes, reservation: Reservation, clock: QueueClock
+        self,
+        route: Route,
+        body: bytes,
+        reservation: Reservation,
+        clock: QueueClock,
+        read_items: ReadItems | None = None,
     ) -> Checked | Answered:
         task = await self.make_task(route, body, clock)
-        return (await self.check_task(task, reservation, clock))[1]
+        return (await self.check_task(task, reservation, clock, read_items))[1]
 
     async def make_task(self, route: Route, body: bytes, clock: QueueClock) -> Check:
         await self._service.wait_until_open(clock)

@@ -11,7 +11,7 @@ from aiohttp import web
 from ..contract.checks import Answered, Checked, Route
 from ..contract.errors import Code, Refusal, shown
 from .apis.api import BodyEncoder, Encoder
-from .checking import RequestChecker
+from .checking import ReadItems, RequestChecker
 from .http.events import EventStream
 from .http.middleware import ENCODER, HEADERS, REPLY, REQUEST_ID, STREAM
 from .http.request_log import RECORD
@@ -40,12 +40,16 @@ class Handlers:
             return await deliver(request, reservation, answered.body)
 
     async def generate(
-        self, route: Route, encoder_type: type[BodyEncoder], request: web.Request
+        self,
+        route: Route,
+        encoder_type: type[BodyEncoder],
+        request: web.Request,
+        read_items: ReadItems | None = None,
     ) -> web.StreamResponse:
         service, clock = self._service, self._service.queue_clock()
         with service.admission.enter() as reservation, ExitStack() as cleanup:
             async with self.deadline(request):
-                reply = request[REPLY] = await self._submit(route, request, reservation, clock)
+                reply = request[REPLY] = await self._submit(route, request, reservation, clock, read_items)
                 cleanup.callback(reply.close)  # also if the caller hangs up, which cancels this handler
                 cursor = cleanup.enter_context(reply.open_cursor())
                 model = cursor.options.adapter or service.settings.model_names[0]
@@ -62,18 +66,29 @@ class Handlers:
             return response
 
     async def _submit(
-        self, route: Route, request: web.Request, reservation: Reservation, clock: QueueClock
+        self,
+        route: Route,
+        request: web.Request,
+        reservation: Reservation,
+        clock: QueueClock,
+        read_items: ReadItems | None,
     ) -> Reply:
         arrived_at = time.monotonic()
-        checked = await self._check(route, request, reservation, clock)
+        checked = await self._check(route, request, reservation, clock, read_items)
         assert isinstance(checked, Checked)
         request[HEADERS]["X-Selfright-Seed"] = str(checked.jobs[0].seed)
         return submit(self._service, request[REQUEST_ID], checked, reservation, arrived_at)
 
     async def _check(
-        self, route: Route, request: web.Request, reservation: Reservation, clock: QueueClock
+        self,
+        route: Route,
+        request: web.Request,
+        reservation: Reservation,
+        clock: QueueClock,
+        read_items: ReadItems | None = None,
     ) -> Checked | Answered:
-        return await self.checker.check(route, await self.receive(request, reservation), reservation, clock)
+        body = await self.receive(request, reservation)
+        return await self.checker.check(route, body, reservation, clock, read_items)
 
     async def receive(self, request: web.Request, reservation: Reservation) -> bytes:
         """Reads the body, and takes a slot."""

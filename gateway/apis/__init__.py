@@ -8,7 +8,7 @@ from . import chat, completions, embeddings, messages, responses, tokens
 APIS = (
     chat.API,
     completions.API,
-    responses.API,
+    *responses.APIS,
     embeddings.API,
     messages.API,
     messages.COUNT_TOKENS,

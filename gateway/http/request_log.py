@@ -76,10 +76,14 @@ class RequestRecord:
             "duration_s": time.monotonic() - self.arrived_at,
         }
         fields |= fields_of_reply(reply) if reply else {}
-        return {name: _shortened(value) for name, value in fields.items() if value is not None}
+        return loggable(fields)
 
 
 RECORD = web.RequestKey("record", RequestRecord)
+
+
+def loggable(fields: dict[str, object]) -> dict[str, object]:
+    return {name: _shortened(value) for name, value in fields.items() if value is not None}
 
 
 def fields_of_reply(reply: Reply) -> dict[str, object]:

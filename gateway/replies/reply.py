@@ -68,6 +68,10 @@ class Reply:
         reservation.retain()
 
     @property
+    def request_id(self) -> str:
+        return self._request.request_id
+
+    @property
     def num_completion_tokens(self) -> int:
         return sum(choice.num_tokens for choice in self.choices)
 

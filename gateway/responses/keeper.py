@@ -14,12 +14,12 @@ from functools import partial
 import msgspec
 import structlog
 
-from ...contract.errors import Code, Problem, Refusal
+from ...contract.errors import Code, Problem, Refusal, StartupError
 from ...contract.faults import FaultKind
 from ...contract.model import ModelCard
 from ..apis.documents import encode
 from ..apis.responses.ending import ending_fields, last_events
-from ..http.request_log import fields_of_reply
+from ..http.request_log import fields_of_reply, loggable
 from ..service import Service
 from ..store.responses import Batch, StoreFull, Unfinished
 from ..store.store import Store
@@ -50,14 +50,24 @@ class Keeper:
     async def prepare(self, card: ModelCard) -> None:
         """Before any request is taken. Raises StartupError if the store is another model's."""
         await self.store.check_model(card)
-        self._service.supervisor.restore(await self.store.evidence.load_new())
+        try:
+            self._service.supervisor.restore(await self.store.evidence.load_new())
+        except (Refusal, msgspec.DecodeError) as error:
+            raise StartupError(
+                f"The store in --state-dir is damaged ({error}); move the folder away."
+            ) from error
 
     async def run(self) -> None:
         """Until cancelled. The responses go on until the supervisor stops."""
         while True:
             for chore in (self._save_evidence, self._expire, self._take_over):
-                with contextlib.suppress(Refusal):  # the store has logged its failure
+                try:
                     await chore()
+                except Refusal:
+                    pass  # there is no room now, and the next look tries again
+                except Exception as error:  # one bad record must not stop the server at every start
+                    log.error("store upkeep failed", exc_info=error)
+                    await asyncio.sleep(_EXPIRY_INTERVAL_S)
             await asyncio.sleep(_LOOK_INTERVAL_S if self.store.is_durable else _LOOK_INTERVAL_IN_MEMORY_S)
 
     async def close(self) -> None:
@@ -141,13 +151,14 @@ class Keeper:
         if run.encoder.status in ("completed", "incomplete"):
             run.reply.record_success()
         if problem or not self._service.settings.disable_log_requests:
-            fields = fields_of_reply(run.reply) | {"code": problem and problem.code.value}
-            (log.warning if problem else log.info)(
-                "background response ended",
-                response_id=run.encoder.response_id,
-                outcome=run.encoder.status,
-                **{name: value for name, value in fields.items() if value is not None},
-            )
+            fields: dict[str, object] = {
+                "request_id": run.reply.request_id,
+                "response_id": run.encoder.response_id,
+                "outcome": run.encoder.status,
+                "code": problem and problem.code.value,
+            }
+            write = log.warning if problem else log.info
+            write("background response ended", **loggable(fields | fields_of_reply(run.reply)))
 
     async def _abandon(self, response_id: str, problem: Problem | None) -> None:
         """Fails or cancels a response from the outside, which leaves it without output."""

@@ -1,6 +1,7 @@
 """The routes of stored responses."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 import msgspec
 from aiohttp import web
@@ -8,6 +9,7 @@ from aiohttp import web
 from ...contract.errors import Code, Refusal, shown
 from ..apis import responses
 from ..apis.documents import encode
+from ..apis.responses.compaction import CompactionEncoder
 from ..handlers import Handlers
 from ..http.middleware import OWNER
 from ..http.responses import deliver
@@ -25,6 +27,7 @@ _MAX_ITEMS, _DEFAULT_ITEMS = 100, 20
 class ResponsesRoutes:
     def __init__(self, service: Service, handlers: Handlers, keeper: Keeper) -> None:
         self._service = service
+        self._handlers = handlers
         self._keeper = keeper
         self._store = keeper.store.responses
         self._creator = Creator(service, handlers, keeper)
@@ -33,6 +36,7 @@ class ResponsesRoutes:
         one = responses.API.path + "/{id}"
         return [
             web.post(responses.API.path, self._creator.create),
+            web.post(responses.COMPACT.path, self._compact),
             self._route("GET", one, self._retrieve),
             self._route("DELETE", one, self._delete),
             self._route("POST", f"{one}/cancel", self._cancel),
@@ -47,6 +51,10 @@ class ResponsesRoutes:
                 return await deliver(request, reservation, body) if isinstance(body, bytes) else body
 
         return web.route(method, path, handle)
+
+    async def _compact(self, request: web.Request) -> web.StreamResponse:
+        read_items = partial(self._store.read_items, request[OWNER])
+        return await self._handlers.generate(responses.COMPACT.name, CompactionEncoder, request, read_items)
 
     async def _retrieve(
         self, request: web.Request, response_id: str, reservation: Reservation

@@ -23,6 +23,7 @@ from support.responses import (
     stream,
     text_of,
 )
+from support.scripted import ANSWER
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY}
@@ -353,6 +354,23 @@ def test_the_plain_cases_of_open_responses(scripted, conversation):
     for response in [*snapshots, create(scripted, body)]:
         assert response.keys() >= OPEN_RESPONSES_FIELDS
     assert (response["status"], bool(response["output"])) == ("completed", True)
+
+
+def test_a_compacted_conversation_is_the_users_messages_and_a_summary(scripted):
+    model = scripted.client.models.list().data[0].id
+    first = create(scripted, {"input": "We sail on Tuesday.", "temperature": 0})
+    compacted = scripted.client.responses.compact(
+        model=model, previous_response_id=first["id"], input="Early."
+    )
+    *kept, summary = compacted.to_dict(warnings=False)["output"]
+    assert [item["content"][0]["text"] for item in kept] == ["We sail on Tuesday.", "Early."]
+    assert (compacted.object, summary["type"]) == ("response.compaction", "compaction")
+    with_summary, without = (create(scripted, SHORT | {"input": items}) for items in ([*kept, summary], kept))
+    assert with_summary["usage"]["input_tokens"] > without["usage"]["input_tokens"] + len(ANSWER)
+    assert scripted.get(f"{ROUTE}/{with_summary['id']}/input_items").json()["data"][0]["type"] == "compaction"
+    assert scripted.post(f"{ROUTE}/compact", {"input": "Hi"}).json()["error"]["param"] == "model"
+    error = create(scripted, {"input": [summary | {"encrypted_content": "gAAA-_"}]}, 400)["error"]
+    assert error["param"] == "input[0].encrypted_content"
 
 
 class Vessel(BaseModel):

@@ -16,6 +16,7 @@ import requests
 
 from support import commands
 from support.checkpoints import checkpoint
+from support.pictures import data_url, red_circle
 from support.replies import chat
 from support.responses import (
     ROUTE,
@@ -25,6 +26,7 @@ from support.responses import (
     follow,
     long_reply,
     stream,
+    text_of,
     without_heartbeats,
 )
 from support.server import Server
@@ -150,6 +152,53 @@ def test_a_response_goes_through_a_hand_over_and_a_plain_restart(folder, undistu
         assert len(third.logged("response resumed")) == 1
         assert_undisturbed(heard, undisturbed)
         assert_in_sequence(list(follow(third, other_id)))
+
+
+def test_an_image_a_call_and_logprobs_go_on_too_and_a_store_in_memory_ends_its_responses(tmp_path):
+    notes = {
+        "type": "array",
+        "items": {"type": "integer", "minimum": 0, "maximum": 9},
+        "minItems": 150,
+        "maxItems": 150,
+    }
+    tool = {
+        "type": "function",
+        "name": "log",
+        "parameters": {"properties": {"notes": notes}, "required": ["notes"]},
+    }
+    picture = {"role": "user", "content": [{"type": "input_image", "image_url": data_url(red_circle())}]}
+    flags = (checkpoint("idefics3"), *FLAGS, "--shutdown-timeout", 0)
+
+    def begin(server):
+        previous = {"previous_response_id": create(server, long_reply(4, input=[picture]))["id"]}
+        bodies = [
+            long_reply(300, top_logprobs=1),
+            {"input": "Log.", "seed": 1, "tools": [tool], "tool_choice": "required"},
+        ]
+        return [stream(server, body | previous | {"background": True}) for body in bodies]
+
+    with Server(*flags) as server:
+        expected = [list(events)[-1]["response"] for events in begin(server)]
+        unfinished = stream(server, long_reply(None, background=True))
+        next(unfinished)
+        with server.frozen():
+            server.process.terminate()
+            assert list(unfinished)[-2]["code"] == "engine_unavailable"
+    with Server(*flags, "--state-dir", tmp_path) as server:
+        heard = [list(itertools.islice(events, 12)) for events in begin(server)]
+    with Server(*flags, "--state-dir", tmp_path) as server:
+        for events, whole in zip(heard, expected, strict=True):
+            hear(server, events, 10**6)
+            assert_in_sequence(without_heartbeats(events))
+            (item,), (wanted,) = events[-1]["response"]["output"], whole["output"]
+            assert "".join(event.get("delta", "") for event in events) == (
+                wanted.get("arguments") or text_of(whole)
+            )
+            if item["type"] == "message":
+                got, due = (
+                    [score["logprob"] for score in each["content"][0]["logprobs"]] for each in (item, wanted)
+                )
+                assert got == pytest.approx(due, abs=1e-3)
 
 
 def test_a_response_that_is_there_at_each_death_is_tried_alone_and_then_quarantined(tmp_path):

@@ -78,6 +78,8 @@ def _responses_definition(document):
     if "sequence_number" in document:
         name = _event_names()[document["type"]] if SCHEMAS.exists() else None
         return _EVENT_TYPES[document["type"]], name
+    if document.get("object") == "response.compaction":
+        return dict, None  # the SDK's type leaves out the user's messages, which OpenAI sends too
     if "has_more" in document:
         return responses.ResponseItemList, "ResponseItemList"
     if document.get("object") == "response":

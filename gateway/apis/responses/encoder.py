@@ -121,11 +121,11 @@ class ResponseEncoder(Encoder):
 
     def begun(self) -> Json:
         """The response before it has any output."""
-        return {**self._head, "output": [], "usage": _usage(0, 0, 0, 0)}
+        return {**self._head, "output": [], "usage": usage_of(0, 0, 0, 0)}
 
     def whole(self) -> Json:
         cursor, num_tokens = self._cursor, self._reader.choice.num_tokens
-        usage = _usage(
+        usage = usage_of(
             cursor.num_prompt_tokens, cursor.num_cached_tokens, num_tokens, self._num_reasoning_tokens
         )
         whole = {**self._head, "output": [item.as_json() for item in self._items], "usage": usage}
@@ -195,7 +195,7 @@ def split_options(checked: Checked) -> tuple[Checked, ResponseOptions, list[Item
     return replace(checked, options=reply_options), replace(options, items=[]), options.items
 
 
-def _usage(num_input: int, num_cached: int, num_output: int, num_reasoning: int) -> Json:
+def usage_of(num_input: int, num_cached: int, num_output: int, num_reasoning: int) -> Json:
     return {
         "input_tokens": num_input,
         "input_tokens_details": {"cached_tokens": num_cached, "cache_write_tokens": 0},

@@ -84,6 +84,12 @@ class CallOutputItem(Fields):
     output: Content
 
 
+class CompactionItem(Fields):
+    type: Literal["compaction"]
+    id: Id | None = None
+    encrypted_content: str
+
+
 class ItemReference(Fields):
     type: Literal["item_reference"] = "item_reference"
     id: Id
@@ -96,6 +102,7 @@ _ITEM_TAGS = {
     "custom_tool_call": "CustomCallItem",
     "function_call_output": "CallOutputItem",
     "custom_tool_call_output": "CallOutputItem",
+    "compaction": "CompactionItem",
     "item_reference": "ItemReference",
 }
 ITEM_TYPES = tuple(_ITEM_TAGS)
@@ -108,13 +115,14 @@ def _tag_of_item(given: object) -> str:
     return _ITEM_TAGS.get(str(given.get("type") or implied), "OtherType")
 
 
-WholeItem = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CallOutputItem
+WholeItem = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CallOutputItem | CompactionItem
 InputItem = Annotated[
     Annotated[MessageItem, Tag("MessageItem")]
     | Annotated[ReasoningItem, Tag("ReasoningItem")]
     | Annotated[FunctionCallItem, Tag("FunctionCallItem")]
     | Annotated[CustomCallItem, Tag("CustomCallItem")]
     | Annotated[CallOutputItem, Tag("CallOutputItem")]
+    | Annotated[CompactionItem, Tag("CompactionItem")]
     | Annotated[ItemReference, Tag("ItemReference")]
     | Annotated[OtherType, Tag("OtherType")],
     Discriminator(_tag_of_item),

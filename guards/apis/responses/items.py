@@ -1,18 +1,21 @@
 """A conversation's items: as chat messages for the template, and as they are stored and listed."""
 
+import base64
 import secrets
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import msgspec
 from pydantic import TypeAdapter
 
+from ....contract.checks import NeedsItems
 from ....contract.errors import Code, Refusal, shown
 from ....contract.responses import CUSTOM_ARGUMENT, Item
 from .fields import (
     ITEM_TYPES,
     CallItem,
     CallOutputItem,
+    CompactionItem,
     ContentPart,
     CustomCallItem,
     FunctionCallItem,
@@ -35,6 +38,19 @@ _TEXT_TYPES = ("input_text", "output_text", "text")
 class PlacedItem(NamedTuple):
     item: WholeItem
     param: str  # the field that brought it into the request
+
+
+def needs_of(request: ResponsesRequest) -> NeedsItems | None:
+    references = {
+        item.id: f"input[{index}].id"
+        for index, item in enumerate(request.input if isinstance(request.input, list) else [])
+        if isinstance(item, ItemReference)
+    }
+    return (
+        NeedsItems(request.previous_response_id, references)
+        if request.previous_response_id or references
+        else None
+    )
 
 
 def conversation_of(request: ResponsesRequest, stored: Mapping[str, list[bytes]]) -> list[PlacedItem]:
@@ -63,6 +79,17 @@ class MessageWriter:
         self.messages: list[Json] = []
         self.names: dict[str, str] = {}  # the caller's path for each message and part
 
+    @classmethod
+    def of(cls, instructions: str | None, conversation: list[PlacedItem]) -> Self:
+        writer = cls()
+        if instructions:
+            writer.add(MessageItem(role="system", content=instructions), "instructions")
+        for item, param in conversation:
+            writer.add(item, param)
+        if not writer.messages:
+            raise Refusal(Code.INVALID_VALUE, "input is required: a string, or a list of items.", "input")
+        return writer
+
     def add(self, item: WholeItem, param: str) -> None:
         match item:
             case MessageItem():
@@ -79,6 +106,9 @@ class MessageWriter:
             case CallOutputItem():
                 self._open("tool", param)["tool_call_id"] = item.call_id
                 self._add_content(item.output, f"{param}.output")
+            case CompactionItem():
+                self._open("user", param)
+                self._add_content(f"A summary of the conversation so far:\n{_summary(item, param)}", param)
 
     def _open(self, role: str, param: str) -> Json:
         if not self.messages or self.messages[-1]["role"] != role or role == "tool":
@@ -100,6 +130,17 @@ class MessageWriter:
         for index, part in enumerate(content):
             self.names[f"messages[{len(self.messages) - 1}].content[{len(parts)}]"] = f"{param}[{index}]"
             parts.append(_chat_part(part, f"{param}[{index}]"))
+
+
+def _summary(item: CompactionItem, param: str) -> str:
+    try:
+        return base64.b64decode(item.encrypted_content, validate=True).decode()
+    except ValueError:
+        param = f"{param}.encrypted_content"
+        message = (
+            f"{param} was not made by this server's /v1/responses/compact. Send the items that it replaced."
+        )
+        raise Refusal(Code.INVALID_VALUE, message, param) from None
 
 
 def _chat_part(part: ContentPart, param: str) -> Json:
@@ -139,7 +180,7 @@ def _listed_fields(item: WholeItem) -> Json:
         case CallOutputItem(call_id=call_id, output=output):
             listed = output if isinstance(output, str) else [_listed_part(part, False) for part in output]
             return {"call_id": call_id, "output": listed}
-        case FunctionCallItem() | CustomCallItem():
+        case FunctionCallItem() | CustomCallItem() | CompactionItem():
             return item.model_dump(include=type(item).model_fields.keys() - {"id"}, exclude_none=True)
 
 

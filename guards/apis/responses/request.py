@@ -6,25 +6,25 @@ from typing import Any
 
 import msgspec
 
-from ....contract.checks import NeedsItems
 from ....contract.errors import Code, Refusal, shown
 from ....contract.responses import ResponseOptions
 from ..body import validate
 from ..openai import ChatRequest
 from ..translation import Incomplete, Translation, validate_as
-from .fields import ItemReference, MessageItem, ResponsesRequest, TextFormat
-from .items import MessageWriter, as_stored, conversation_of
+from .fields import ResponsesRequest, TextFormat
+from .items import MessageWriter, as_stored, conversation_of, needs_of
 from .tools import ToolSet
 
 Json = dict[str, Any]
 
 _MAX_SETTINGS_BYTES = 2**23  # the gateway copies them into several events
 _MAX_HOSTED_TOOLS = 16  # that are named in the log
-_NAMES = {
+NAMES = {
     "messages": "input",
     "max_tokens": "max_output_tokens",
     "max_completion_tokens": "max_output_tokens",
     "reasoning_effort": "reasoning.effort",
+    "verbosity": "text.verbosity",
     "response_format": "text.format",
     "response_format.json_schema": "text.format",
 }
@@ -40,6 +40,7 @@ _UNSUPPORTED = {
     "prompt": "send its text as instructions or input",
     "reasoning_effort": "use reasoning.effort",
     "response_format": "use text.format",
+    "verbosity": "use text.verbosity",
 }
 _SAME_IN_CHAT = {"model", "temperature", "top_p", "top_logprobs", "parallel_tool_calls", "stream"}
 _REPEATED = {
@@ -61,14 +62,8 @@ _REPEATED = {
 def parse(document: Json) -> Translation[ChatRequest] | Incomplete[ChatRequest]:
     request = validate(ResponsesRequest, document)
     _refuse_unsupported(request)
-    references = {
-        item.id: f"input[{index}].id"
-        for index, item in enumerate(request.input if isinstance(request.input, list) else [])
-        if isinstance(item, ItemReference)
-    }
-    if request.previous_response_id or references:
-        return Incomplete(NeedsItems(request.previous_response_id, references), partial(_translate, request))
-    return _translate(request, {})
+    needs = needs_of(request)
+    return Incomplete(needs, partial(_translate, request)) if needs else _translate(request, {})
 
 
 def _refuse_unsupported(request: ResponsesRequest) -> None:
@@ -85,13 +80,8 @@ def _refuse_unsupported(request: ResponsesRequest) -> None:
 
 
 def _translate(request: ResponsesRequest, stored: Mapping[str, list[bytes]]) -> Translation[ChatRequest]:
-    conversation, writer, tools = conversation_of(request, stored), MessageWriter(), ToolSet(request.tools)
-    if request.instructions:
-        writer.add(MessageItem(role="system", content=request.instructions), "instructions")
-    for item, param in conversation:
-        writer.add(item, param)
-    if not writer.messages:
-        raise Refusal(Code.INVALID_VALUE, "input is required: a string, or a list of items.", "input")
+    conversation, tools = conversation_of(request, stored), ToolSet(request.tools)
+    writer = MessageWriter.of(request.instructions, conversation)
     tool_choice, listed_choice = tools.choose(request.tool_choice)
     document = {
         name: value for name, value in (request.model_extra or {}).items() if name not in _UNSUPPORTED
@@ -100,12 +90,13 @@ def _translate(request: ResponsesRequest, stored: Mapping[str, list[bytes]]) -> 
         "messages": writer.messages,
         "max_tokens": request.max_output_tokens,
         "reasoning_effort": request.reasoning.effort,
+        "verbosity": request.text.verbosity if "verbosity" in request.text.model_fields_set else None,
         "logprobs": bool(request.top_logprobs) or "message.output_text.logprobs" in request.include,
         "tools": tools.functions or None,
         "tool_choice": None if tool_choice == "auto" else tool_choice,
         "response_format": _response_format(request.text.format),
     }
-    names = _NAMES | writer.names | tools.names
+    names = NAMES | writer.names | tools.names
     chat = validate_as(ChatRequest, document, names)
     options = ResponseOptions(
         settings=_settings(request, tools.listed, listed_choice),
