@@ -62,7 +62,7 @@ class ServerUnderTest:
 
     async def find_url(self) -> str:
         """Empty until the latest gateway has opened its port."""
-        urls = [record["url"] for record in self._records() if record["event"] == "listening"]
+        urls = [str(record["url"]) for record in self._records() if record["event"] == "listening"]
         if len(urls) <= self.num_deaths:
             return ""
         self.url, self.is_restarting = urls[-1], False

@@ -172,8 +172,8 @@ def test_an_image_a_call_and_logprobs_go_on_too_and_a_store_in_memory_ends_its_r
     def begin(server):
         previous = {"previous_response_id": create(server, long_reply(4, input=[picture]))["id"]}
         bodies = [
-            long_reply(300, top_logprobs=1),
-            {"input": "Log.", "seed": 1, "tools": [tool], "tool_choice": "required"},
+            long_reply(400, top_logprobs=1),
+            {"input": "Log.", "seed": 1, "tools": [tool], "tool_choice": {"type": "function", "name": "log"}},
         ]
         return [stream(server, body | previous | {"background": True}) for body in bodies]
 
@@ -199,6 +199,7 @@ def test_an_image_a_call_and_logprobs_go_on_too_and_a_store_in_memory_ends_its_r
                     [score["logprob"] for score in each["content"][0]["logprobs"]] for each in (item, wanted)
                 )
                 assert got == pytest.approx(due, abs=1e-3)
+        assert len(server.logged("response resumed")) == len(heard)
 
 
 def test_a_response_that_is_there_at_each_death_is_tried_alone_and_then_quarantined(tmp_path):

@@ -175,4 +175,4 @@ class CustomCall(FunctionCall):
 
 
 def _as_array(members: bytes | bytearray) -> msgspec.Raw:
-    return msgspec.Raw(b"[%b]" % members[:-1])
+    return msgspec.Raw(b"[" + members[:-1] + b"]")

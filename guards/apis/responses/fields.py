@@ -207,7 +207,7 @@ class TextFormat(Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = "answer"
     description: str | None = None
-    body: Schema | None = Field(None, alias="schema")
+    body: Schema | None = Field(default=None, alias="schema")
     strict: bool = False
 
 

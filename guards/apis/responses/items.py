@@ -31,7 +31,7 @@ from .tools import flat_name
 
 Json = dict[str, Any]
 
-_STORED_ITEM: TypeAdapter[WholeItem] = TypeAdapter(InputItem)
+_STORED_ITEM: TypeAdapter[Any] = TypeAdapter(InputItem)
 _TEXT_TYPES = ("input_text", "output_text", "text")
 
 
