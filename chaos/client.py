@@ -7,9 +7,9 @@ from typing import Any
 
 import aiohttp
 
+from .apis.messages import MESSAGES, as_chunk
+from .apis.responses import RESPONSES, ResponseReader
 from .history import Attempt, History, Manner, Purpose, Said
-from .messages import MESSAGES, as_chunk
-from .responses import RESPONSES, ResponseReader
 from .server import ServerUnderTest
 
 _EVENTS_BEFORE_HANGING_UP = 3

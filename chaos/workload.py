@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
+from .apis.messages import MESSAGES
+from .apis.responses import RESPONSES
 from .history import Case
-from .messages import MESSAGES
-from .responses import RESPONSES
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 POISON_SEEDS = 2**40  # and above; ordinary cases have lower ones

@@ -6,8 +6,8 @@ from typing import Any
 
 import aiohttp
 
-from .history import Attempt, Event, Said
-from .server import ServerUnderTest
+from ..history import Attempt, Event, Said
+from ..server import ServerUnderTest
 
 RESPONSES = "/v1/responses"
 

@@ -1,0 +1,1 @@
+"""How the client reads the APIs other than chat and completions."""
