@@ -2,6 +2,7 @@
 
 import json
 import re
+import traceback
 from typing import Any, NoReturn
 
 from pydantic import ValidationError
@@ -67,7 +68,8 @@ def in_its_own_words(error: BaseException) -> str:
         text = " ".join(" ".join([*map(str, each["loc"]), each["msg"]]) for each in error.errors())
         text = text.removeprefix("Value error, ")
     else:
-        text = str(error) or type(error).__name__
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        text = str(error) or f"{type(error).__name__} at {place.filename}:{place.lineno}, `{place.line}`"
     return f"vLLM cannot start: {' '.join(text.split())[:_MAX_MESSAGE_CHARS]}"
 
 

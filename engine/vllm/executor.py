@@ -15,7 +15,7 @@ from unittest import mock
 
 import psutil
 from vllm.config import VllmConfig
-from vllm.distributed import get_world_group
+from vllm.distributed import get_pp_group, get_world_group
 from vllm.platforms import current_platform
 from vllm.v1.executor.abstract import Executor
 from vllm.v1.serial_utils import run_method
@@ -122,16 +122,27 @@ def _load_worker(config: VllmConfig, start: Start) -> WorkerWrapperBase:
     }
     worker.init_worker([arguments])
     # Python would start a process to remove shared memory at exit, which SIGKILL never reaches.
-    with mock.patch.object(resource_tracker, "register"):
+    with mock.patch.multiple(resource_tracker, register=mock.DEFAULT, unregister=mock.DEFAULT):
         worker.init_device()
     if start.rendezvous_path:
         _unlink_shared_memory()
     worker.load_model()
-    if start.baseline and current_platform.is_cpu():
-        # A step of full size takes a CPU many seconds. The canary's is enough to load the compiled model.
-        worker.worker._should_warm_up_model = lambda: False
+    if current_platform.is_cpu():
+        _do_without_warm_up(worker, is_first_engine=start.baseline is None)
     current_platform.update_block_size_for_backend(config)
     return worker
+
+
+def _do_without_warm_up(worker: WorkerWrapperBase, *, is_first_engine: bool) -> None:
+    """A step of full size takes a CPU many seconds. The canary's is enough to load the compiled model."""
+    if not is_first_engine:
+        worker.worker._should_warm_up_model = lambda: False
+    if not get_pp_group().is_first_rank:
+        # vLLM makes a stage's input buffers only in a warm-up, which it also skips by itself in eager mode.
+        runner = worker.model_runner
+        runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+            batch_size=runner.max_num_tokens, dtype=runner.dtype, device=runner.device
+        )
 
 
 def _unlink_shared_memory() -> None:

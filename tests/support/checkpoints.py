@@ -19,8 +19,8 @@ VISION_MODELS = ("idefics3", "llava", "llava_next", "mllama", "qwen2_5_vl", "qwe
 
 def checkpoint(name: str) -> Path:
     """The folder of a model in the two lists above, "llama-draft", "mllama-draft" or "gemma". Read only."""
-    if IS_VLLM and name.startswith("mllama"):
-        pytest.skip("vLLM does not run Llama 3.2 Vision")
+    if IS_VLLM and name.startswith(("mllama", "llava")):
+        pytest.skip("vLLM has no Llama 3.2 Vision, and its CPU build lacks torchvision for LLaVA")
     folder = _cache() / name
     if folder.exists():
         return folder
