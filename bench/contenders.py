@@ -1,14 +1,17 @@
 """How each server is started. Selfright has its defaults; the peers are set up for the load at hand."""
 
+import ctypes.util
 import json
+import os
 import shutil
+import sys
 import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
 from huggingface_hub import snapshot_download
 
-from .options import LLAMA_CPP, SELFRIGHT, TRANSFORMERS, URL, Options
+from .options import LLAMA_CPP, SELFRIGHT, SELFRIGHT_VLLM, TRANSFORMERS, URL, VLLM, Options
 from .servers import Launch
 
 _SCRIPTS = Path(sysconfig.get_path("scripts"))
@@ -37,7 +40,44 @@ def for_text(options: Options, num_users: int, num_tokens: int) -> list[Contende
         contenders.append(_transformers(options.model, dtype, "plain"))
         contenders.append(_transformers(options.model, dtype, "continuous batching", *batching))
     contenders += [_llama_cpp(options, gguf, num_users, num_tokens) for gguf in options.gguf]
-    return _chosen(options, contenders, options.model)
+    return _chosen(options, contenders + with_vllm(options, num_users), options.model)
+
+
+def with_vllm(options: Options, num_users: int) -> list[Contender]:
+    """vLLM under Selfright and under its own server, with the same flags and environment."""
+    if options.vllm_python is None:
+        return []
+    python, model = str(options.vllm_python.absolute()), options.model
+    environment = ("env", *(f"{name}={value}" for name, value in _vllm_environment(Path(python)).items()))
+    flags = ("--host", "127.0.0.1", "--max-num-seqs", str(num_users), *options.vllm_flags)
+    commands = {
+        SELFRIGHT_VLLM: selfright(options, model, "--engine", "vllm", "--engine-python", python).command,
+        VLLM: (python, "-m", "vllm.entrypoints.openai.api_server", "--model", model),
+    }
+    return [
+        Contender(group, "", Launch(model, (*environment, *command, *flags), fields=_IGNORE_EOS))
+        for group, command in commands.items()
+        if group in options.servers
+    ]
+
+
+def _vllm_environment(python: Path) -> dict[str, str]:
+    """What vLLM's guide advises for its CPU build. A variable that is set already keeps its value."""
+    advised = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    openmp = python.parents[1] / "lib/libiomp5.so"  # only the CPU build brings it
+    if openmp.is_file():
+        allocator = ctypes.util.find_library("tcmalloc_minimal")
+        if not allocator:
+            print(
+                "vLLM runs without tcmalloc, which slows it; install libtcmalloc-minimal4.", file=sys.stderr
+            )
+        advised |= {
+            "LD_PRELOAD": ":".join(filter(None, [allocator, str(openmp)])),
+            "VLLM_CPU_KVCACHE_SPACE": "2",
+            "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+            "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
+        }
+    return {name: os.environ.get(name, value) for name, value in advised.items()}
 
 
 def for_images(options: Options, model: str) -> list[Contender]:

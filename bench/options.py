@@ -11,7 +11,8 @@ from typing import Any
 import psutil
 
 SELFRIGHT, TRANSFORMERS, LLAMA_CPP, URL = "selfright", "transformers", "llama.cpp", "url"
-SERVERS = (SELFRIGHT, TRANSFORMERS, LLAMA_CPP, URL)
+VLLM, SELFRIGHT_VLLM = "vllm", "selfright-vllm"
+SERVERS = (SELFRIGHT, SELFRIGHT_VLLM, TRANSFORMERS, LLAMA_CPP, VLLM, URL)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Options:
     llama_server: Path | None
     gguf: list[Path]
     llama_flags: list[str]
+    vllm_python: Path | None
+    vllm_flags: list[str]
     threads: int
     url: str | None
     url_model: str | None
@@ -56,7 +59,7 @@ def parse(scenarios: dict[str, str]) -> Options:
         parser.error(f"there is no scenario {unknown[0]!r}; choose from {', '.join(scenarios)}")
     if bool(options.llama_server) != bool(options.gguf):
         parser.error("llama.cpp needs both --llama-server and --gguf")
-    for path in filter(None, [options.llama_server, *options.gguf]):
+    for path in filter(None, [options.llama_server, options.vllm_python, *options.gguf]):
         if not path.is_file():
             parser.error(f"{path} is not a file")
     options.scenarios = options.scenarios or list(scenarios)
@@ -96,6 +99,8 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     add("--llama-server", type=Path, help="llama.cpp's server binary, built for this machine")
     add("--gguf", type=Path, action="append", default=[], help="--model as GGUF; repeat for F16 and F32")
     add("--llama-flags", type=shlex.split, default=[], help="as in --llama-flags='--flash-attn off'")
+    add("--vllm-python", type=Path, help="the Python of vLLM's environment, for vllm and selfright-vllm")
+    add("--vllm-flags", type=shlex.split, default=[], help="for both, as in --vllm-flags=--enforce-eager")
     add("--threads", type=_count, default=_num_cores(), help="for llama.cpp and the machine's peaks")
     add("--url", help="a running OpenAI-compatible server; its key, if any, is read from BENCH_API_KEY")
     add("--url-model", help="the model's name there (default: --model or --vision-model)")

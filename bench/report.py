@@ -35,7 +35,7 @@ def write_report(outcomes: list[Outcome], options: Options) -> str:
 def _section(outcome: Outcome) -> str:
     parts = [f"## {outcome.name}", outcome.about]
     if not outcome.rows:
-        parts.append("Not run: it needs a server that --servers leaves out, or --tiny-model.")
+        parts.append("Not run: it needs a server that --servers leaves out, --tiny-model or --vllm-python.")
     if outcome.best_rows():
         parts.append(_table(outcome))
     notes = [f"- {name}: **{value:.2f}**" for name, value in outcome.ratio_values().items()]

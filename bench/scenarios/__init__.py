@@ -1,6 +1,6 @@
 """Every scenario, by name, in the order of a full run."""
 
-from . import caching, gateway, machine, memory, recovery, throughput
+from . import caching, gateway, machine, memory, recovery, throughput, vllm
 
 SCENARIOS = {
     scenario.name: scenario
@@ -10,6 +10,7 @@ SCENARIOS = {
         *gateway.SCENARIOS,
         *memory.SCENARIOS,
         *recovery.SCENARIOS,
+        *vllm.SCENARIOS,
         *machine.SCENARIOS,
     )
 }

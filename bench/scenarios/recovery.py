@@ -14,7 +14,7 @@ from ..prompts import Prompts
 from ..servers import Server
 from .base import Measure, Scenario, Trial, if_selfright
 
-_PAUSE = "pause (ms)"
+PAUSE = "pause (ms)"
 _NUM_EVENTS_BEFORE_KILL = 4
 _SETTLE_TIMEOUT_S = 120
 
@@ -47,7 +47,7 @@ async def _kill_busy_engine(server: Server) -> float:
     return time.perf_counter()
 
 
-def _kill_during(make_body: Callable[[Prompts], Body]) -> Measure:
+def kill_during(make_body: Callable[[Prompts], Body]) -> Measure:
     async def measure(server: Server, prompts: Prompts) -> Figures:
         num_restarts = sum(engine["restarts"] for engine in await _wait_until_whole(server, 0))
         body, reply = make_body(prompts), Reply()
@@ -60,7 +60,7 @@ def _kill_during(make_body: Callable[[Prompts], Body]) -> Measure:
             raise BenchError(f"the stream had {reply.num_output_tokens} of its {body['max_tokens']} tokens")
         await _wait_until_whole(server, num_restarts + 1)
         return {
-            _PAUSE: 1000 * pause_s(reply, killed_s),
+            PAUSE: 1000 * pause_s(reply, killed_s),
             FIRST_TOKEN: 1000 * reply.first_token_s,
             "pause / first token": pause_s(reply, killed_s) / reply.first_token_s,
             "tokens in": reply.num_prompt_tokens,
@@ -70,7 +70,7 @@ def _kill_during(make_body: Callable[[Prompts], Body]) -> Measure:
 
 
 def _text_trial(options: Options, group: str, *flags: str) -> Trial:
-    measure = _kill_during(lambda prompts: chat(prompts.story_request(300), options.output_tokens))
+    measure = kill_during(lambda prompts: chat(prompts.story_request(300), options.output_tokens))
     return Trial(group, "", selfright(options, options.model, *flags), measure)
 
 
@@ -94,17 +94,17 @@ def _image(options: Options) -> Sequence[Trial]:
         return chat(content, options.output_tokens)
 
     launch = selfright(options, options.vision_model)
-    return if_selfright(options, Trial(SELFRIGHT, "", launch, _kill_during(make_body)))
+    return if_selfright(options, Trial(SELFRIGHT, "", launch, kill_during(make_body)))
 
 
 SCENARIOS = (
-    Scenario("kill-text", "SIGKILL under a lone stream with a 300-token prompt.", _PAUSE, _text),
-    Scenario("kill-image", "SIGKILL under a lone stream with a 13-tile image.", _PAUSE, _image),
+    Scenario("kill-text", "SIGKILL under a lone stream with a 300-token prompt.", PAUSE, _text),
+    Scenario("kill-image", "SIGKILL under a lone stream with a 13-tile image.", PAUSE, _image),
     Scenario(
         "kill-replica",
         "As kill-text, with a second replica to move to and without.",
-        _PAUSE,
+        PAUSE,
         _replicas,
-        [Ratio(_PAUSE, "2 replicas", lone) for lone in ("1 replica", "1 on all cores")],
+        [Ratio(PAUSE, "2 replicas", lone) for lone in ("1 replica", "1 on all cores")],
     ),
 )

@@ -7,13 +7,13 @@ from functools import partial
 from ..client import Body, chat, run_users
 from ..contenders import for_images, for_text, selfright, single_tile_model
 from ..figures import FIRST_TOKEN, MEMORY, RATE, Figures, Ratio, Reply, duration_s, load_figures
-from ..options import LLAMA_CPP, SELFRIGHT, TRANSFORMERS, URL, Options
+from ..options import LLAMA_CPP, SELFRIGHT, TRANSFORMERS, URL, VLLM, Options
 from ..prompts import Prompts
 from ..servers import Server
 from .base import Measure, Scenario, Trial, if_selfright
 
 _DURATION = "duration (s)"
-_AGAINST_PEERS = [Ratio(RATE, SELFRIGHT, peer) for peer in (LLAMA_CPP, TRANSFORMERS, URL)]
+_AGAINST_PEERS = [Ratio(RATE, SELFRIGHT, peer) for peer in (LLAMA_CPP, TRANSFORMERS, VLLM, URL)]
 _BASE, _LONGER, _WIDER = "base", "10x prompt", "10x users"
 _WAYS_TO_STORE = {
     "not stored": {"store": False},
@@ -22,7 +22,7 @@ _WAYS_TO_STORE = {
 }
 
 
-def _load(
+def load(
     options: Options,
     num_users: int,
     make_body: Callable[[Options, Prompts], Body],
@@ -45,7 +45,7 @@ def _story(options: Options, prompts: Prompts, num_tokens: int = 100) -> Body:
 
 def _text(num_users: int, options: Options) -> Sequence[Trial]:
     contenders = for_text(options, num_users, 192 + options.output_tokens)
-    return [Trial(*contender, _load(options, num_users, _story)) for contender in contenders]
+    return [Trial(*contender, load(options, num_users, _story)) for contender in contenders]
 
 
 def _picture(options: Options, prompts: Prompts) -> Body:
@@ -55,7 +55,7 @@ def _picture(options: Options, prompts: Prompts) -> Body:
 
 def _images(options: Options) -> Sequence[Trial]:
     contenders = for_images(options, single_tile_model(options))
-    return [Trial(*contender, _load(options, 8, _picture)) for contender in contenders]
+    return [Trial(*contender, load(options, 8, _picture)) for contender in contenders]
 
 
 def _guided_story(options: Options, prompts: Prompts) -> Body:
@@ -69,8 +69,8 @@ def _schemas(options: Options) -> Sequence[Trial]:
     launch = selfright(options, options.model)
     return if_selfright(
         options,
-        Trial("guided", "", launch, _load(options, 16, _guided_story)),
-        Trial("unguided", "", launch, _load(options, 16, _story)),
+        Trial("guided", "", launch, load(options, 16, _guided_story)),
+        Trial("unguided", "", launch, load(options, 16, _story)),
     )
 
 
@@ -89,7 +89,7 @@ def _copied(bodies: list[Body], replies: list[Reply]) -> Figures:
 
 def _speculation(options: Options) -> Sequence[Trial]:
     flags = ("--speculative-model", "[ngram]", "--num-speculative-tokens", "5")
-    measure = _load(options, 1, _copying, _copied)
+    measure = load(options, 1, _copying, _copied)
     return if_selfright(
         options,
         Trial("n-gram", "", selfright(options, options.model, *flags), measure),
@@ -117,7 +117,7 @@ def _storing(options: Options) -> Sequence[Trial]:
 def _scaling(options: Options) -> Sequence[Trial]:
     def trial(group: str, num_users: int, num_tokens: int) -> Trial:
         story = partial(_story, num_tokens=num_tokens)
-        measure = _load(options, num_users, story, lambda _, replies: {_DURATION: duration_s(replies)})
+        measure = load(options, num_users, story, lambda _, replies: {_DURATION: duration_s(replies)})
         # A server of its own, since memory that one load has touched stays counted.
         return Trial(group, "", selfright(options, options.model), measure)
 
