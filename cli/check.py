@@ -22,6 +22,8 @@ from ..guards.loading import load_guard
 from ..guards.model_facts import ModelFacts
 from .launcher.conflicts import Conflict, divides_heads, find_conflicts, size_text
 from .launcher.loading import facts_for
+from .launcher.vllm_check import check_with_vllm
+from .server.logs import configure_logs
 from .settings.sources import read_settings
 from .settings.values import read_size
 
@@ -39,11 +41,26 @@ _ROWS = {
 
 def run(namespace: argparse.Namespace) -> int:
     settings, notices = read_settings(vars(namespace), os.environ)
-    config = EngineConfig.read(settings, _described_cards(namespace.gpu_memory, settings))
+    console = Console(markup=False, highlight=False, emoji=False)
+    check = _check_vllm if settings.engine == "vllm" else _check_native
+    return _report(console, notices, check(console, settings, namespace.gpu_memory))
+
+
+def _check_vllm(console: Console, settings: Settings, gpu_memory: str | None) -> list[Conflict]:
+    if gpu_memory:
+        raise StartupError("vLLM measures its memory only when it starts; drop --gpu-memory.")
+    configure_logs()
+    card = check_with_vllm(settings)
+    inputs = "text and images" if card.accepts_images else "text"
+    console.print(f"{settings.model}: {inputs} on vLLM, which sizes its cache at its start", soft_wrap=True)
+    return [Conflict(warning, is_fatal=False) for warning in card.warnings]
+
+
+def _check_native(console: Console, settings: Settings, gpu_memory: str | None) -> list[Conflict]:
+    config = EngineConfig.read(settings, _described_cards(gpu_memory, settings))
     facts = facts_for(config)
     conflicts = find_conflicts(facts, config) + _problems_with_files(facts, config)
 
-    console = Console(markup=False, highlight=False, emoji=False)
     dtype = str(config.dtype).removeprefix("torch.")
     model_type = config.target.family.config.model_type
     console.print(f"{settings.model}: {model_type} on {config.device} in {dtype}", soft_wrap=True)
@@ -51,6 +68,10 @@ def run(namespace: argparse.Namespace) -> int:
         footprint = Footprint.of(config)
         console.print(_memory_table(config, footprint))
         console.print("\n".join(_what_fits(config, footprint)), end="\n\n", soft_wrap=True)
+    return conflicts
+
+
+def _report(console: Console, notices: list[str], conflicts: list[Conflict]) -> int:
     for notice in notices:
         console.print(f"Note: {notice}", soft_wrap=True)
     for message, is_fatal in conflicts:

@@ -5,6 +5,7 @@ import hashlib
 import os
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 import msgspec
 
@@ -39,6 +40,11 @@ class ServedFile(msgspec.Struct, frozen=True):
     @property
     def is_weights(self) -> bool:
         return self.name.endswith(".safetensors")
+
+
+def adapter_part(name: str) -> str:
+    """The folder in the names of an adapter's files. Its own name may hold a slash."""
+    return f"adapter-{quote(name, safe='')}"
 
 
 def digest_of(descriptor: int) -> str:

@@ -1,4 +1,4 @@
-"""The files of the model, its draft and its chat template: found, downloaded and hashed."""
+"""The files of the model, its draft, its adapters and its chat template: found, downloaded and hashed."""
 
 import os
 from pathlib import Path
@@ -6,9 +6,15 @@ from pathlib import Path
 import msgspec
 
 from ...contract.errors import StartupError
-from ...contract.files import ServedFile
+from ...contract.files import ServedFile, adapter_part
 from ...contract.launching import Prepare
-from ...engine.planning.files import commit_of, fetch_weights, find_config_files, list_config_files
+from ...engine.planning.files import (
+    commit_of,
+    fetch_adapter,
+    fetch_weights,
+    find_config_files,
+    list_config_files,
+)
 
 
 class ModelFiles:
@@ -28,6 +34,9 @@ class ModelFiles:
             settings,
             revision=self.commit("model"),
             speculative_model=draft or settings.speculative_model,
+            lora_modules={
+                name: self._find_adapter(name, path) for name, path in settings.lora_modules.items()
+            },
             hf_token=None,
         )
 
@@ -47,6 +56,13 @@ class ModelFiles:
         for path in list_config_files(folder):
             self._hash(f"{part}/{path.relative_to(folder)}", path)
         return folder
+
+    def _find_adapter(self, name: str, adapter: str) -> str:
+        settings = self._order.settings
+        paths = fetch_adapter(adapter, settings.download_dir, settings.hf_token)
+        for path in paths:
+            self._hash(f"{adapter_part(name)}/{path.name}", path)
+        return str(paths[0].parent)
 
     def _hash(self, name: str, path: Path) -> None:
         if self._order.links is None:

@@ -33,7 +33,7 @@ def load(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard, Ro
     torch.set_num_threads(1)  # OpenMP's pool does not survive a fork
     tqdm.tqdm.monitor_interval = 0  # nor does tqdm's monitor thread
     progress("reading the model's configuration")
-    return (_load_for_vllm if order.settings.engine == "vllm" else _load_native)(order, progress)
+    return (load_for_vllm if order.settings.engine == "vllm" else _load_native)(order, progress)
 
 
 def _load_native(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard, Roles]:
@@ -66,7 +66,9 @@ def _load_native(order: Prepare, progress: Callable[[str], None]) -> tuple[Model
     return card, roles
 
 
-def _load_for_vllm(order: Prepare, progress: Callable[[str], None]) -> tuple[ModelCard, Roles]:
+def load_for_vllm(
+    order: Prepare, progress: Callable[[str], None], *, fetches_weights: bool = True
+) -> tuple[ModelCard, Roles]:
     """Only the guards. The card names the launcher that loads vLLM."""
     python = find_vllm_python(order.settings) if "engine" in order.roles else None
     files = ModelFiles(order)
@@ -79,9 +81,10 @@ def _load_for_vllm(order: Prepare, progress: Callable[[str], None]) -> tuple[Mod
     limits = Limits(presume_device(settings.device), *[_NO_LIMIT] * 3)
     guard = load_guard(facts, limits)
     delegate = None
-    if python:
+    if python and fetches_weights:
         progress("fetching the weights")
         files.fetch_weights()
+    if python:
         paths = {name: getattr(settings, name) for name in ("speculative_model", "lora_modules")}
         tokenizer_json = guard.codec.tokenizer.to_str()
         delegate = Delegate(python, _VLLM_LAUNCHER, paths | {"model": str(files.folder)}, tokenizer_json)

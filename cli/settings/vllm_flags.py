@@ -139,26 +139,46 @@ _UNSUPPORTED_VALUES: dict[str, tuple[tuple[str, ...], str]] = {
 
 # These are about HTTP, prompts, sampling and replies, which Selfright handles whichever engine runs.
 # With `--engine vllm`, every other flag goes to vLLM.
-SERVER_FLAGS = frozenset(
-    {
-        *_RENAMED,
-        *_UNSUPPORTED_SWITCHES.keys() - {"enable_lora"},
-        *("api_server_count", "disable_frontend_multiprocessing", "disable_log_stats", "enable_mm_embeds"),
-        *("enable_prompt_tokens_details", "enable_reasoning", "enable_request_id_headers", "max_log_len"),
-        *("renderer_num_workers", "stream_interval", "tokenizer_pool_size", "allowed_local_media_path"),
-        *("config_format", "convert", "data_parallel_size_local", "device_ids", "guided_decoding_backend"),
-        *("logits_processors", "logprobs_mode", "max_num_queued_reqs", "media_io_kwargs", "middleware"),
-        *(
-            "nnodes",
-            "otlp_traces_endpoint",
-            "override_generation_config",
-            "reasoning_parser",
-            "response_role",
-        ),
-        *("root_path", "scheduling_policy", "ssl_ca_certs", "ssl_cert_reqs", "task", "tokenizer"),
-        *("structured_outputs_config", "tokenizer_mode", "tokenizer_revision", "tool_parser_plugin", "uds"),
-    }
-)
+SERVER_FLAGS = {
+    *_RENAMED,
+    *_UNSUPPORTED_SWITCHES.keys() - {"enable_lora"},
+    "allowed_local_media_path",
+    "api_server_count",
+    "config_format",
+    "data_parallel_size_local",
+    "device_ids",
+    "disable_frontend_multiprocessing",
+    "disable_log_stats",
+    "enable_mm_embeds",
+    "enable_prompt_tokens_details",
+    "enable_reasoning",
+    "enable_request_id_headers",
+    "guided_decoding_backend",
+    "logits_processors",
+    "logprobs_mode",
+    "max_log_len",
+    "max_num_queued_reqs",
+    "media_io_kwargs",
+    "middleware",
+    "nnodes",
+    "otlp_traces_endpoint",
+    "override_generation_config",
+    "reasoning_parser",
+    "renderer_num_workers",
+    "response_role",
+    "root_path",
+    "scheduling_policy",
+    "ssl_ca_certs",
+    "ssl_cert_reqs",
+    "stream_interval",
+    "structured_outputs_config",
+    "tokenizer",
+    "tokenizer_mode",
+    "tokenizer_pool_size",
+    "tokenizer_revision",
+    "tool_parser_plugin",
+    "uds",
+}
 
 VLLM_SWITCHES = (*_IGNORED_SWITCHES, *_RENAMED_SWITCHES, *_UNSUPPORTED_SWITCHES)
 VLLM_VALUES = (*_IGNORED_VALUES, "uvicorn_log_level", "num_gpu_blocks_override", *_UNSUPPORTED_VALUES)

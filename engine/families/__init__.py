@@ -22,12 +22,14 @@ _LENGTH_DEPENDENT_ROPES = ("dynamic", "longrope")
 def family_for(folder: Path, config: Any, processor_kwargs: dict[str, Any]) -> Family:
     name = f"{(config.architectures or [type(config).__name__])[0]} (model type {config.model_type})"
     if config.model_type not in FAMILIES:
-        raise StartupError(f"{name} is not supported. Choose a model of type {', '.join(FAMILIES)}.")
+        raise StartupError(
+            f"{name} is not supported. Use --engine vllm, or a model of type {', '.join(FAMILIES)}."
+        )
     decoder_type = config.get_text_config().model_type
     if decoder_type not in (*_TEXT_TYPES, FAMILIES[config.model_type].own_decoder_type):
         raise StartupError(
             f"{name} has a language model of type {decoder_type}, which is not supported. "
-            f"Choose one built on {', '.join(_TEXT_TYPES)}."
+            f"Use --engine vllm, or a model built on {', '.join(_TEXT_TYPES)}."
         )
     _check_decoder(name, config.get_text_config())
     family = FAMILIES[config.model_type](folder, config, processor_kwargs)
@@ -54,7 +56,7 @@ def _check_decoder(name: str, text_config: Any) -> None:
         reason = f"the activation {text_config.hidden_act} instead of silu"
     else:
         return
-    raise StartupError(f"{name} is not supported with {reason}; choose a model from docs/models.md.")
+    raise StartupError(f"{name} is not supported with {reason}; use --engine vllm, or see docs/models.md.")
 
 
 def _try_settings(family: VisionFamily, processor_kwargs: dict[str, Any]) -> None:

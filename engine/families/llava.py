@@ -28,7 +28,7 @@ class Llava(VisionFamily):
         if vision.model_type != "clip_vision_model":
             raise StartupError(
                 f"This {config.model_type} model has a vision tower of type {vision.model_type}, "
-                "which is not supported. Choose one with a CLIP tower, as LLaVA 1.5 and 1.6 have."
+                "which is not supported. Use --engine vllm, or one with a CLIP tower, as in LLaVA 1.5."
             )
         super().__init__(folder, config, processor_kwargs)
         self._tile_size: int = vision.image_size

@@ -33,6 +33,7 @@ _READ_CONFIG_FILES = (
 )
 _WHOLE_WEIGHTS = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
+_ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
 
 def find_config_files(
@@ -49,6 +50,18 @@ def find_config_files(
     if not (folder / "config.json").is_file():
         raise StartupError(_why_no_config(model, folder))
     return folder
+
+
+def fetch_adapter(adapter: str, download_dir: str | None, token: str | None = None) -> list[Path]:
+    """The files of a LoRA adapter, which is a folder or a hub name."""
+    folder = Path(adapter).expanduser()
+    if not folder.is_dir():
+        if adapter.startswith(("/", ".", "~")):
+            raise StartupError(f"There is no folder {adapter}; check the path in --lora-modules.")
+        folder = _download(adapter, None, download_dir, token, _ADAPTER_FILES)
+    if missing := [name for name in _ADAPTER_FILES if not (folder / name).is_file()]:
+        raise StartupError(f"{adapter} has no {missing[0]}; give an adapter as peft saves it.")
+    return [folder.absolute() / name for name in _ADAPTER_FILES]
 
 
 def list_config_files(folder: Path) -> list[Path]:

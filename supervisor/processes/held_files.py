@@ -18,7 +18,7 @@ from pathlib import Path
 
 import msgspec
 
-from ...contract.files import ServedFile, Stamp, digest_of, memory_file
+from ...contract.files import ServedFile, Stamp, adapter_part, digest_of, memory_file
 from ...contract.settings import Settings
 
 
@@ -56,6 +56,7 @@ class HeldFiles:
             model=places["model"],
             served_model_name=settings.model_names,
             speculative_model=places.get("draft", settings.speculative_model),
+            lora_modules={name: places[adapter_part(name)] for name in settings.lora_modules},
             chat_template=places.get("template", settings.chat_template),
         )
         return linked, folder

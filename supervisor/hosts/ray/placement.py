@@ -23,11 +23,14 @@ def with_device(settings: Settings, nodes: list[Node]) -> Settings:
 def for_node(settings: Settings) -> Settings:
     """A node runs one replica in the resources that Ray gave it, and gets none of the gateway's secrets."""
     downloads = any(
-        not Path(name).expanduser().is_dir() for name in (settings.model, settings.draft_model) if name
+        not Path(name).expanduser().is_dir()
+        for name in (settings.model, settings.draft_model, *settings.lora_modules.values())
+        if name
     )
     return msgspec.structs.replace(
         settings,
         model=_absolute(settings.model),
+        lora_modules={name: _absolute(path) for name, path in settings.lora_modules.items()},
         speculative_model=settings.speculative_model and _absolute(settings.speculative_model),
         download_dir=settings.download_dir and _absolute(settings.download_dir),
         data_parallel_size=1,
