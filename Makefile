@@ -4,14 +4,23 @@ VENV ?= .venv
 TORCH ?= 2.13.0
 # One more than two cores can run, since tests often wait for a timeout or for another process.
 WORKERS ?= 3
+# Name another Python that has vLLM, and `make test-vllm` builds no environment.
+VLLM_VENV ?= .venv-vllm
+VLLM_PYTHON ?= $(VLLM_VENV)/bin/python
 BIN := $(VENV)/bin
 # Set TORCH_INDEX_URL to take another build of torch than the default one, such as the CPU's.
 INSTALL_TORCH := $(if $(TORCH_INDEX_URL),$(BIN)/pip install --index-url "$(TORCH_INDEX_URL)" "torch==$(TORCH)")
 # Tests read only its chat templates, so it comes without its dependencies, which include pandas and pyarrow.
 TEMPLATES := trl==1.20.0
+# vLLM's own tests, and those of the others that reach into the engine. Each model costs a start of vLLM, so
+# `test-vllm` leaves out the tests that need one more.
+VLLM_TESTS := tests/vllm tests/recovery/test_faults.py tests/recovery/test_blame.py \
+	tests/scaling/test_rank_faults.py tests/embeddings/test_serving.py \
+	tests/chaos/test_runs.py::test_a_run_with_every_fast_path_on_keeps_every_promise \
+	$(patsubst %,tests/api/test_%.py,logprobs resuming sampling structured_output slow_grammar)
 PACKAGES := chaos cli contract engine gateway guards supervisor
 
-.PHONY: serve test lint types layers test-gpu gpu-kit format
+.PHONY: serve test test-vllm vllm-env lint types layers test-gpu gpu-kit format
 
 # Not echoed, since ARGS may hold a key.
 serve: $(VENV)/.installed
@@ -19,6 +28,17 @@ serve: $(VENV)/.installed
 
 test: lint types layers
 	$(BIN)/pytest -q -rsfE -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
+
+test-vllm: $(VENV)/.installed-dev vllm-env
+	VLLM_PYTHON="$(abspath $(VLLM_PYTHON))" TEST_ENGINE=vllm $(BIN)/pytest -q -rsfE -n 2 --dist loadfile \
+		$(VLLM_TESTS) -k "not mistral and not qwen3 and not generation_config" $(ARGS)
+
+vllm-env: $(if $(filter $(VLLM_VENV)/%,$(VLLM_PYTHON)),$(VLLM_VENV)/.installed)
+
+$(VLLM_VENV)/.installed: tests/vllm/install.sh
+	$(PYTHON) -m venv --clear $(VLLM_VENV)
+	TORCH_INDEX_URL="$(TORCH_INDEX_URL)" tests/vllm/install.sh $(VLLM_VENV)
+	@touch $@
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)

@@ -19,13 +19,14 @@ jobs:
     container:
       image: python:3.11-bookworm
       options: --init --shm-size 2g
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: actions/cache@v4
         with:
           path: ~/.cache/huggingface
-          key: models-${{ hashFiles('tests/support/server.py') }}
+          key: models-${{ hashFiles('tests/support/server.py', 'tests/vllm/test_models.py') }}
+      # It runs `make test` and `make test-vllm`.
       - run: .ci/run
         env:
           # Optional: a repository variable with PyTorch's CPU index spares the download of CUDA.
