@@ -9,7 +9,13 @@ import pytest
 from selfright.cli.main import parser_for
 from selfright.cli.settings.flags import FIELDS, choices_of, flag_of
 from selfright.cli.settings.sources import read_settings
-from selfright.cli.settings.vllm_flags import VLLM_SWITCHES, VLLM_VALUES, notice_for, our_settings_for
+from selfright.cli.settings.vllm_flags import (
+    SERVER_FLAGS,
+    VLLM_SWITCHES,
+    VLLM_VALUES,
+    notice_for,
+    our_settings_for,
+)
 from selfright.contract.errors import StartupError
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -59,6 +65,11 @@ def test_vllm_flags_are_listed_by_what_happens_to_them():
     assert (listed("Renamed"), listed("Ignored"), listed("Refused")) == (renamed, ignored, refused)
 
 
+def test_the_flags_that_never_go_to_vllm_are_marked():
+    ours = SERVER_FLAGS & {*VLLM_SWITCHES, *VLLM_VALUES}
+    assert set(re.findall(r"`(--[\w-]+)`†", FROM_VLLM)) == set(map(flag_of, ours))
+
+
 @pytest.mark.parametrize("page", ["configuration", "from-vllm", "monitoring"])
 def test_the_flags_that_a_page_names_exist(page):
     known = flags_in(parser_for("serve").format_help()) | set(map(flag_of, (*VLLM_SWITCHES, *VLLM_VALUES)))
@@ -72,4 +83,4 @@ def test_the_examples_are_read(tmp_path, monkeypatch):
         r"^selfright serve (.*)", (CONFIGURATION + FROM_VLLM).replace("\\\n", ""), re.MULTILINE
     )
     models = [read_settings(vars(parser_for("serve").read(shlex.split(line))), {})[0].model for line in lines]
-    assert models == ["Qwen/Qwen2.5-VL-7B-Instruct", "meta-llama/Llama-3.2-11B-Vision-Instruct"]
+    assert models == ["Qwen/Qwen2.5-VL-7B-Instruct", "Qwen/Qwen2.5-VL-7B-Instruct-AWQ"]

@@ -52,6 +52,14 @@ def test_the_image_is_built_from_every_package_and_does_not_run_as_root():
     )
 
 
+def test_the_vllm_image_selects_vllm_and_the_version_that_the_tests_run():
+    text = (DEPLOY / "Dockerfile.vllm").read_text()
+    settings = settings_of([], dict(re.findall(r"(SELFRIGHT_\w+)=(\S+)", text)))
+    assert (settings.engine, settings.host) == ("vllm", "0.0.0.0")
+    tested = re.search(r"^version=(\S+)", (ROOT / "tests/vllm/install.sh").read_text(), re.MULTILINE)[1]
+    assert f"vllm-openai:v{tested}\n" in text
+
+
 def test_the_health_checks_pass_without_a_key(server):
     paths = {
         name: CONTAINER[f"{name}Probe"]["httpGet"]["path"] for name in ("startup", "liveness", "readiness")
