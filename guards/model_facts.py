@@ -113,15 +113,18 @@ class ModelFacts:
     def _count_embeddings_and_logits(self) -> tuple[int, int]:
         """Some models have more rows than `vocab_size`, so the model is built, without weights, to count."""
         auto_class: Any
+        size = self.config.get_text_config().vocab_size
         if self.has_vision and type(self.config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             auto_class = AutoModelForImageTextToText
         elif type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING and not self.embedding:
             auto_class = AutoModelForCausalLM
         else:  # it has no head, or its code is not in transformers
-            size = self.config.get_text_config().vocab_size
             return size, size
-        with torch.device("meta"):
-            model = auto_class.from_config(copy.deepcopy(self.config))
+        try:
+            with torch.device("meta"):
+                model = auto_class.from_config(copy.deepcopy(self.config))
+        except ImportError:  # its code needs a package, such as timm, that only vLLM's environment has
+            return size, size
         return len(model.get_input_embeddings().weight), len(model.get_output_embeddings().weight)
 
 
