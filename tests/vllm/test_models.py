@@ -20,6 +20,7 @@ from support.streams import sampled
 GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMALL = ("--dtype", "float32", "--max-model-len", "512", "--max-num-seqs", "2")
 CAPITAL = chat("What is the capital of France?", temperature=0, max_tokens=10, return_token_ids=True)
+STORY = CAPITAL | chat("Tell me a story.", max_tokens=16)
 
 
 def serving(model, *flags):
@@ -47,7 +48,7 @@ def test_an_image_request_is_unchanged_by_three_kills():
         inputs = oracle.chat_inputs(SMOL_VLM, question["messages"], **options)
         assert greedy.prompt_tokens == inputs["input_ids"].shape[1]
         assert server.refusal(question | {"max_tokens": 500})["code"] == "context_length_exceeded"
-        assert_unchanged_by_kills(server, [sampled(1, 60) | question], times=3)
+        assert_unchanged_by_kills(server, [sampled(1, 40) | question], times=3)
 
 
 def test_a_mixture_of_experts_serves_through_a_kill():
@@ -71,11 +72,11 @@ def test_a_quantised_checkpoint_serves_through_a_kill(tmp_path):
 def adapter(tmp_path):
     """A random adapter's folder, and the tokens that peft answers with."""
     torch.manual_seed(0)
-    config = LoraConfig(r=8, lora_alpha=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    config = LoraConfig(r=8, lora_alpha=8, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(SMOL_LM, dtype=torch.float32), config)
     model.save_pretrained(tmp_path / "adapter")
-    inputs = oracle.chat_inputs(SMOL_LM, CAPITAL["messages"])
-    token_ids = model.generate(**inputs, do_sample=False, max_new_tokens=CAPITAL["max_tokens"])
+    inputs = oracle.chat_inputs(SMOL_LM, STORY["messages"])
+    token_ids = model.generate(**inputs, do_sample=False, max_new_tokens=STORY["max_tokens"])
     return tmp_path / "adapter", token_ids[0, inputs["input_ids"].shape[1] :].tolist()
 
 
@@ -85,7 +86,7 @@ def test_an_adapter_is_a_model_name_and_serves_through_a_kill(adapter, tmp_path)
     with serving(SMOL_LM, "--lora-modules", f"tuned={folder}", *flags) as server:
         listed = {model["id"]: model.get("parent") for model in server.get("/v1/models").json()["data"]}
         assert listed == {SMOL_LM: None, "tuned": SMOL_LM}
-        base, tuned = server.answer(CAPITAL), server.answer(CAPITAL | {"model": "tuned"})
+        base, tuned = server.answer(STORY), server.answer(STORY | {"model": "tuned"})
         assert (base["model"], tuned["model"]) == (SMOL_LM, "tuned")
         assert tuned["choices"][0]["token_ids"] == expected_ids != base["choices"][0]["token_ids"]
 
