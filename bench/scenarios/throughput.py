@@ -109,7 +109,7 @@ def _storing(options: Options) -> Sequence[Trial]:
     shutil.rmtree(folder, ignore_errors=True)  # the last run's may be another model's
     launch = selfright(options, options.model, "--state-dir", str(folder))
     return [
-        Trial(group, "", launch, _load(options, 16, partial(_response, **fields)))
+        Trial(group, "", launch, load(options, 16, partial(_response, **fields)))
         for group, fields in _WAYS_TO_STORE.items()
     ]
 
