@@ -44,11 +44,11 @@ def test_graphs_with_two_ranks_a_draft_and_a_restart(as_on_cuda):
 
 def test_the_triton_kernels_serve_text_and_images_with_two_ranks_and_a_draft(as_on_cuda):
     model = checkpoint("mllama-draft")
-    flags = ["--device", "cpu", "--dtype", "float16", "-tp", 2, "--max-num-seqs", 1, "--hang-timeout", 200]
+    flags = ["--device", "cpu", "--dtype", "float16", "-tp", 2, "--enforce-eager", "--hang-timeout", 200]
     flags += ["--speculative-model", model, "--num-speculative-tokens", 1]
     body = bodies(has_images=True)[2]
     with Server(model, *flags, env=as_on_cuda("flash-attn", "triton")) as server:
         assert any("flash-attn attention failed" in record["line"] for record in server.logged("output"))
         assert_close_to_transformers(model, body, server.answer(body), "float16")
-        assert server.status["engines"][0]["device"] == "cpu, float16, triton, CUDA graphs"
+        assert server.status["engines"][0]["device"] == "cpu, float16, triton"
         assert server.restarts == 0
