@@ -22,17 +22,25 @@ class KernelError(Exception):
 
 
 def check_backend(
-    backend: type[AttentionBackend], spec: CacheSpec, page_size: int, dtype: torch.dtype, device: torch.device
+    backend: type[AttentionBackend],
+    spec: CacheSpec,
+    page_size: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    is_brief: bool = False,
 ) -> None:
     """Try such a layer on short, long and mixed batches, with and without a window.
 
+    A brief check leaves out the longest contexts, whose reference takes the CPU about a second.
     Raises KernelError, or whatever the kernel raises.
     """
+    length = 0 if is_brief else backend.long_context
     # A long window also crosses the places where a kernel divides the keys.
-    windows = [None, _WINDOW, backend.long_context // 3] if backend.long_context else [None, _WINDOW]
+    windows = [None, _WINDOW, length // 3] if length else [None, _WINDOW]
     specs = [spec._replace(window=window) for window in windows]
     noise = partial(_noise, torch.Generator().manual_seed(0), dtype)
-    num_pages = _num_pages(backend, page_size)
+    num_pages = _num_pages(length, page_size)
     tried = backend.with_new_pool(specs, num_pages, page_size, dtype, device)
     plain = AttentionBackend.with_new_pool(specs, num_pages, page_size, torch.float32, _CPU)
     keys, values = noise(2, num_pages * page_size, spec.num_kv_heads, spec.head_dim)
@@ -62,7 +70,7 @@ def check_invariance(
 ) -> None:
     """A row must have the same bits alone, as in a decode, and among others, as in a prompt."""
     noise = partial(_noise, torch.Generator().manual_seed(0), dtype)
-    pages = list(range(_num_pages(backend, page_size)))
+    pages = list(range(_num_pages(backend.long_context, page_size)))
     length, num_rows, width = len(pages) * page_size, 70, spec.num_heads * spec.head_dim
     tried = backend.with_new_pool([spec], len(pages), page_size, dtype, device)
     _fill(tried.pool, *noise(2, length, spec.num_kv_heads, spec.head_dim))
@@ -86,8 +94,8 @@ def _noise(generator: torch.Generator, dtype: torch.dtype, *sizes: int) -> Tenso
     return torch.randn(*sizes, generator=generator).to(dtype)
 
 
-def _num_pages(backend: type[AttentionBackend], page_size: int) -> int:
-    return max(_MIN_PAGES, backend.long_context // page_size)
+def _num_pages(length: int, page_size: int) -> int:
+    return max(_MIN_PAGES, length // page_size)
 
 
 def _fill(pool: KVPool, keys: Tensor, values: Tensor) -> None:

@@ -87,7 +87,8 @@ def choose_backend(
 
     def check(backend: type[AttentionBackend]) -> None:
         for spec in kinds:
-            check_backend(backend, spec, page_size, dtype, checks.device)
+            # Streams are waiting for a later engine, and the first one has tried the same kernels at length.
+            check_backend(backend, spec, page_size, dtype, checks.device, is_brief=baseline is not None)
             if is_batch_invariant:
                 check_invariance(backend, _invariant_linear(), spec, page_size, dtype, checks.device)
 

@@ -134,6 +134,13 @@ def test_a_wrong_kernel_is_passed_over_with_a_warning(capsys, offered, chosen, f
     assert f"{fault} differs" in warning
 
 
+def test_a_restart_spends_no_time_on_the_longest_contexts():
+    baseline = Baseline(Capacity(PAGE, 8), [], attention_backend="quick")
+    with pretend_gpu.cuda_paths([ForgetsLongContexts]):
+        chosen = choice.choose_backend([spec_of(4, 2, 16)], PAGE, torch.float16, KernelChecks(CPU), baseline)
+    assert chosen is ForgetsLongContexts
+
+
 def test_a_kernel_without_sinks_is_not_used_for_a_model_with_them():
     specs = [spec_of(4, 2, 16)._replace(sinks=(-9.0,) * 4)]
     assert choice.choose_backend(specs, PAGE, torch.float16, KernelChecks(CPU), None) is AttentionBackend
@@ -288,7 +295,7 @@ def test_a_product_that_depends_on_its_batch_stops_a_batch_invariant_start(serve
 
     monkeypatch.setattr(EngineConfig, "page_size", 32)
     monkeypatch.setattr(linear, "INVARIANT", LinearKernel("varying", prepare))
-    monkeypatch.setattr(choice, "check_backend", lambda *_: None)  # tested elsewhere, and slow
+    monkeypatch.setattr(choice, "check_backend", lambda *_, **__: None)  # tested elsewhere, and slow
     with pretend_gpu.cuda_paths([Quick, TritonAttention]):
         refusal = first_message(served_as_on_cuda.changed(batch_invariant=True))
     assert "--batch-invariant" in refusal.message
