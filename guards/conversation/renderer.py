@@ -80,16 +80,15 @@ class Renderer:
         chat = Chat(escape(turns), escape(tools), spell_call, bool(offer and offer.needs_call))
         outline = Outline.of(turns, has_tools=bool(tools))
         rewrites = self._rewrites_for(outline, options, spell_call)
-        try:
-            rendered = self._render(rewritten(chat, self._usual if rewrites is None else rewrites), options)
-        except Refusal:
-            # An outline has no schemas or arguments, and a template may fail on an unusual one.
-            if rewrites is None or not (tools or any(turn.num_calls for turn in outline.turns)):
-                raise
-            rendered = self._render(rewritten(chat, self._usual.union(SIMPLIFICATIONS)), options)
-        if rewrites is None:
+        if rewrites is None:  # the template's own error says why, or else the text that is missing does
+            rendered = self._render(rewritten(chat, self._usual), options)
             _refuse_if_dropped(request, self._codec.unescape(rendered.text))
-        return rendered
+            return rendered
+        # An outline has no schemas or arguments, and a template may fail on an unusual one.
+        for attempt in (rewrites, rewrites | {tools_as_text}):
+            with contextlib.suppress(Refusal):
+                return self._render(rewritten(chat, attempt), options)
+        return self._render(rewritten(chat, rewrites.union(SIMPLIFICATIONS)), options)
 
     def _options(self, request: Conversation) -> _Options:
         if request.continue_final_message and request.add_generation_prompt:
