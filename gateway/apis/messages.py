@@ -90,7 +90,8 @@ class MessageEncoder(Encoder):
         return [_encoded(_error(problem).model_dump())]
 
     def whole(self) -> Json:
-        reader, blocks = self._reader, []
+        reader = self._reader
+        blocks: list[Json] = []
         if thought := reader.thought:
             blocks.append({"type": "thinking", "thinking": thought, "signature": _SIGNATURE})
         if text := reader.content:

@@ -126,7 +126,7 @@ def one_system_turn(turns: list[Turn]) -> list[Turn]:
 
 @_of_turns
 def no_system_turn(turns: list[Turn]) -> list[Turn]:
-    made = []
+    made: list[Turn] = []
     for is_callers, group in groupby(turns, key=lambda turn: turn["role"] in ("system", "user")):
         run = list(group)
         has_system = is_callers and any(turn["role"] == "system" for turn in run)

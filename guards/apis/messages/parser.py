@@ -81,7 +81,8 @@ def _conversation(messages: list[Json], names: dict[str, str]) -> Json:
 
 
 def _tools(request: CountTokensRequest, names: dict[str, str]) -> Json:
-    choice, functions = request.tool_choice, []
+    choice = request.tool_choice
+    functions: list[Json] = []
     fields: Json = {}
     for index, tool in enumerate(request.tools):
         if not (kind := _SERVER_TOOL.match(tool.type)):
