@@ -110,9 +110,10 @@ def _check_platform(manifest: dict[str, str]) -> None:
 
 def _environment(scratch: Path, logs: Path, *, is_rehearsal: bool) -> dict[str, str]:
     """All that the run writes goes into `scratch`, and no setting of another server's applies to it."""
-    dropped = ("SELFRIGHT_", "VLLM_", "PYTEST_", "PYTHONPATH")
+    dropped = ("SELFRIGHT_", "VLLM_", "PYTEST_", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
     return {name: value for name, value in os.environ.items() if not name.startswith(dropped)} | {
         "TMPDIR": str(scratch),
+        "PYTHONPYCACHEPREFIX": str(scratch / "bytecode"),  # or every process might compile torch anew
         "TRITON_CACHE_DIR": str(scratch / "triton"),
         "HF_HOME": str(scratch / "hub"),
         "HF_HUB_OFFLINE": "1",
