@@ -11,7 +11,6 @@ from ...contract.model import ModelCard
 from ...supervisor.processes import forkserver
 from .main import FORK_SAFE_ENVIRONMENT
 
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # The operator's own values for these win.
 _DEFAULT_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -22,8 +21,8 @@ _DEFAULT_ENVIRONMENT = {
     "KMP_TPAUSE": "0",
     # An engine's ranks are on one machine, so nothing of theirs need listen beyond it.
     "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": _LOOPBACK,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # it would poll the ranks' rendezvous file after that is removed
 }
 

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from ...contract.errors import StartupError
@@ -20,6 +21,8 @@ print(sys.version_info >= (3, 11), runpy.run_path(file)["__version__"] if file e
 
 
 def find_vllm_python(settings: Settings) -> str:
+    if sys.platform != "linux":
+        raise StartupError("--engine vllm runs only on Linux; drop the flag to use the native engine.")
     python = (
         shutil.which(os.path.expanduser(settings.engine_python)) if settings.engine_python else _on_path()
     )

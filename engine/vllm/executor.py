@@ -6,14 +6,14 @@ Here each is a warm fork that the supervisor watches, kills and reaps. The leade
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 from unittest import mock
 
-import psutil
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group, get_world_group
 from vllm.platforms import current_platform
@@ -121,11 +121,8 @@ def _load_worker(config: VllmConfig, start: Start) -> WorkerWrapperBase:
         "is_driver_worker": rank % config.parallel_config.tensor_parallel_size == 0,
     }
     worker.init_worker([arguments])
-    # Python would start a process to remove shared memory at exit, which SIGKILL never reaches.
-    with mock.patch.multiple(resource_tracker, register=mock.DEFAULT, unregister=mock.DEFAULT):
+    with _unnamed_shared_memory():
         worker.init_device()
-    if start.rendezvous_path:
-        _unlink_shared_memory()
     worker.load_model()
     if current_platform.is_cpu():
         _do_without_warm_up(worker, is_first_engine=start.baseline is None)
@@ -145,9 +142,19 @@ def _do_without_warm_up(worker: WorkerWrapperBase, *, is_first_engine: bool) -> 
         )
 
 
-def _unlink_shared_memory() -> None:
-    """Once every rank has mapped it, it needs no name. It then goes with the last rank, even if killed."""
-    get_world_group().barrier()
-    for region in psutil.Process().memory_maps():
-        if region.path.startswith("/dev/shm/"):
-            Path(region.path).unlink(missing_ok=True)
+@contextmanager
+def _unnamed_shared_memory() -> Iterator[None]:
+    """Unlinks what the ranks map meanwhile, so that it goes with the last of them, even if that is killed."""
+    before = _shared_memory()
+    # Python would start a process to remove it at exit, which SIGKILL never reaches.
+    with mock.patch.multiple(resource_tracker, register=mock.DEFAULT, unregister=mock.DEFAULT):
+        yield
+    if get_world_group().world_size > 1:
+        get_world_group().barrier()
+    for path in _shared_memory() - before:
+        path.unlink(missing_ok=True)
+
+
+def _shared_memory() -> set[Path]:
+    paths = (Path(line.split(maxsplit=5)[-1]) for line in Path("/proc/self/maps").read_text().splitlines())
+    return {path for path in paths if path.parent == Path("/dev/shm")}
