@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from ..contract.errors import Code
 from ..contract.faults import FaultKind
 from .differences import differences, is_tie, references
+from .embeddings import EMBEDDINGS
 from .history import DOUBLE_NAN, Attempt, History, Said
 from .liveness import harmless_callers_make_progress, poison_is_convicted_soon
 
@@ -21,7 +22,8 @@ _CURED_IN_PLACE = (FaultKind.OOM, FaultKind.NAN)
 
 def every_request_ends_once(history: History) -> Iterator[str]:
     for name, attempt in history.named_attempts():
-        num_choices = history.cases[attempt.case].body.get("n", 1)
+        case = history.cases[attempt.case]
+        num_choices = len(case.body["input"]) if case.route == EMBEDDINGS else case.body.get("n", 1)
         counts = [len(choice.finish_reasons) for choice in attempt.choices.values()]
         if len(attempt.endings) != 1 or attempt.endings[0] in ("cut off", "timed out"):
             yield f"{name} ended with {attempt.endings}"
@@ -39,7 +41,8 @@ def answers_equal_the_undisturbed(history: History) -> Iterator[str]:
                 yield f"undisturbed, {name} ended with {attempt.endings} and not {expected_ending}"
         elif attempt.purpose == "load":
             excused = {index for index in attempt.choices if (number, index) in tied}
-            yield from (f"{name} {how}" for how in _deviations(attempt, undisturbed[attempt.case], excused))
+            deviations = _deviations(attempt, undisturbed[attempt.case], excused, history.vector_tolerance)
+            yield from (f"{name} {how}" for how in deviations)
 
 
 def background_responses_keep_their_events(history: History) -> Iterator[str]:
@@ -192,14 +195,17 @@ def memory_trend(history: History) -> dict[str, tuple[int, int]]:
     }
 
 
-def _deviations(attempt: Attempt, reference: Attempt, excused: set[int]) -> Iterator[str]:
+def _deviations(attempt: Attempt, reference: Attempt, excused: set[int], tolerance: float) -> Iterator[str]:
     has_hung_up = attempt.endings == ["hung up"]
     if not has_hung_up and attempt.endings != reference.endings:
         yield f"ended with {attempt.endings} and not {reference.endings}"
         return
     for index in reference.choices.keys() & attempt.choices.keys() - excused:
         choice, expected = attempt.choices[index], reference.choices[index]
-        if not (_is_start(choice, expected) if has_hung_up else choice == expected):
+        if expected.vector:
+            if not math.dist(choice.vector, expected.vector) <= tolerance * math.hypot(*expected.vector):
+                yield f"gave input {index} the vector {choice.vector} and not {expected.vector}"
+        elif not (_is_start(choice, expected) if has_hung_up else choice == expected):
             yield f"said {choice.texts} and not {expected.texts}"
     if not has_hung_up and not excused and attempt.usage != reference.usage:
         yield f"has the usage {attempt.usage} and not {reference.usage}"
@@ -249,7 +255,7 @@ def _expected_counts(history: History) -> dict[str, tuple[float, float]]:
     num_convicted = len({attempt.case for attempt in attempts if Code.REQUEST_QUARANTINED in attempt.endings})
     num_received = sum(len(choice.token_ids) for attempt in attempts for choice in attempt.choices.values())
     bodies = [history.cases[attempt.case].body for attempt in attempts if attempt.endings == ["hung up"]]
-    num_unreceived = sum(body["max_tokens"] * body.get("n", 1) for body in bodies)
+    num_unreceived = sum(body.get("max_tokens", 0) * body.get("n", 1) for body in bodies)
     return expected | {
         "selfright_engine_up": (num_engines, num_engines),
         "selfright_engine_restarts_total": (num_restarts, num_restarts + num_double_nans),

@@ -9,6 +9,7 @@ import aiohttp
 
 from .apis.messages import MESSAGES, as_chunk
 from .apis.responses import RESPONSES, ResponseReader
+from .embeddings import EMBEDDINGS
 from .history import Attempt, History, Manner, Purpose, Said
 from .server import ServerUnderTest
 
@@ -24,6 +25,8 @@ class Client:
         self._timeout = aiohttp.ClientTimeout(total=timeout_s)
 
     async def send(self, case: int, purpose: Purpose, manner: Manner, lane: int, **fields: object) -> Attempt:
+        if self._history.cases[case].route == EMBEDDINGS and manner != "impatient":
+            manner = "whole"
         attempt = Attempt(case=case, purpose=purpose, manner=manner, lane=lane, began_at=self._server.now())
         self._history.attempts.append(attempt)
         route, body = self._history.cases[case].route, self._history.cases[case].body | fields
@@ -45,7 +48,7 @@ class Client:
         return attempt
 
     async def _complete(self, attempt: Attempt, route: str, body: dict[str, Any]) -> None:
-        if attempt.manner != "whole":
+        if attempt.manner != "whole" and route != EMBEDDINGS:
             body = body | {"stream": True, "stream_options": {"include_usage": True}}
         async with self._server.http.post(
             self._server.url + route, json=body, timeout=self._timeout
@@ -85,8 +88,10 @@ class Client:
             attempt.endings.append(event["error"]["code"])
             return
         if usage := event.get("usage"):
-            attempt.usage = usage["prompt_tokens"], usage["completion_tokens"]
-        for choice in event["choices"]:
+            attempt.usage = usage["prompt_tokens"], usage.get("completion_tokens", 0)
+        for item in event.get("data", []):
+            attempt.choices[item["index"]] = Said(vector=item["embedding"], finish_reasons=["stop"])
+        for choice in event.get("choices", []):
             hear_choice(attempt.choices.setdefault(choice["index"], Said()), choice)
 
 

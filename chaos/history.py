@@ -35,6 +35,7 @@ class Said(msgspec.Struct):
     finish_reasons: list[str] = []  # exactly one, if all is well
     # The reasoning, and each call's name and arguments. Only the order within a part is promised.
     parts: dict[str, str] = {}
+    vector: list[float] = []  # for an input to embed, in place of all the above
 
     @property
     def texts(self) -> dict[str, str]:
@@ -120,6 +121,7 @@ class History(msgspec.Struct, kw_only=True):
     version: int = VERSION
     model: str
     seed: int
+    vector_tolerance: float = 0.0  # the rounding that is excused, as a share of a vector's length
     cases: list[Case] = []
     attempts: list[Attempt] = []
     blows: list[Blow] = []

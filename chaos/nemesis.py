@@ -64,17 +64,18 @@ class Nemesis:
     def _round(self, workload: Workload, users: Users) -> list[tuple[str, Callable[[], Awaitable[Causes]]]]:
         poisons = [FaultKind.DEVICE_ASSERT, *self._random.sample(_POISONS, 2)]
         crash = self._random.choice(_CRASHES)
+        in_decode = partial(self._poison, workload, crash, in_decode=True)
+        decode_poisons = [
+            (f"poison decode steps with {crash}", in_decode),
+            (f"poison decode steps with {crash}, impatiently", partial(in_decode, is_patient=False)),
+        ]
         return [
             *((f"inject {kind}", partial(self._inject, kind)) for kind in _INJECTED + _QUICK),
             *((f"poison with {kind}", partial(self._poison, workload, kind)) for kind in poisons),
-            (f"poison decode steps with {crash}", partial(self._poison, workload, crash, in_decode=True)),
+            *(decode_poisons if workload.has_decode_steps else []),
             (
                 "poison with hang, impatiently",
                 partial(self._poison, workload, FaultKind.HANG, is_patient=False),
-            ),
-            (
-                f"poison decode steps with {crash}, impatiently",
-                partial(self._poison, workload, crash, in_decode=True, is_patient=False),
             ),
             (DOUBLE_NAN, partial(self._inject_nan_twice, workload, users)),
             *[("kill the engine", partial(self._signal_engine, signal.SIGKILL))] * 4,

@@ -15,6 +15,7 @@ import psutil
 
 from .client import Client
 from .differences import differences
+from .embeddings import EmbeddingWorkload
 from .history import Attempt, GatewayDeath, History, Sample
 from .nemesis import Nemesis
 from .server import RunAborted, ServerUnderTest
@@ -28,6 +29,7 @@ _MAX_PROBES = 64
 _SETTLED_SAMPLES = 3
 # Logits that are recomputed differ by less than this.
 _TIE_IN_FLOAT32, _TIE_IN_HALF_PRECISION = 0.002, 0.25
+_VECTOR_ERROR_IN_FLOAT32, _VECTOR_ERROR_IN_HALF_PRECISION = 0.001, 0.1
 
 
 class RunOptions(NamedTuple):
@@ -58,7 +60,7 @@ class Run:
             await self._nemesis.spoil_start()
             status = await self._settle()
             history.ready_at = server.now()
-            workload = Workload(history.seed, await self._describe_model(status))
+            workload = await self._choose_workload(status)
             await self._record_references(workload)
             await self._settle()
             history.before = await server.census()
@@ -66,7 +68,8 @@ class Run:
             await self._probe_ties(await self._settle())
             await self._settle()
             history.after, history.census_at = await server.census(), server.now()
-            for _ in range(self._options.num_gateway_kills):
+            # Only background responses outlive a gateway, and an embedding model gives none.
+            for _ in range(0 if status["embedding_size"] else self._options.num_gateway_kills):
                 sampler.cancel()  # a server that is not there makes no promise about its health
                 await self._kill_gateway()
                 sampler = asyncio.create_task(self._sample())
@@ -76,14 +79,21 @@ class Run:
         finally:
             sampler.cancel()
 
-    async def _describe_model(self, status: dict[str, Any]) -> ServedModel:
+    async def _choose_workload(self, status: dict[str, Any]) -> Workload:
         code, body = await self._server.ask(
             "POST", "/tokenize", {"prompt": TEXT, "add_special_tokens": False}
         )
         if code != 200:
             raise RunAborted(f"/tokenize said {code}: {body}")
         answer = json.loads(body)
-        return ServedModel(status["accepts_images"], answer["max_model_len"], answer["tokens"])
+        model = ServedModel(status["accepts_images"], answer["max_model_len"], answer["tokens"])
+        if not status["embedding_size"]:
+            return Workload(self._history.seed, model)
+        is_exact = "float32" in status["engines"][0]["device"]
+        self._history.vector_tolerance = (
+            _VECTOR_ERROR_IN_FLOAT32 if is_exact else _VECTOR_ERROR_IN_HALF_PRECISION
+        )
+        return EmbeddingWorkload(self._history.seed, model)
 
     async def _record_references(self, workload: Workload) -> None:
         self._phase = "recording the undisturbed answers"

@@ -55,6 +55,8 @@ class ServedModel(NamedTuple):
 
 
 class Workload:
+    has_decode_steps = True
+
     def __init__(self, seed: int, model: ServedModel) -> None:
         self._random = random.Random(f"workload {seed}")
         self._model = model

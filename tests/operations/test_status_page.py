@@ -126,6 +126,17 @@ def start_a_long_reply(page):
     page.wait_for("#turns li:last-child .reply", r"\S")
 
 
+def test_an_embedding_model_has_no_chat_and_shows_the_tokens_that_it_reads(browser):
+    with Server(checkpoint("llama"), "--runner", "pooling") as server:
+        page = Page(browser)
+        server.post("/v1/embeddings", {"input": [5, 6, 7]}).raise_for_status()
+        browser.get(server.url)
+        page.wait_for("#generated", "^3 in all")
+        assert "64 numbers" in page["#embeddings"].text
+        assert not page["#chat"].is_displayed()
+        browser.get("about:blank")
+
+
 def test_the_policy_allows_nothing_inline_and_nothing_from_elsewhere():
     folder = files("selfright.gateway.status") / "static"
     sources = "".join(file.read_text("utf-8") for file in folder.iterdir())

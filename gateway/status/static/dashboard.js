@@ -32,8 +32,13 @@ export function showStatus(status) {
   setList("refusals", refusals.map(([code, number]) => [code, number, number / refusals[0][1]]), drawRefusal);
 }
 
-function showLoad({load, totals}) {
-  setText("generated", `${count(totals.generation_tokens)} in all`);
+// An embedding model generates nothing, so its work is the tokens that it reads.
+const tokensOf = ({embedding_size, totals}) => embedding_size ? totals.prompt_tokens : totals.generation_tokens;
+
+function showLoad(status) {
+  const {load, totals} = status;
+  setText("generated", `${count(tokensOf(status))} in all`);
+  $("cache").parentElement.hidden = status.engines.some(engine => engine.cache_bytes === 0);  // an encoder has none
   setText("running", count(load.running));
   setText("finished", `${count(totals.finished)} finished`);
   setText("waiting", count(load.waiting));
@@ -48,9 +53,10 @@ function showLoad({load, totals}) {
 
 let samples = [];
 
-function showThroughput({time, started_at, totals, incidents}) {
+function showThroughput(status) {
+  const {time, started_at, incidents} = status;
   samples = samples.filter(sample => sample.startedAt === started_at && sample.time > time - CHART_S);
-  const tokens = totals.generation_tokens;
+  const tokens = tokensOf(status);
   const base = samples.findLast(sample => sample.time <= time - RATE_S) ?? samples[0];
   const rate = base && time > base.time ? (tokens - base.tokens) / (time - base.time) : 0;
   samples.push({time, tokens, rate, startedAt: started_at});

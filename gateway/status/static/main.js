@@ -56,6 +56,9 @@ function askForKey() {
 function showStatus(status) {
   $("unlock").hidden = true;
   $("main").hidden = false;
+  $("chat").hidden = Boolean(status.embedding_size);
+  $("embeddings").hidden = !status.embedding_size;
+  setText("vectors", `This model does not chat. It turns each text into ${status.embedding_size} numbers.`);
   dashboard.showStatus(status);
   chat.showStatus(status);
 }
