@@ -15,13 +15,14 @@ from support.embedders import ALL_MODES, TEXTS, assert_same_vectors, build_embed
 from support.server import Server, wait_for
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
+EXACT = ("--dtype", "float32")
 ROUTE = "/v1/embeddings"
 LONG_TEXT = "The lifeboat left the harbour before dawn. " * 60
 
 
 @pytest.fixture(scope="module")
 def server():
-    with Server(MINI_LM, "--enable-fault-injection", "--api-key", "secret", key="secret") as server:
+    with Server(MINI_LM, *EXACT, "--enable-fault-injection", "--api-key", "secret", key="secret") as server:
         yield server
 
 
@@ -148,7 +149,7 @@ def test_the_canary_blames_a_damaged_engine_and_not_the_request(server):
 def test_a_decoder_pools_over_several_steps_and_ranks(tmp_path):
     oracle = build_embedder(tmp_path, "mistral", ALL_MODES, projections)
     flags = ["--max-num-batched-tokens", 24, "--tensor-parallel-size", 2, "--enable-fault-injection"]
-    with Server(tmp_path, *flags) as server:
+    with Server(tmp_path, *EXACT, "--max-num-seqs", 8, *flags) as server:
         for kind in ("oom", "nan", "abort"):
             server.inject(kind)
             assert_same_vectors(embed(server, TEXTS[::-1]), oracle.encode(TEXTS[::-1]))
@@ -159,6 +160,6 @@ def test_a_chat_model_embeds_by_its_last_token_with_the_prefix_cache():
     texts = [LONG_TEXT + text for text in TEXTS[:3]]
     expected = SentenceTransformer(str(checkpoint("qwen3")), device="cpu")
     expected[0].modality_config.pop("message", None)  # it would apply the chat template
-    with Server(checkpoint("qwen3"), "--convert", "embed") as server:
+    with Server(checkpoint("qwen3"), *EXACT, "--convert", "embed") as server:
         assert_same_vectors(embed(server, texts), expected.encode(texts, normalize_embeddings=True))
         assert server.metric("vllm:prefix_cache_hits_total") > 0

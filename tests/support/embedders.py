@@ -23,7 +23,7 @@ TEXTS = [
     "The crew watched the weather.",
     "The lifeboat left the harbour before dawn, and the crew watched the weather turn. " * 4,
 ]
-_DECODER = {"num_key_value_heads": 2, "head_dim": 8}
+_DECODER = {"num_key_value_heads": 2, "head_dim": 32}  # the narrowest heads that vLLM takes
 _OWN_SETTINGS = {
     "albert": {"embedding_size": 16},
     "distilbert": {"hidden_dim": 64},
