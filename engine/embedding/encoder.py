@@ -29,7 +29,7 @@ class Encoder:
         self._pad_id = getattr(checkpoint.config, "pad_token_id", None) or 0
 
     def hidden_states(self, step: Step) -> tuple[Tensor, ...]:
-        own_rows = {}
+        own_rows: dict[Sequence, Tensor] = {}
         for group in _of_similar_length(step.sequences):
             token_ids = np.full((len(group), len(group[0])), self._pad_id, np.int64)
             mask = np.zeros_like(token_ids)

@@ -136,8 +136,8 @@ def _embedding_bytes(config: EngineConfig, model: ModelConfig) -> int:
 def _encoder_bytes(config: EngineConfig) -> int:
     """All but the table of tokens."""
     skeleton = config.target.skeleton
-    matrices = sum(module.weight.numel() for module in skeleton.modules() if type(module) is nn.Linear)
-    rest = skeleton.num_parameters() - matrices - config.target.counts.embeddings
+    matrices: int = sum(module.weight.numel() for module in skeleton.modules() if type(module) is nn.Linear)
+    rest: int = skeleton.num_parameters() - matrices - config.target.counts.embeddings
     return matrices * _matrix_itemsize(config, config.target) + rest * config.dtype.itemsize
 
 
