@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from .formats import ReasoningParser, ToolCallParser
 from .model import Capacity, Limits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -160,8 +161,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         bool, _about("tools", "Accepted for compatibility with vLLM: tool_choice auto is always on.")
     ] = False
     tool_call_parser: Annotated[
-        Literal["hermes", "llama3_json", "mistral"] | None,
+        ToolCallParser | None,
         _about("tools", "How the model writes tool calls. Default: read from its chat template."),
+    ] = None
+    reasoning_parser: Annotated[
+        ReasoningParser | None,
+        _about("tools", "How the model marks its thought. Default: read from its chat template."),
     ] = None
 
     speculative_model: Annotated[

@@ -1,6 +1,7 @@
 """Structured output and tool calls, as the guards describe them to the engine and the gateway."""
 
-from typing import Literal
+import json
+from typing import Any, Literal
 
 import msgspec
 
@@ -21,15 +22,66 @@ class Thinking(msgspec.Struct, frozen=True):
     is_open: bool  # the prompt already holds the opener
 
 
-class CallFormat(msgspec.Struct, frozen=True):
-    """How to find the tool calls in a reply."""
+class Tags(msgspec.Struct, frozen=True, tag=True):
+    """Each argument stands between tags. A string has no quotes there, so the schema tells it from JSON."""
 
-    names: frozenset[str]
-    opener: str
+    head: str  # holds $key, and $is_string if the model says so itself
+    tail: str
+    padding: str = ""  # on both sides of a value
+
+
+class Literals(msgspec.Struct, frozen=True, tag=True):
+    """Arguments with bare keys, as in f(a=1) or f{a:1}."""
+
+    brackets: str
+    assignment: str
+    comma: str
+    quote: str = ""  # encloses a string that has no escapes; without one, strings are Python's
+
+
+class CallFormat(msgspec.Struct, frozen=True):
+    """How a model writes tool calls. Both the reply's parser and its grammar are made from this.
+
+    Calls stand between `opener` and `closer`. Each is a head, the arguments and `tail`. A head holds $name,
+    and may hold $id. A model may leave out any newline in these.
+    """
+
+    names: frozenset[str] = frozenset()  # of the tools that the request offers
+    opener: str = ""
     closer: str = ""
     may_be_bare: bool = False  # a call that starts the answer needs no opener
-    may_follow_text: bool = True
-    is_enforced: bool = False  # a grammar keeps each call valid, so it can be streamed before it ends
+    may_follow_text: bool = True  # false if the request constrains the answer
+    is_enforced: bool = False  # the request has a grammar
+    heads: tuple[str, ...] = ('{"name": "$name", "arguments": ',)  # a grammar allows only the first
+    arguments: Tags | Literals | None = None  # None is a JSON object
+    tail: str = ""
+    separator: str | None = None  # between calls that share an opener; None if each has its own
+    is_list: bool = False  # the calls stand in square brackets
+    written_name: str = "$name"
+    sorts_keys: bool = False
+    needs_call: bool = False  # the request allows no answer
+    max_calls: int | None = None
+    argument_types: dict[str, dict[str, frozenset[str]]] = {}  # JSON's types by tool and key, for Tags
+
+    def spell(self, name: str, arguments: str) -> str:
+        """One call as the model would write it. `arguments` is JSON."""
+        head = self.heads[0].replace("$name", self.written_name).replace("$id", "0").replace("$name", name)
+        call = head + _spell_arguments(self.arguments, arguments) + self.tail
+        call = f"[{call}]" if self.is_list else call
+        return call if self.may_be_bare else self.opener + call + self.closer
+
+
+class Channels(msgspec.Struct, frozen=True):
+    """A reply is a series of messages, and each one's header says whether it is thought, text or a call."""
+
+    start: str  # before each header; the prompt holds the first
+    header_ends: tuple[str, ...]
+    ends: tuple[str, ...]  # of a message; another message follows the first of these
+    thought: str
+    texts: tuple[str, ...]  # the first is the final answer's
+    calls: tuple[str, ...]  # these hold $name
+    recipient: str  # a regex that finds the tool's name in any header of a call
+    is_open: bool = False  # the prompt ends inside a message of text
 
 
 class ReplyFormat(msgspec.Struct, frozen=True):
@@ -38,6 +90,8 @@ class ReplyFormat(msgspec.Struct, frozen=True):
     visible_token_ids: frozenset[int] = frozenset()  # special tokens that the parser has to see
     thinking: Thinking | None = None
     calls: CallFormat | None = None
+    channels: Channels | None = None
+    special_tokens: tuple[str, ...] = ()  # the spellings of the visible tokens
 
 
 class Expectation(msgspec.Struct, frozen=True):
@@ -53,3 +107,27 @@ class Expectation(msgspec.Struct, frozen=True):
 class ToolCall(msgspec.Struct, frozen=True):
     name: str
     arguments: str
+
+
+def _spell_arguments(notation: Tags | Literals | None, arguments: str) -> str:
+    if notation is None:
+        return arguments
+    try:
+        values = msgspec.json.decode(arguments, type=dict[str, Any])
+    except (ValueError, RecursionError):  # a client may send back a call that was cut short
+        return arguments
+    if isinstance(notation, Literals):
+        pairs = (key + notation.assignment + _json(value) for key, value in values.items())
+        return notation.brackets[0] + notation.comma.join(pairs) + notation.brackets[1]
+    return "".join(
+        notation.head.replace("$is_string", _json(isinstance(value, str))).replace("$key", key)
+        + notation.padding
+        + (value if isinstance(value, str) else _json(value))
+        + notation.padding
+        + notation.tail
+        for key, value in values.items()
+    )
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -5,6 +5,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from ..contract.errors import Refusal, StartupError
+from ..contract.formats import THOUGHTS
 from ..contract.model import Limits
 from .apis.body import validate
 from .apis.openai import GenerationRequest
@@ -16,7 +17,6 @@ from .jobs import JobMaker
 from .model_facts import ModelFacts
 from .sampling import DEFAULTED_FIELDS
 from .structure import StructureGuard
-from .structure.thinking import MARKERS
 from .text.codec import Codec
 from .text.template import ChatTemplate
 
@@ -26,7 +26,9 @@ def load_guard(facts: ModelFacts, limits: Limits) -> Guard:
     backend = tokenizer.backend_tokenizer
     template = ChatTemplate(source, tokenizer.special_tokens_map) if source else None
     codec = Codec(backend, facts.vocabulary, _delimiters(backend, template) if template else [])
-    structure = StructureGuard(facts.vocabulary, backend, source, settings.tool_call_parser)
+    structure = StructureGuard(
+        facts.vocabulary, backend, source, settings.tool_call_parser, settings.reasoning_parser
+    )
     image_token = facts.image_planner.image_token if facts.image_planner else None
     renderer = Renderer(template, settings, codec, structure, image_token) if template else None
     defaults = _defaults({} if settings.generation_config == "vllm" else facts.generation_config)
@@ -47,7 +49,8 @@ def _delimiters(tokenizer: Tokenizer, template: ChatTemplate) -> list[str]:
     example = template.plain_example()
     added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     # Thinking markers are left out, since templates must find them in earlier turns.
-    return [text for text in added.difference(*MARKERS) if len(text.strip()) > 2 and text in example]
+    added = added.difference(*((thought.opener, thought.closer) for thought in THOUGHTS))
+    return [text for text in added if len(text.strip()) > 2 and text in example]
 
 
 def _defaults(generation: dict[str, Any]) -> GenerationRequest:

@@ -15,6 +15,7 @@ from ...engine.embedding.encoder_template import EncoderTemplate
 from ...engine.main import EngineTemplate
 from ...engine.planning.config import EngineConfig
 from ...gateway.apis import APIS
+from ...guards.guard import Guard
 from ...guards.loading import load_guard
 from ...guards.model_facts import ModelFacts
 from ...guards.worker import run_worker
@@ -23,6 +24,10 @@ from .conflicts import Conflict, find_conflicts, speculation_conflicts, template
 from .files import ModelFiles
 from .vllm_python import find_vllm_python
 
+_UNKNOWN_FORMAT = (
+    "The chat template has no known format of tool calls, so tools will be described in the prompt and "
+    "called in JSON. If the model has a format of its own, choose it with --tool-call-parser."
+)
 _SPAWN_ALLOWANCE_S = 120.0
 _VLLM_ALLOWANCE_S = 900.0  # it may compile the model, and capture graphs
 _VLLM_LAUNCHER = f"{__package__}.vllm_main"
@@ -58,7 +63,7 @@ def _load_native(order: Prepare, progress: Callable[[str], None]) -> tuple[Model
         accepts_images=config.takes_images,
         start_allowance_s=_start_allowance_s(config) + (0 if forks(order.settings) else _SPAWN_ALLOWANCE_S),
         commit=files.commit("model"),
-        warnings=tuple(conflict.message for conflict in conflicts),
+        warnings=_warnings(conflicts, guard),
         draft_commit=files.commit("draft"),
         files=tuple(files.served),
         embedding_size=facts.embedding.default_size if facts.embedding else None,
@@ -94,13 +99,18 @@ def load_for_vllm(
         accepts_images=facts.image_planner is not None,
         start_allowance_s=_VLLM_ALLOWANCE_S + sum(file.stamp.size for file in files.served) / 50e6,
         commit=files.commit("model"),
-        warnings=tuple(conflict.message for conflict in conflicts),
+        warnings=_warnings(conflicts, guard),
         draft_commit=files.commit("draft"),
         files=tuple(files.served),
         delegate=delegate,
         embedding_size=facts.embedding.default_size if facts.embedding else None,
     )
     return card, {"guard": partial(run_worker, guard, APIS)}
+
+
+def _warnings(conflicts: list[Conflict], guard: Guard) -> tuple[str, ...]:
+    falls_back = guard.chat.renderer is not None and not guard.structure.knows_call_format
+    return (*(conflict.message for conflict in conflicts), *[_UNKNOWN_FORMAT] * falls_back)
 
 
 def _refuse_fatal(conflicts: list[Conflict]) -> None:

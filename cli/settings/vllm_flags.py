@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...contract.errors import StartupError, shown
+from ...contract.formats import THINK_PARSERS
 
 # These change neither a reply nor who is served: they tune vLLM's internals, or ask for what is always on.
 _IGNORED_SWITCHES = (
@@ -118,10 +119,6 @@ _UNSUPPORTED_VALUES: dict[str, tuple[tuple[str, ...], str]] = {
     "override_generation_config": (("{}",), "edit generation_config.json in a copy of the model's folder"),
     "pipeline_parallel_size": (("1",), "use --tensor-parallel-size"),
     "quantization": (("none",), "serve the unquantised model"),
-    "reasoning_parser": (
-        ("", "deepseek_r1", "deepseek_v3", "glm45", "mistral", "qwen3"),
-        "only a thought in <think> or [THINK] is split from the answer, and that needs no flag",
-    ),
     "response_role": (("assistant",), "replies have the role assistant"),
     "root_path": (("", "/"), "have the proxy strip its prefix"),
     "rope_scaling": ((), "edit config.json in a copy of the model's folder"),
@@ -163,7 +160,6 @@ SERVER_FLAGS = {
     "nnodes",
     "otlp_traces_endpoint",
     "override_generation_config",
-    "reasoning_parser",
     "renderer_num_workers",
     "response_role",
     "root_path",
@@ -215,9 +211,12 @@ def notice_for(name: str, value: object) -> str:
 
 
 def _check_structured_outputs(config: dict[str, Any]) -> None:
-    """Any option that is set is refused, but for two that are checked like the flags of the same name."""
-    flags = {"backend": "guided_decoding_backend", "reasoning_parser": "reasoning_parser"}
+    """Any option that is set is refused, but for values that ask for what happens anyway."""
+    known = {
+        "backend": _UNSUPPORTED_VALUES["guided_decoding_backend"],
+        "reasoning_parser": ((*THINK_PARSERS, "mistral"), "give it as --reasoning-parser"),
+    }
     for member, value in config.items():
-        neutral_values, way_out = _UNSUPPORTED_VALUES[flags.get(member, "structured_outputs_config")]
+        neutral_values, way_out = known.get(member, _UNSUPPORTED_VALUES["structured_outputs_config"])
         if value and str(value).lower() not in neutral_values:
             raise StartupError(f"{shown(member)} in --structured-outputs-config is not supported: {way_out}.")

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from ...contract.checks import Echo, ReplyOptions
 from ...contract.jobs import Score
 from ...contract.model import Vocabulary
-from ...contract.structure import ToolCall
+from ...contract.structure import Expectation, ToolCall
 from ...supervisor.journal import JobState
-from .parsing import CallArguments, CallStart, Content, Piece, Reasoning, ReplyParser
-from .text import Detokenizer, StopScanner
+from .parsing import CallArguments, CallStart, Content, Piece, Reasoning, ReplyParser, joined
+from .text import Detokenizer
 
 _TOKENS_PER_DELTA = 16
 _LOGPROBS_PER_DELTA = 400  # keeps an event's line short enough for clients
@@ -62,11 +62,15 @@ class ChoiceReader:
         self.choice = choice
         self.job_state = job_state
         self._options = options
-        self._end_ids = vocabulary.end_ids
+        self._vocabulary = vocabulary
         self._original = original
         self._detokenizer = Detokenizer(vocabulary, hidden_ids)
-        self._scanner = StopScanner(options.stop, keeps_stop=options.include_stop_str_in_output)
-        self._parser = ReplyParser(options.reply_format)
+        self._parser = ReplyParser(
+            options.reply_format,
+            options.stop,
+            keeps_stop=options.include_stop_str_in_output,
+            shows_special_tokens=not options.skip_special_tokens,
+        )
         num_logprobs = 1 + (job_state.job.num_top_logprobs or 0)
         most_tokens = 1 if options.one_token_per_delta else _TOKENS_PER_DELTA
         self._tokens_per_delta = max(1, min(most_tokens, _LOGPROBS_PER_DELTA // num_logprobs))
@@ -93,6 +97,11 @@ class ChoiceReader:
     def tool_calls(self) -> list[ToolCall]:
         return [ToolCall(name, arguments.decode()) for name, arguments in self._calls]
 
+    @property
+    def expectation(self) -> Expectation | None:
+        """What the finished choice has to satisfy. Even without a constraint, arguments are JSON."""
+        return self._options.expectation or (Expectation("tools") if self._parser.has_broken_call else None)
+
     def __iter__(self) -> Iterator[Token]:
         """The tokens that have been read."""
         return map(self._token, range(len(self._offsets)))
@@ -106,19 +115,20 @@ class ChoiceReader:
             return None
         if len(self._offsets) < self._num_to_echo:
             return self._echo()
-        delta, text = Delta(choice.index), ""
+        delta, parser = Delta(choice.index), self._parser
+        pieces: list[Piece] = []
         for token_id in job.output_ids[choice.num_tokens : choice.num_tokens + self._tokens_per_delta]:
             delta.tokens.append(self._next_token(self._detokenizer.num_characters))
             choice.num_tokens += 1
-            text += self._scanner.feed(
+            pieces += parser.feed(
                 self._text_of(token_id), may_stop=choice.num_tokens > job.sampling.min_tokens
             )
-            if self._scanner.found:
+            if parser.stop:
                 break
-        if self._scanner.found or (self.job_state.finish_reason and choice.num_tokens == len(job.output_ids)):
-            self._finish(delta, text)
+        if parser.stop or (self.job_state.finish_reason and choice.num_tokens == len(job.output_ids)):
+            self._finish(delta, pieces)
         else:
-            self._add(delta, self._parser.feed(text))
+            self._add(delta, pieces)
         return delta
 
     def _next_token(self, offset: int) -> Token:
@@ -141,28 +151,33 @@ class ChoiceReader:
             return ""
         is_first = self._options.drops_first_space and not self._detokenizer.num_characters
         text = self._detokenizer.feed(token_id)
+        if token_id in self._options.reply_format.visible_token_ids:
+            spelling = self._vocabulary.spell(token_id).decode()
+            return text.removesuffix(spelling) + self._parser.markers.stand_ins[spelling]
         return text.removeprefix(" ") if is_first else text
 
-    def _finish(self, delta: Delta, text: str) -> None:
-        if not self._scanner.found:
-            text += self._scanner.finish() + self._detokenizer.finish()
-        self._add(delta, self._parser.feed(text) + self._parser.finish())
-        reason = "stop" if self._scanner.found else self.job_state.finish_reason
+    def _finish(self, delta: Delta, pieces: list[Piece]) -> None:
+        parser = self._parser
+        if not parser.stop:
+            pieces += parser.feed(self._detokenizer.finish())
+        pieces += parser.finish(is_cut=not parser.stop and self.job_state.finish_reason == "length")
+        self._add(delta, pieces)
+        reason = "stop" if parser.stop else self.job_state.finish_reason
         delta.finish_reason = "tool_calls" if reason == "stop" and self._calls else reason
-        delta.stop_reason = self._scanner.found or self._stop_token_id()
+        delta.stop_reason = parser.stop or self._stop_token_id()
         self.choice.finish_reason, self.choice.stop_reason = delta.finish_reason, delta.stop_reason
 
     def _stop_token_id(self) -> int | None:
         """As in vLLM, a stop token of the caller's is reported, and the model's own end token is not."""
         job = self.job_state.job
         last = job.output_ids[-1] if job.output_ids else None
-        return last if last in job.stop_token_ids and last not in self._end_ids else None
+        return last if last in job.stop_token_ids and last not in self._vocabulary.end_ids else None
 
     def _add(self, delta: Delta, pieces: list[Piece]) -> None:
         if not self._options.include_reasoning:
             pieces = [piece for piece in pieces if not isinstance(piece, Reasoning)]
-        delta.pieces = pieces
-        for piece in pieces:
+        delta.pieces = joined(pieces)
+        for piece in delta.pieces:
             match piece:
                 case Content(text):
                     self._content += text.encode()

@@ -176,11 +176,9 @@ class Reply:
         service, reader, furthest = self._service, cursor.readers[index], self.choices[index]
         is_first_to_finish, furthest.finish_reason = not furthest.finish_reason, finish_reason
         service.supervisor.stop_job(reader.job_state)
-        if cursor.options.expectation and finish_reason != "length":
+        if reader.expectation and finish_reason != "length":
             async with service.queueing("the check of its reply"):
-                await service.guards.ask(
-                    Verify(cursor.options.expectation, reader.content, reader.tool_calls)
-                )
+                await service.guards.ask(Verify(reader.expectation, reader.content, reader.tool_calls))
         if is_first_to_finish:
             service.metrics.note_finish(finish_reason)
 

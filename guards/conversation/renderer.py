@@ -29,6 +29,7 @@ from .rewrites import (
     Chat,
     Rewrite,
     calls_as_text,
+    named_call_ids,
     rewritten,
     roles_alternating,
     tools_as_text,
@@ -108,8 +109,9 @@ class Renderer:
         """What the template needs for even the simplest use of tools."""
         options = _Options(self._settings.default_chat_template_kwargs)
         spell_call = self._structure.call_syntax(None).spell
+        ids = {named_call_ids} if self._structure.has_named_call_ids else set()
         forms = (
-            frozenset(chosen)
+            frozenset({*ids, *chosen})
             for size in range(len(CALL_FORMS) + 1)
             for chosen in combinations(CALL_FORMS, size)
         )

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import groupby, takewhile
+from itertools import count, groupby, takewhile
 from typing import Any
 
 from ..text.template import Turn
@@ -61,6 +61,21 @@ def short_call_ids(turn: Turn) -> list[Turn]:
     if "tool_calls" in turn:
         return [turn | {"tool_calls": [call | {"id": short(call["id"])} for call in turn["tool_calls"]]}]
     return [turn | {"tool_call_id": short(turn.get("tool_call_id", ""))} if turn["role"] == "tool" else turn]
+
+
+@_of_turns
+def named_call_ids(turns: list[Turn]) -> list[Turn]:
+    """Kimi's models write functions.NAME:NUMBER, and their templates expect that as the call's id."""
+    numbers, new_ids, made = count(), {}, []
+    for turn in turns:
+        calls = []
+        for call in turn.get("tool_calls", ()):
+            new_ids[call["id"]] = f"functions.{call['function']['name']}:{next(numbers)}"
+            calls.append(call | {"id": new_ids[call["id"]]})
+        if turn.get("tool_call_id") in new_ids:
+            turn = turn | {"tool_call_id": new_ids[turn["tool_call_id"]]}
+        made.append(turn | {"tool_calls": calls} if calls else turn)
+    return made
 
 
 @_of_each_turn
@@ -218,6 +233,7 @@ _ORDER_OF_USE = (
     one_call_a_turn,
     roles_alternating,
     text_apart_from_calls,
+    named_call_ids,
     *CALL_FORMS,
 )
 

@@ -40,3 +40,9 @@ def test_a_thought_can_be_left_out(scripted):
     message = scripted.answer(body)["choices"][0]["message"]
     assert message == {"role": "assistant", "content": "".join(ANSWER), "refusal": None}
     assert "Two things" not in str(list(scripted.stream(body)))
+
+
+def test_stop_strings_apply_only_after_the_thought(scripted):
+    (choice,) = scripted.answer(chat("Hi", stop=["things", "moment"]))["choices"]
+    assert (choice["message"]["reasoning"], choice["message"]["content"]) == (REASONING, "One ")
+    assert (choice["finish_reason"], choice["stop_reason"]) == ("stop", "moment")

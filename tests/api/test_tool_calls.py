@@ -50,9 +50,23 @@ def test_without_tools_a_call_is_text(scripted, fields):
     assert (choice.text, choice.calls, choice.finish_reason) == ("".join(ANSWER), [], "stop")
 
 
-def test_a_call_that_is_cut_short_is_not_lost(scripted):
+def test_a_call_that_is_cut_short_shows_no_syntax(scripted):
     (choice,) = both_ways(scripted, chat("Hi", tools=TOOLS, max_tokens=len(THOUGHT) + 2))
-    assert (choice.text, choice.calls, choice.finish_reason) == ("".join(ANSWER[:2]), [], "length")
+    assert (choice.text, choice.calls, choice.finish_reason) == ("One moment.", [], "length")
+
+
+@pytest.mark.parametrize("max_tokens", [3, 6, 20])
+def test_a_required_call_that_is_cut_short_shows_no_syntax(llama, max_tokens):
+    body = chat(
+        "Hi", tools=TOOLS[:1], tool_choice="required", seed=1, max_tokens=max_tokens, min_tokens=max_tokens
+    )
+    (choice,) = both_ways(llama, body)
+    assert (choice.text, choice.finish_reason) == ("", "length")
+
+
+def test_arguments_that_a_stop_string_leaves_broken_are_an_error(scripted):
+    response = scripted.generate(chat("Hi", tools=TOOLS, stop=["slo"]))
+    assert (response.status_code, response.json()["error"]["code"]) == (422, "schema_violation")
 
 
 @pytest.mark.parametrize("model", ["llama", "mistral", "mllama"])
@@ -75,3 +89,11 @@ def test_any_model_can_be_made_to_call(request, model, fields, names, counts):
         assert name in names
         assert json.loads(arguments) in ({"city": "Oslo"}, {"city": "Cork"})
     assert_counted_from_zero(server, body, len(choice.calls))
+
+
+def test_the_log_says_when_the_format_is_unknown(mistral, scripted):
+    def says_so(server):
+        return any("no known format of tool calls" in line for line in list(server.lines))
+
+    assert says_so(mistral)
+    assert not says_so(scripted)

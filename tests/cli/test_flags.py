@@ -98,8 +98,9 @@ def read(line):
                 "hf_token": "hf_abc",
                 "max_logprobs": -1,
                 "default_chat_template_kwargs": {"enable_thinking": False},
+                "reasoning_parser": "qwen3",
             },
-            ["--reasoning-parser", "--enable-expert-parallel", "--compilation-config", "--attention-config"],
+            ["--enable-expert-parallel", "--compilation-config", "--attention-config"],
         ),
         (
             "org/model --max-model-len -1 --hf-token -sc.method=ngram -O.level=3 "
@@ -137,10 +138,13 @@ def test_vllm_lines(line, expected, ignored):
         ("--load-format dummy", "--load-format is not supported"),
         ("--ssl-cert-reqs 2", "--ssl-cert-reqs is not supported"),
         ("--num-gpu-blocks-override 0", "--num-gpu-blocks-override is .0.: expected a whole number >= 1"),
-        ("--reasoning-parser openai_gptoss", "--reasoning-parser is not supported"),
+        ("--reasoning-parser unheard_of", "choose from deepseek_r1.*openai_gptoss"),
         ("--guided-decoding-backend xgrammar:disable-any-whitespace", "send such options"),
         ("--structured-outputs-config.disable_any_whitespace true", "'disable_any_whitespace' in --struc"),
-        ("""--structured-outputs-config '{"reasoning_parser": "granite"}'""", "only a thought in <think>"),
+        (
+            """--structured-outputs-config '{"reasoning_parser": "granite"}'""",
+            "give it as --reasoning-parser",
+        ),
         ("--hf-overrides.rope_scaling.factor 4", "--hf-overrides is not supported"),
         ("--no-enable-mm-embeds", "--no-enable-mm-embeds is not supported"),
         ("--port.number 1", "--port is no JSON object"),

@@ -23,7 +23,7 @@ def test_the_constraint_starts_after_the_thought(build, fields, answer):
     possible, opened = model.plan(TURN, **fields), model.plan(TURN + "<think>\n", **fields)
     for structure, text in ((possible, "<think>" + thought), (opened, thought)):
         assert model.allows(structure, text)
-        assert model.verified(structure, text) == Reply(answer, reasoning="Say {x}?\n")
+        assert model.verified(structure, text) == Reply(answer, reasoning="Say {x}?")
         assert not model.allows(structure, text.removesuffix(answer) + "prose")
         assert not model.allows(structure, text.partition("</think>")[0])
     assert model.allows(possible, answer)
@@ -36,7 +36,7 @@ def test_a_call_that_is_only_pondered_is_not_enforced(build):
     structure = model.plan(
         TURN, tools=[{"function": {"name": "f", "strict": True}}], parallel_tool_calls=False
     )
-    text = '<think>Use <tool_call> maybe</think>\n\n<tool_call>\n{"name": "f", "arguments": {}}'
+    text = '<think>Use <tool_call> maybe</think>\n\n<tool_call>\n{"name": "f", "arguments": {}}</tool_call>'
     assert model.allows(structure, text)
     reply = model.verified(structure, text)
     assert (reply.reasoning, reply.content, len(reply.calls)) == ("Use <tool_call> maybe", "", 1)

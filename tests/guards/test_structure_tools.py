@@ -1,6 +1,7 @@
 import json
 
 import jsonschema
+import msgspec
 import pytest
 
 from selfright.contract.errors import Code, Refusal
@@ -21,7 +22,7 @@ STRICT_TOOLS = [{"type": "function", "function": {**TOOLS[0]["function"], "stric
 NAMED = {"type": "function", "function": {"name": "get"}}
 PARIS = ToolCall("get", '{"city": "Paris"}')
 CALL = '{"name": "get", "arguments": {"city": "Paris"}}'
-TAGGED = f"<tool_call>\n{CALL}"
+TAGGED = f"<tool_call>\n{CALL}\n</tool_call>"
 MISTRAL = "{{ tools }}{{ message.tool_calls }}[TOOL_CALLS]"
 
 # How to build the model, and how it writes one call.
@@ -84,7 +85,8 @@ def test_auto_with_a_response_format_allows_the_answer_or_a_call(build, written)
         assert model.verified(structure, text) == reply
     assert not model.allows(structure, "It is sunny")
     quoting = json.dumps({"name": TAGGED})
-    assert model.verified(structure, quoting) == Reply(quoting)
+    as_text = msgspec.structs.replace(structure.reply_format, special_tokens=())  # it spells the markers
+    assert model.verified(structure._replace(reply_format=as_text), quoting) == Reply(quoting)
 
 
 def test_a_forced_call_that_is_missing_cut_or_invalid_is_a_violation():

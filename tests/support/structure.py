@@ -1,6 +1,7 @@
 """A guard, a grammar runtime and a reply parser joined as the server joins them, with no model between."""
 
 import functools
+import itertools
 import json
 import random
 from pathlib import Path
@@ -26,9 +27,14 @@ class Reply(NamedTuple):
     reasoning: str = ""
 
 
-def parse(reply_format: ReplyFormat, chunks: list[str]) -> Reply:
-    parser = ReplyParser(reply_format)
-    pieces = [piece for chunk in chunks for piece in parser.feed(chunk)] + parser.finish()
+def parse(reply_format: ReplyFormat, chunks: list[str], *, is_cut: bool = False, stops=()) -> Reply:
+    """A special token counts as one wherever it is spelled, so cuts fall only around it."""
+    parser = ReplyParser(reply_format, stops)
+    marked = parser.markers.as_tokens("".join(chunks))
+    if parser.markers.stand_ins:
+        ends = itertools.accumulate(len(parser.markers.as_tokens(chunk)) for chunk in chunks)
+        chunks = [marked[start:end] for start, end in itertools.pairwise([0, *ends])]
+    pieces = [piece for chunk in chunks for piece in parser.feed(chunk)] + parser.finish(is_cut=is_cut)
     starts = [piece for piece in pieces if isinstance(piece, CallStart)]
     assert [start.index for start in starts] == list(range(len(starts)))
 
@@ -41,7 +47,13 @@ def parse(reply_format: ReplyFormat, chunks: list[str]) -> Reply:
 
 class Rig:
     def __init__(
-        self, tokenizer: Tokenizer, end: str, num_logits: int, template: str | None, parser: str | None
+        self,
+        tokenizer: Tokenizer,
+        end: str,
+        num_logits: int,
+        template: str | None,
+        parser: str | None,
+        reasoning_parser: str | None = None,
     ) -> None:
         self.tokenizer = tokenizer
         self.template = template
@@ -49,7 +61,7 @@ class Rig:
         self.vocabulary = read_vocabulary(
             tokenizer, end_ids=[self.end_id], marker_ids=[], num_embeddings=1 << 20, num_logits=num_logits
         )
-        self.guard = StructureGuard(self.vocabulary, tokenizer, template, parser)
+        self.guard = StructureGuard(self.vocabulary, tokenizer, template, parser, reasoning_parser)
         self.runtime = GrammarRuntime(self.vocabulary, tokenizer)
 
     def plan(self, prompt_text: str | None = "Hi", **fields: Any) -> Structure:
@@ -99,6 +111,7 @@ def rig(
     *,
     template: str | None = None,
     parser: str | None = None,
+    reasoning_parser: str | None = None,
     special: tuple[str, ...] = (),
     spare_logits: int = 0,
 ) -> Rig:
@@ -111,7 +124,14 @@ def rig(
         tokenizer.add_special_tokens(list(special))
         num_logits = max(num_logits, tokenizer.get_vocab_size())
     end = json.loads((folder / "tokenizer_config.json").read_text())["eos_token"]
-    return Rig(tokenizer, end, num_logits, _template(folder) if template is None else template, parser)
+    return Rig(
+        tokenizer,
+        end,
+        num_logits,
+        _template(folder) if template is None else template,
+        parser,
+        reasoning_parser,
+    )
 
 
 def _template(folder: Path) -> str:

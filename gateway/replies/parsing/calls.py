@@ -1,174 +1,253 @@
-"""Reads tool calls. After its opener, a model writes one of these:
+"""Reads an answer that may hold tool calls, in the format that a CallFormat describes.
 
-    {"name": "f", "arguments": {...}}         Hermes and Qwen; Llama 3 says "parameters"
-    [{"name": "f", "arguments": {...}}, ...]  Mistral
-    f[ARGS]{...}                              later Mistral models
-
-A call that no grammar enforces is held back until it is whole, since a delta cannot be taken back.
-What then turns out to be no call becomes content.
+A call begins once its name and the start of its arguments are read. Before that, what turns out to be no call
+becomes content. After it, the arguments stream, and nothing can be taken back.
 """
 
+import json
 import re
 from collections.abc import Callable
 
 import msgspec
 
-from ....contract.structure import CallFormat
+from ....contract.structure import CallFormat, Literals, Tags
+from .literals import LiteralReader
 from .pieces import CallArguments, CallStart, Content, Piece
-from .reader import Reading, TextReader
+from .reader import NAME, SPACE, Reading, Sink, TextReader, Trimmer
+from .tags import TagReader
 
-SPACE = re.compile(r"\s*")
-_NAME = re.compile(r"[\w.:/-]*")
-_OBJECT = msgspec.json.Decoder(dict[str, msgspec.Raw])
-
-
-class _WrittenCall(msgspec.Struct):
-    name: str
-    arguments: msgspec.Raw = msgspec.Raw()
-    parameters: msgspec.Raw = msgspec.Raw()
-
-
-_CALLS: msgspec.json.Decoder[_WrittenCall | list[_WrittenCall]] = msgspec.json.Decoder(
-    _WrittenCall | list[_WrittenCall]
-)
+_NAME_KEYS = ("name", "function", "tool")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_OTHER_KEYS = ("id", "type")
+_DECORATION = re.compile(r"^functions\.|:\d+$")
+_CLOSING_BRACES = re.compile(r"[\s}]*")
 
 
 class CallReader:
-    def __init__(self, reader: TextReader, call_format: CallFormat, emit: Callable[[Piece], None]) -> None:
+    def __init__(
+        self, reader: TextReader, call_format: CallFormat, emit: Callable[[Piece], None], num_calls: int = 0
+    ) -> None:
+        self.num_calls = num_calls
+        self.has_broken_call = False
         self._reader = reader
         self._format = call_format
         self._emit = emit
-        self._held: list[str] = []  # read, but not yet known to be part of a call
-        self._num_calls = 0
+        self._content = Trimmer(self._emit_content)
+        self._heads = [head for head in call_format.heads if not head.lstrip().startswith("{")]
+        # A head that is a tag of its own is plain enough without the opener, which models forget.
+        tags = [head.strip().partition("$")[0] for head in self._heads if head.lstrip().startswith("<")]
+        self.triggers = (call_format.opener, *tags)
 
-    def read_answer(self, lead: str) -> Reading[None]:
-        """Reads to the end of the reply. `lead` is whitespace that has been read already."""
-        self._held.append(lead)
-        yield from self._space()
-        yield from self._calls(may_be_bare=self._format.may_be_bare)
-        while self._format.may_follow_text and (yield from self._reader.peek()):
-            yield from self._reader.copy_until(self._format.opener, self._content)
-            yield from self._calls(may_be_bare=False)
-        yield from self._reader.copy_rest(self._content)
-
-    def _calls(self, *, may_be_bare: bool) -> Reading[None]:
-        """Reads as many calls as stand in a row here, which may be none."""
-        while True:
-            is_opened = yield from self._take(self._format.opener)
-            yield from self._space()
-            is_bare = may_be_bare and (yield from self._reader.peek()) == "{"
-            if not (is_opened or is_bare) or not (yield from self._call(is_opened)):
+    def read_answer(self) -> Reading[None]:
+        """Reads to the end of the text."""
+        reader, call_format = self._reader, self._format
+        lead = yield from reader.take_run(SPACE)
+        is_call = yield from self._leading_calls()
+        self._content("" if is_call else lead)
+        while call_format.may_follow_text or is_call:
+            if is_call:
+                space = yield from reader.take_run(SPACE)
+                if (yield from reader.peek()) and not (yield from self.is_ahead()):
+                    self._content(space)
+            if not (trigger := (yield from reader.copy_until(self.triggers, self._content))):
                 break
-            self._held.clear()
-            yield from self._space()
-            if (yield from self._take(self._format.closer)):
-                self._held.clear()
-                yield from self._space()
-            if not (yield from self._take(";")):
-                yield from self._take(",")
-            yield from self._space()
-            if not (yield from self._reader.peek()):
-                return
-            may_be_bare = True
-        self._content("".join(self._held))
-        self._held.clear()
+            is_call, text = yield from reader.recorded(self._block())
+            if not is_call and self._is_cut_short():
+                yield from self._skip_rest()
+            elif not is_call:
+                self._content(text or (yield from reader.take(trigger)))
+        yield from reader.copy_until((), self._content)
+        self._content.flush()
+
+    def read_message(self, recipient: str) -> Reading[None]:
+        """Reads a message whose header addressed it to a tool."""
+        if self._format.heads == ("",):
+            yield from self._reader.take_run(SPACE)
+            if (yield from self._reader.peek()) or not self._reader.is_cut:
+                yield from self._arguments(self._known_as(recipient))
+        else:
+            yield from self._reader.attempt(self._block(is_opened=True))
+        if not (self._reader.is_cut and self._reader.has_met_end):
+            yield from self.read_answer()
+
+    def is_ahead(self) -> Reading[bool]:
+        """Whether what comes next begins like a tagged call."""
+        return self._reader.look_ahead(self._begins_call())
+
+    def _begins_call(self) -> Reading[bool]:
+        is_opened = bool((yield from self._reader.take(self._format.opener)))
+        if is_opened and ((yield from self._reader.sees("{")) or (yield from self._reader.sees("["))):
+            return True
+        return bool((yield from self._head(is_opened)))
+
+    def _leading_calls(self) -> Reading[bool]:
+        reader, call_format = self._reader, self._format
+        is_tagged = yield from self.is_ahead()
+        if is_tagged or call_format.may_be_bare:
+            if (yield from reader.attempt(self._block())):
+                return True
+            # Under a grammar, only a constrained answer may begin like a bare call.
+            if self._is_cut_short() and (
+                is_tagged or (call_format.is_enforced and call_format.may_follow_text)
+            ):
+                yield from self._skip_rest()
+        return call_format.may_follow_text and (yield from reader.attempt(self._untagged_reply()))
+
+    def _untagged_reply(self) -> Reading[bool]:
+        """Calls without their markers, bare or in a code fence, count only if they are the whole reply."""
+        pieces: list[Piece] = []
+        trial = CallReader(self._reader, self._format, pieces.append, self.num_calls)
+        if (yield from self._reader.take("```")):
+            yield from self._reader.take_run(NAME)
+        if not (yield from trial._block()) or trial.has_broken_call:
+            return False
+        yield from self._reader.match("```")
+        yield from self._reader.take_run(SPACE)
+        if (yield from self._reader.peek()):
+            return False
+        self.num_calls = trial.num_calls
+        for piece in pieces:
+            self._emit(piece)
+        return True
+
+    def _block(self, *, is_opened: bool = False) -> Reading[bool]:
+        """An opener, the calls that share it, and the closer. All but the first call may be missing."""
+        reader, call_format = self._reader, self._format
+        if call_format.opener and (yield from reader.match(call_format.opener)) is not None:
+            is_opened = True
+        is_list = (yield from reader.match("[")) is not None
+        if not (yield from self._call(is_opened)):
+            return False
+        shares_opener = is_opened and (is_list or call_format.separator is not None)
+        while (yield from reader.attempt(self._next_call(shares_opener))):
+            pass
+        if is_list:
+            yield from reader.match("]")
+        is_closed = call_format.closer and (yield from reader.match(call_format.closer)) is not None
+        if not is_closed and self._is_cut_short():
+            yield from self._skip_rest()
+        return True
+
+    def _next_call(self, is_opened: bool) -> Reading[bool]:
+        yield from self._reader.take_run(SPACE)
+        yield from self._reader.take_any((",", ";"))
+        return (yield from self._call(is_opened))
 
     def _call(self, is_opened: bool) -> Reading[bool]:
-        if (yield from self._reader.peek()) not in ("{", "["):
-            return (yield from self._name_then_arguments())
-        if self._format.is_enforced:
-            return (yield from self._streamed_call())
-        text = yield from self._json()
-        try:
-            written = _CALLS.decode(text)
-            calls = written if isinstance(written, list) else [written]
-            # Without an opener, an object that merely has a name is more likely an answer.
-            absent = b"{}" if is_opened else b""
-            arguments = [bytes(call.arguments) or bytes(call.parameters) or absent for call in calls]
-        except (ValueError, RecursionError):
+        if self.num_calls == self._format.max_calls:
             return False
-        return self._emit_whole([call.name for call in calls], arguments)
+        if name := (yield from self._reader.attempt(self._head(is_opened))):
+            yield from self._arguments(name)
+            yield from self._reader.match(self._format.tail)
+            return True
+        return (yield from self._reader.match("{")) is not None and (yield from self._object(is_opened))
 
-    def _name_then_arguments(self) -> Reading[bool]:
-        name = yield from self._name()
-        if name not in self._format.names:
-            return False
-        if (yield from self._take("[CALL_ID]")):
-            yield from self._name()
-        yield from self._take("[ARGS]")
-        if self._format.is_enforced:
-            return (yield from self._streamed_arguments(name))
-        return self._emit_whole([name], [(yield from self._json()).encode()])
+    def _head(self, is_opened: bool) -> Reading[str | None]:
+        """The tool's name. Without an opener, it has to be one that was offered."""
+        for head in self._heads:
+            if slots := (yield from self._reader.match(head)):
+                name = self._known_as(slots["$name"])
+                is_call = (is_opened or name in self._format.names) and (yield from self._has_arguments())
+                return name if is_call else None
+        return None
 
-    def _streamed_call(self) -> Reading[bool]:
-        yield from self._take("[")
-        if not (yield from self._take_all('{"name":', '"')):
-            return False
-        name = yield from self._name()
-        if name not in self._format.names or not (yield from self._take_all('",', '"')):
-            return False
-        key = yield from self._name()
-        if key not in ("arguments", "parameters") or not (yield from self._take_all('":')):
-            return False
-        if not (yield from self._streamed_arguments(name)):
-            return False
-        yield from self._take("}")
-        yield from self._take("]")
-        return True
+    def _has_arguments(self) -> Reading[bool]:
+        notation = self._format.arguments
+        if isinstance(notation, Tags):
+            return (yield from TagReader(self._reader, self._format, notation, lambda _: None).is_ahead())
+        return (yield from self._reader.sees(notation.brackets[0] if isinstance(notation, Literals) else "{"))
 
-    def _streamed_arguments(self, name: str) -> Reading[bool]:
-        if (yield from self._reader.peek()) != "{":
-            return False
-        index = self._start(name)
-        yield from self._reader.copy_json(lambda text: self._emit(CallArguments(index, text)))
-        return True
-
-    def _emit_whole(self, names: list[str], arguments: list[bytes]) -> bool:
-        objects = [text for text in map(_as_object, arguments) if text is not None]
-        if not names or len(objects) < len(names) or not self._format.names.issuperset(names):
-            return False
-        for name, text in zip(names, objects, strict=True):
-            self._emit(CallArguments(self._start(name), text))
-        return True
-
-    def _start(self, name: str) -> int:
-        self._emit(CallStart(self._num_calls, name))
-        self._num_calls += 1
-        return self._num_calls - 1
-
-    def _content(self, text: str) -> None:
-        self._emit(Content(text))
-
-    def _take(self, expected: str) -> Reading[bool]:
-        self._held.append((yield from self._reader.take(expected)))
-        return bool(self._held[-1])
-
-    def _take_all(self, *expected: str) -> Reading[bool]:
-        for text in expected:
-            if not (yield from self._take(text)):
+    def _object(self, is_opened: bool) -> Reading[bool]:
+        """The rest of a call that is a JSON object, which is understood in any format."""
+        name = arguments = None
+        while (key := (yield from self._json(LiteralReader.key))) is not None:
+            key = key.strip(' \t\r\n":')
+            is_object = (yield from self._reader.peek()) == "{"
+            if key in _ARGUMENT_KEYS and is_object and name:
+                yield from self._arguments(name, is_json=True)
+                yield from self._reader.attempt(self._rest_of_object())
+                return True
+            if key == "function" and is_object:
+                yield from self._reader.take("{")
+                continue
+            if key not in _NAME_KEYS + _ARGUMENT_KEYS + _OTHER_KEYS:
                 return False
-            yield from self._space()
+            value = yield from self._json(LiteralReader.value)
+            if key in _NAME_KEYS and not (name := self._name_in(value, is_opened)):
+                return False
+            if key in _ARGUMENT_KEYS and not (arguments := _as_object(value)):
+                return False
+            if (yield from self._reader.match(",")) is None:
+                break
+        # Without an opener, an object that merely has a name is more likely an answer.
+        if not name or not (arguments or is_opened) or not (yield from self._rest_of_object()):
+            return False
+        self._start(name)(arguments or "{}")
         return True
 
-    def _space(self) -> Reading[None]:
-        self._held.append((yield from self._reader.take_run(SPACE)))
+    def _rest_of_object(self) -> Reading[bool]:
+        while (yield from self._reader.match(",")) is not None and (yield from self._json(LiteralReader.key)):
+            yield from self._json(LiteralReader.value)
+        return "}" in (yield from self._reader.take_run(_CLOSING_BRACES))
 
-    def _name(self) -> Reading[str]:
-        self._held.append((yield from self._reader.take_run(_NAME)))
-        return self._held[-1]
-
-    def _json(self) -> Reading[str]:
+    def _json(self, read: Callable[[LiteralReader], Reading[bool]]) -> Reading[str | None]:
         parts: list[str] = []
-        yield from self._reader.copy_json(parts.append)
-        self._held.append("".join(parts))
-        return self._held[-1]
+        yield from self._reader.take_run(SPACE)
+        is_whole = yield from read(LiteralReader(self._reader, self._format, parts.append))
+        return "".join(parts) if is_whole else None
+
+    def _name_in(self, value: str | None, is_opened: bool) -> str | None:
+        if not value or not value.startswith('"') or not (name := json.loads(value)):
+            return None
+        name = self._known_as(name) if NAME.fullmatch(name) else None
+        return name if is_opened or name in self._format.names else None
+
+    def _arguments(self, name: str, *, is_json: bool = False) -> Reading[None]:
+        sink, notation = self._start(name), self._format.arguments
+        if isinstance(notation, Tags) and not is_json:
+            types = self._format.argument_types.get(name, {})
+            is_whole = yield from TagReader(self._reader, self._format, notation, sink).arguments(types)
+        else:
+            yield from self._reader.take_run(SPACE)
+            is_whole = yield from LiteralReader(self._reader, self._format, sink).arguments()
+        if not is_whole:
+            self.has_broken_call = True
+            rest: Sink = (lambda _: None) if self._is_cut_short() else sink
+            yield from self._reader.copy_until((self._format.closer.strip(), self._format.opener), rest)
+
+    def _known_as(self, written: str) -> str:
+        """The offered tool that a name stands for, or else the name without its decoration."""
+        if written in self._format.names and self._format.written_name == "$name":
+            return written
+        name = _DECORATION.sub("", written) or written
+        alike = [known for known in self._format.names if known.lower() == name.lower()]
+        return alike[0] if len(alike) == 1 else name
+
+    def _start(self, name: str) -> Sink:
+        index = self.num_calls
+        self.num_calls += 1
+        self._content.drop()
+        self._emit(CallStart(index, name))
+        return lambda text: self._emit(CallArguments(index, text))
+
+    def _skip_rest(self) -> Reading[str]:
+        return self._reader.copy_until((), lambda _: None)
+
+    def _is_cut_short(self) -> bool:
+        return self._reader.is_cut and self._reader.has_met_end
+
+    def _emit_content(self, text: str) -> None:
+        if not self._format.needs_call:
+            self._emit(Content(text))
 
 
-def _as_object(arguments: bytes) -> str | None:
-    """The arguments as the model spelled them, if they are a JSON object or a string that holds one."""
+def _as_object(value: str | None) -> str | None:
+    """Arguments that are a JSON object, or a string that holds one."""
+    if not value or not value.startswith('"'):
+        return value if value and value.startswith("{") else None
     try:
-        text = msgspec.json.decode(arguments, type=str) if arguments.startswith(b'"') else arguments.decode()
-        _OBJECT.decode(text)
+        text = msgspec.json.decode(value, type=str)
+        msgspec.json.decode(text, type=dict[str, msgspec.Raw])
     except (ValueError, RecursionError):
         return None
     return text

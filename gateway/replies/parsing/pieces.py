@@ -1,5 +1,7 @@
 """What a reply is made of. Joining neighbours of one kind gives the same whole however the text arrived."""
 
+import itertools
+
 import msgspec
 
 
@@ -22,3 +24,16 @@ class CallArguments(msgspec.Struct, frozen=True):
 
 
 Piece = Content | Reasoning | CallStart | CallArguments
+
+
+def joined(pieces: list[Piece]) -> list[Piece]:
+    """Without empty pieces, and with neighbours of one kind made one."""
+    nonempty = [piece for piece in pieces if isinstance(piece, CallStart) or piece.text]
+    if len(nonempty) < 2:
+        return nonempty
+    result: list[Piece] = []
+    for _, group in itertools.groupby(nonempty, type):
+        run = list(group)
+        texts = [piece.text for piece in run if not isinstance(piece, CallStart)]
+        result += [msgspec.structs.replace(run[0], text="".join(texts))] if len(texts) > 1 else run
+    return result

@@ -1,10 +1,10 @@
 """Reads text that is still arriving as if it were all there.
 
 Each method is a generator that yields when it needs more text, and returns only what no later text could
-change. A parser built from them therefore cannot tell how the text was cut. Nothing is read twice, apart
-from the few characters that may be the start of a marker.
+change. A parser built from them therefore cannot tell how the text was cut.
 """
 
+import functools
 import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
@@ -13,26 +13,42 @@ Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
 Sink = Callable[[str], None]
 
-_PLAIN_IN_STRING = re.compile(r'[^"\\\n]*')
-_PLAIN_BETWEEN_STRINGS = re.compile(r"[\s\w,:.+-]*")
+SPACE = re.compile(r"[ \t\r\n]*")
+NEWLINES = re.compile(r"\n*")
+NAME = re.compile(r"[\w.:/-]*")
+
+_SLOTS = {
+    "$name": NAME,
+    "$id": NAME,
+    "$is_string": NAME,
+    "$key": re.compile('[^"<>\n\ud800-\udfff]*'),  # surrogates stand for special tokens
+}
+_PATTERN_PART = re.compile(r"\$[a-z_]+|[^\s$]+")
 
 
 class TextReader:
     def __init__(self) -> None:
+        self.is_cut = False  # the reply ran out of tokens
+        self.has_met_end = False  # some method wanted more text than the reply has
         self._text = ""
         self._position = 0
         self._is_closed = False
+        self._num_attempts = 0
+        self._attempted: list[str] = []  # what the attempts under way have read
 
     def extend(self, text: str) -> None:
         self._text = self._text[self._position :] + text
         self._position = 0
 
-    def close(self) -> None:
-        self._is_closed = True
+    def close(self, *, is_cut: bool) -> None:
+        self._is_closed, self.is_cut = True, is_cut
 
     def peek(self) -> Reading[str]:
         """The next character, or nothing at the end of the reply."""
-        while self._position == len(self._text) and not self._is_closed:
+        while self._position == len(self._text):
+            if self._is_closed:
+                self.has_met_end = True
+                break
             yield
         return self._text[self._position : self._position + 1]
 
@@ -42,74 +58,118 @@ class TextReader:
             ahead = self._text[self._position : self._position + len(expected)]
             if ahead == expected:
                 return self._advance(len(expected))
-            if self._is_closed or not expected.startswith(ahead):
+            if not expected.startswith(ahead):
+                return ""
+            if self._is_closed:
+                self.has_met_end = True
                 return ""
             yield
+
+    def take_any(self, options: tuple[str, ...]) -> Reading[str]:
+        for option in options:
+            if (yield from self.take(option)):
+                return option
+        return ""
 
     def take_run(self, run: re.Pattern[str]) -> Reading[str]:
         """`run` is a character class with a star."""
         parts: list[str] = []
-        yield from self._copy_run(run, parts.append)
+        yield from self.copy_run(run, parts.append)
         return "".join(parts)
 
-    def copy_rest(self, sink: Sink) -> Reading[None]:
-        while (yield from self.peek()):
-            sink(self._advance(len(self._text) - self._position))
+    def match(self, pattern: str) -> Reading[dict[str, str] | None]:
+        """Takes a format's pattern, however it is spaced, and returns what stands in its slots."""
+        return self.attempt(self._match(pattern), keeps=lambda slots: slots is not None)
 
-    def copy_until(self, marker: str, sink: Sink) -> Reading[None]:
-        """Stops before the marker, or at the end of the reply."""
-        while (found := self._text.find(marker, self._position)) < 0:
-            if self._is_closed:
-                found = len(self._text)
-                break
-            sink(self._advance(len(self._text) - self._position - self._num_held_for(marker)))
-            yield
-        sink(self._advance(found - self._position))
+    def sees(self, pattern: str) -> Reading[bool]:
+        """Whether a pattern that is not empty comes next. Nothing is taken."""
+        return bool(pattern) and (yield from self.look_ahead(self._match(pattern))) is not None
 
-    def copy_json(self, sink: Sink) -> Reading[None]:
-        """Copies an object or array, stopping early at a character that JSON cannot have there."""
-        depth = 0
-        while True:
-            character = yield from self.peek()
-            if character == '"' and depth:
-                if not (yield from self._copy_string(sink)):
-                    return
-            elif character in ("{", "[") or (depth and character in ("}", "]")):
-                depth += 1 if character in "{[" else -1
-                sink(self._advance(1))
+    def look_ahead(self, reading: Reading[Result]) -> Reading[Result]:
+        return self.attempt(reading, keeps=lambda _: False)
+
+    def attempt(self, reading: Reading[Result], keeps: Callable[[Result], bool] = bool) -> Reading[Result]:
+        """Puts back what `reading` took, unless it succeeds."""
+        result, text = yield from self.recorded(reading)
+        if not keeps(result):
+            if self._attempted:
+                self._attempted.pop()
+            if len(text) <= self._position:
+                self._position -= len(text)
             else:
-                return
-            if depth == 0:
-                return
-            yield from self._copy_run(_PLAIN_BETWEEN_STRINGS, sink)
+                self._text, self._position = text + self._text[self._position :], 0
+        return result
 
-    def _copy_string(self, sink: Sink) -> Reading[bool]:
-        sink(self._advance(1))
-        while True:
-            yield from self._copy_run(_PLAIN_IN_STRING, sink)
-            character = yield from self.peek()
-            if character not in ('"', "\\"):
-                return False
-            sink(self._advance(1))
-            if character == '"':
-                return True
-            if (yield from self.peek()):
-                sink(self._advance(1))
+    def recorded(self, reading: Reading[Result]) -> Reading[tuple[Result, str]]:
+        """The result of `reading`, and the text that it took."""
+        first = len(self._attempted)
+        self._num_attempts += 1
+        result = yield from reading
+        self._num_attempts -= 1
+        text = "".join(self._attempted[first:])
+        self._attempted[first:] = [text] if self._num_attempts else []
+        return result, text
 
-    def _copy_run(self, run: re.Pattern[str], sink: Sink) -> Reading[None]:
+    def copy_run(self, run: re.Pattern[str], sink: Sink) -> Reading[None]:
         while (yield from self.peek()):
             match = run.match(self._text, self._position)
             if not match or not match[0]:
                 return
             sink(self._advance(len(match[0])))
 
-    def _num_held_for(self, marker: str) -> int:
-        tail = self._text[max(self._position, len(self._text) - len(marker) + 1) :]
-        if marker[0] not in tail:
-            return 0
-        return next((len(tail) - at for at in range(len(tail)) if marker.startswith(tail[at:])), 0)
+    def copy_until(self, markers: tuple[str, ...], sink: Sink) -> Reading[str]:
+        """Stops before the first marker and returns it, or at the end of the reply and returns nothing."""
+        whole, beginning = _searches(markers)
+        while not (found := whole.search(self._text, self._position)) and not self._is_closed:
+            earliest = max(self._position, len(self._text) - max(map(len, markers), default=0))
+            held = beginning.search(self._text, earliest)
+            sink(self._advance((held.start() if held else len(self._text)) - self._position))
+            yield
+        sink(self._advance((found.start() if found else len(self._text)) - self._position))
+        return found[0] if found else ""
+
+    def _match(self, pattern: str) -> Reading[dict[str, str] | None]:
+        slots = {}
+        for part in _PATTERN_PART.findall(pattern):
+            yield from self.take_run(SPACE)
+            if part in _SLOTS:
+                slots[part] = yield from self.take_run(_SLOTS[part])
+            if not (slots[part] if part in _SLOTS else (yield from self.take(part))):
+                return None
+        return slots
 
     def _advance(self, length: int) -> str:
-        start = self._position
+        text = self._text[self._position : self._position + length]
         self._position += length
-        return self._text[start : self._position]
+        if self._num_attempts:
+            self._attempted.append(text)
+        return text
+
+
+class Trimmer:
+    """Passes text on but for the newlines at its end, which before a marker are only layout."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self._num_newlines = 0
+
+    def __call__(self, text: str) -> None:
+        if body := text.rstrip("\n"):
+            self.flush()
+            self._sink(body)
+        self._num_newlines += len(text) - len(body)
+
+    def flush(self) -> None:
+        self._sink("\n" * self._num_newlines)
+        self.drop()
+
+    def drop(self) -> None:
+        self._num_newlines = 0
+
+
+@functools.lru_cache(maxsize=256)
+def _searches(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """For a whole marker, and for the beginning of one at the end of the text."""
+    whole = [re.escape(marker) for marker in markers if marker]
+    beginnings = [re.escape(marker[:end]) + r"\Z" for marker in markers for end in range(1, len(marker))]
+    return re.compile("|".join(whole) or "(?!)"), re.compile("|".join(beginnings) or "(?!)")
