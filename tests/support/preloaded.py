@@ -95,6 +95,9 @@ def _become(command, environment, kept_fds):
     for number in signal.valid_signals():
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+    # `Popen` has reset these two, which a new Python would ignore again.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_IGN)
     # The numbers stay taken, since the parent's objects, and libuv at each fork, may still close them.
     null = os.open(os.devnull, os.O_RDWR)
     for fd in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, null, *kept_fds}:
