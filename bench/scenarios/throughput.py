@@ -97,7 +97,7 @@ def _speculation(options: Options) -> Sequence[Trial]:
     )
 
 
-def _response(options: Options, prompts: Prompts, **fields: bool) -> Body:
+def _response(fields: dict[str, bool], options: Options, prompts: Prompts) -> Body:
     limits = {"max_output_tokens": options.output_tokens, "temperature": options.temperature}
     return {"input": prompts.story_request(100), **limits, **fields}
 
@@ -109,7 +109,7 @@ def _storing(options: Options) -> Sequence[Trial]:
     shutil.rmtree(folder, ignore_errors=True)  # the last run's may be another model's
     launch = selfright(options, options.model, "--state-dir", str(folder))
     return [
-        Trial(group, "", launch, load(options, 16, partial(_response, **fields)))
+        Trial(group, "", launch, load(options, 16, partial(_response, fields)))
         for group, fields in _WAYS_TO_STORE.items()
     ]
 

@@ -56,6 +56,8 @@ def build_config(settings: Settings, *, embeds: bool) -> VllmConfig:
         if getattr(arguments, name):
             raise StartupError(f"--{name.replace('_', '-')} is not supported: {reason}. Drop the flag.")
     arguments.async_scheduling, arguments.runner = False, "pooling" if embeds else "generate"
+    if settings.lora_modules and current_platform.is_cpu():
+        _keep_last_lora_slot_empty(arguments, len(settings.lora_modules))
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
     _refuse_what_cannot_run(config, settings)
     _size_cache(config, settings)
@@ -134,6 +136,12 @@ def _refuse_what_cannot_run(config: VllmConfig, settings: Settings) -> None:
             f"This --speculative-config is not supported: {_OUR_SAMPLER}, and keeps a draft only if it picks "
             "that token anyway. Use ngram in place of ngram_gpu, and drop rejection_sample_method."
         )
+
+
+def _keep_last_lora_slot_empty(arguments: EngineArgs, num_adapters: int) -> None:
+    """In a batch with adapters, vLLM's CPU kernels apply slot -1, the last, to the base model's requests."""
+    arguments.max_loras = max(arguments.max_loras, num_adapters + 1)
+    arguments.max_cpu_loras = max(arguments.max_cpu_loras or 0, arguments.max_loras)
 
 
 def _size_cache(config: VllmConfig, settings: Settings) -> None:
