@@ -1,4 +1,4 @@
-"""Typed msgpack frames over a socket: a length, then one message. Nothing is ever pickled.
+"""Typed msgpack frames over a socket: a length, then one message. Nothing in them is pickled.
 
 A check's body and images follow it as raw frames, since copying 128 MiB into one would stall the gateway.
 """

@@ -37,7 +37,7 @@ class Remedy:
 
 @dataclass
 class _NanRecord:
-    """A strike is a NaN that counts against the sequence: any but one in a whole step of several requests."""
+    """A strike is a NaN that counts against the sequence. A whole step of several requests gives none."""
 
     position: int | None = None  # of its last NaN, until a chunk that starts there or later is finite
     num_strikes: int = 0  # since `position` was last None
@@ -59,7 +59,7 @@ class RecoveryPolicy:
         # The sequences whose last step ran out of memory, with how often in a row each did so alone.
         self._ooms_alone: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()
         self._last_step_fitted = True
-        self._ooms_paused_for = 0  # the highest such count that has had its pause since a step last fitted
+        self._ooms_paused_for = 0  # the highest count in `_ooms_alone` paused for since a step last fitted
         self._steps_since_resize = 0
 
     def after_out_of_memory(self, step: Step, cause: str) -> Remedy:

@@ -1,4 +1,8 @@
-"""From a request's body to the guards' answer: have it checked, and fetch the images that it names."""
+"""From a request's body to the guards' answer.
+
+A guard worker cannot reach the store and downloads nothing. It names the stored items or the image links
+that it needs, and is asked again with them.
+"""
 
 import asyncio
 import random
@@ -48,7 +52,7 @@ class RequestChecker:
     async def check_task(
         self, task: Check, reservation: Reservation, clock: QueueClock, read_items: ReadItems | None = None
     ) -> tuple[Check, Checked | Answered]:
-        """Also returns the task with all that it needed. The reservation no longer counts that."""
+        """Also returns the task, with its stored items and images. The reservation stops counting it."""
         answer = await self._ask(task, reservation, clock)
         if isinstance(answer, NeedsItems):
             assert read_items is not None

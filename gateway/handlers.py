@@ -91,7 +91,7 @@ class Handlers:
         return await self.checker.check(route, body, reservation, clock, read_items)
 
     async def receive(self, request: web.Request, reservation: Reservation) -> bytes:
-        """Reads the body, and takes a slot."""
+        """Reads the body, and takes a slot in the queue."""
         self._service.refuse_if_draining()
         self._service.admission.require_slot()  # a full server says so before the upload, not after it
         body = await read_body(request, reservation, self._service.pacer)

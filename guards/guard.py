@@ -78,7 +78,7 @@ class Guard:
     def _check_translation(
         self, translation: Translation[NeutralRequest], task: Check, announce: Announce
     ) -> Checked | Answered:
-        """Every field that leaves the worker gets the caller's name for it."""
+        """Errors name a field as the caller's API does, not as the translated request does."""
         names = translation.names
 
         def announce_renamed(attempt: Attempting) -> None:
@@ -120,7 +120,7 @@ class Guard:
         return Answered()
 
     def _for_request(self, capacity: Capacity, adapter: str) -> "Guard":
-        """An engine that resolves its own limits does so after the guards are built."""
+        """A copy with this LoRA adapter and the engine's limits, which vLLM knows only once it runs."""
         limits = capacity.limits or self.limits
         return dataclasses.replace(
             self,
@@ -130,7 +130,7 @@ class Guard:
         )
 
     def _adapter_for(self, request: ModelRequest) -> str:
-        """The adapter that the request names as its model. Empty for the base model."""
+        """The LoRA adapter that the request names as its model. Empty for the base model."""
         if request.model and request.model in self.settings.lora_modules:
             return request.model
         if request.model and request.model not in self.settings.model_names:

@@ -233,7 +233,7 @@ class Supervisor:
             self._failure.set_result(error)
 
     def _check_started(self) -> None:
-        """Each replica gets one attempt, since one that cannot start must not hold up the others."""
+        """The server has started once an engine is up and each other replica is up or has failed once."""
         if not self.outage_s and all(each.ready or each.num_restarts > 0 for each in self._runners):
             self.has_started.set()
 

@@ -141,7 +141,7 @@ class Scheduler(BaseScheduler):
     def _admit_short_prompts(self, step: Step) -> None:
         """Give short prompts up to half of a step that a long one would fill.
 
-        Only those are considered that `max_num_seqs` has room for, counting all who wait before them.
+        It looks only as far down the queue as `max_num_seqs` has room, so none takes an earlier one's place.
         """
         limit = (step.num_tokens + self.budget.num_tokens) // 2
         for sequence in list(islice(self._waiting, self._config.max_num_seqs - len(self._running))):

@@ -1,7 +1,8 @@
 """vLLM's executor, over ranks that the launcher has forked.
 
 vLLM's own would spawn its workers, import everything again in each, and hide them from the supervisor.
-Here each is a warm fork that the supervisor watches, kills and reaps. The leader sends the others its calls.
+Here each is a warm fork that the supervisor watches, kills and reaps. The leader, which is the rank that runs
+the loop and samples, sends the others its calls. They hold vLLM's objects, so they are pickled.
 """
 
 import os
@@ -131,7 +132,7 @@ def _load_worker(config: VllmConfig, start: Start) -> WorkerWrapperBase:
 
 
 def _do_without_warm_up(worker: WorkerWrapperBase, *, is_first_engine: bool) -> None:
-    """A step of full size takes a CPU many seconds. The canary's is enough to load the compiled model."""
+    """vLLM's warm-up takes a CPU many seconds. In a later engine, the canary loads the compiled model."""
     if not is_first_engine:
         worker.worker._should_warm_up_model = lambda: False
     if not get_pp_group().is_first_rank:

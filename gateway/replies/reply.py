@@ -22,7 +22,7 @@ from .choice import Choice, Delta
 from .cursor import Cursor, count_cached_tokens, one_for_each_prompt
 
 _KEEP_ALIVE_S = 15.0
-_WORK_TO_PACE = 128  # a batch with this much work takes turns with other such batches
+_WORK_TO_PACE = 128  # after a batch of deltas this costly, a reader takes turns with other such readers
 
 
 def submit(
@@ -60,7 +60,7 @@ class Reply:
         self.user = options.user
         self.arrived_at = arrived_at
         self.timeline = request.timeline
-        # As far as any cursor has read, or an earlier server.
+        # Each choice's progress: the furthest that any cursor has read, or that an earlier server got.
         self.choices = [Choice(index, len(state.job.output_ids)) for index, state in enumerate(request.jobs)]
         self.num_prompt_tokens = sum(len(state.job.prompt_ids) for state in one_for_each_prompt(request.jobs))
         self.num_cached_tokens = 0  # set by `close`
@@ -76,7 +76,7 @@ class Reply:
         return sum(choice.num_tokens for choice in self.choices)
 
     def restore(self, scores: list[Score], num_cached_tokens: int) -> None:
-        """For a reply that was submitted with an earlier server's tokens: what goes with them."""
+        """Adds the logprobs and the cache count to a reply that goes on from an earlier server's tokens."""
         (state,) = self._request.jobs
         self._meter.add_output(Output(0, 0, token_ids=state.job.output_ids, scores=scores))
         state.scores += scores

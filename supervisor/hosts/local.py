@@ -28,7 +28,7 @@ class LocalHost:
         self._watchdog = Watchdog(settings.hang_timeout)
 
     async def start_engine(self, baseline: Baseline | None) -> "LocalEngine":
-        # A later fork on a CPU inherits the launcher's own copy of the weights, and reads no file.
+        # On a CPU, a later native engine inherits the launcher's copy of the weights, and reads no file.
         card = self._launcher.card
         is_cpu_fork = card.limits.device == "cpu" and forks(self._launcher.settings) and not card.delegate
         check_files = None if baseline and is_cpu_fork else self._launcher.check_files

@@ -4,9 +4,9 @@
 where a request goes. This module joins them, and alone knows which replica has which request.
 
 Isolation runs all use one replica, the isolation replica, so that poison cannot take down the others.
-If no other replica is ready, each failed run is followed by a cool-down, as long as the time that the run
-cost, in which that replica serves the streams that are known to be harmless. Those streams also run beside
-an isolation run of untested requests, which have no output and no fault yet.
+If no other replica is ready, each failed run is followed by a cool-down that lasts as long as the run did.
+In it, that replica serves the streams that are known to be harmless. A request is untested while it has no
+output and no fault. Harmless streams also run beside an isolation run of untested requests.
 """
 
 from dataclasses import dataclass
@@ -92,7 +92,7 @@ class Policy:
             self.replicas[replica].leaving.add(request)
 
     def progressed(self, request: int, position: int, kind: ProgressKind, now: float) -> None:
-        """The request got further than it has on this connection; `position` says how far."""
+        """The request got further than ever since it was submitted; `position` says how far."""
         if (replica := self.replica_of(request)) is not None:
             self.replicas[replica].note_work()
         if kind is ProgressKind.DECODE:
