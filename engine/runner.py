@@ -15,15 +15,12 @@ from .device.tensors import to_array
 from .models.model import LanguageModel
 from .models.vision import VisionTower
 from .sampling.drafts import sample_with_drafts
-from .sampling.outcomes import NoToken
 from .sampling.penalties import SeenTokens
 from .sampling.upload import select_rows
 from .scheduling.sequence import Sequence
-from .scheduling.step import Chunk, Result, Step
+from .scheduling.step import MEMORY_BOUND_ROWS, Chunk, Result, Step
 from .scoring import score_prompt
 from .speculation import Proposer
-
-_MEMORY_BOUND_ROWS = 4  # a step with fewer rows is no quicker, since it still reads all the weights
 
 
 @dataclass(frozen=True)
@@ -66,9 +63,9 @@ class Runner:
         shape = self.model.shape
         num_pairs = sum((stop - start) * stop for _, start, stop in step.chunks)
         num_scored = sum(stop - start for sequence, start, stop in step.chunks if sequence.next_to_score)
-        flops = 2.0 * shape.num_weights * max(step.num_tokens, _MEMORY_BOUND_ROWS)
+        flops = 2.0 * shape.num_weights * max(step.num_tokens, MEMORY_BOUND_ROWS)
         flops += 4 * num_pairs * shape.num_layers * shape.num_heads * shape.head_dim
-        flops += 2 * shape.hidden_size * self.model.num_logits * max(num_scored, _MEMORY_BOUND_ROWS)
+        flops += 2 * shape.hidden_size * self.model.num_logits * max(num_scored, MEMORY_BOUND_ROWS)
         return flops + sum(self.tower.flops(image.unit) for image in step.images if self.tower)
 
     def propose(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
@@ -87,7 +84,6 @@ class Runner:
         self._sample(result, hidden, ends)
 
     def _sample(self, result: Result, hidden: Tensor, ends: list[int]) -> None:
-        """A chunk that needs no token is sampled too, only to learn that its pages hold no NaN."""
         chunks, chunk_results, drafts = [], [], []
         rows: list[int] = []
         for chunk, chunk_result, end in zip(result.step.chunks, result.chunks, ends, strict=True):
@@ -103,10 +99,7 @@ class Runner:
             logits, [c.sequence for c in chunks], drafts, self.num_sampleable, self.seen
         )
         for chunk, chunk_result, continuation in zip(chunks, chunk_results, continuations, strict=True):
-            if chunk.needs_token:
-                chunk_result.tokens, chunk_result.error = continuation.tokens, continuation.error
-            elif continuation.error is NoToken.NOT_FINITE:
-                chunk_result.error = continuation.error
+            chunk_result.add(chunk, continuation)
 
 
 def _unread_images(step: Step) -> set[str]:

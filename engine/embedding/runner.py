@@ -11,10 +11,8 @@ from ..batch import pack
 from ..models.model import LanguageModel
 from ..planning.shape import DecoderShape
 from ..scheduling.sequence import Sequence
-from ..scheduling.step import Chunk, Result, Step
+from ..scheduling.step import MEMORY_BOUND_ROWS, Chunk, Result, Step
 from .pooler import Pooler
-
-_MEMORY_BOUND_ROWS = 4  # a step with fewer rows is no quicker, since it still reads all the weights
 
 
 class TextModel(Protocol):
@@ -68,7 +66,7 @@ class EmbeddingRunner:
         shape = self.model.shape
         num_pairs = sum((stop - start) * stop for _, start, stop in step.chunks)
         attention = 4.0 * num_pairs * shape.num_layers * shape.num_heads * shape.head_dim
-        return attention + 2 * shape.num_weights * max(step.num_tokens, _MEMORY_BOUND_ROWS)
+        return attention + 2 * shape.num_weights * max(step.num_tokens, MEMORY_BOUND_ROWS)
 
     def propose(self, sequences: list[Sequence]) -> dict[Sequence, list[int]]:
         return {}

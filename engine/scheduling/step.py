@@ -7,8 +7,11 @@ import torch
 
 from ...contract.arrays import Array
 from ...contract.jobs import Score
-from ..sampling.outcomes import Sampled, SamplingError
+from ..sampling.drafts import Continuation
+from ..sampling.outcomes import NoToken, Sampled, SamplingError
 from .sequence import ImageInput, Sequence
+
+MEMORY_BOUND_ROWS = 4  # a step with fewer rows is no quicker, since it still reads all the weights
 
 
 class Chunk(NamedTuple):
@@ -48,6 +51,13 @@ class ChunkResult:
     tokens: list[Sampled] = field(default_factory=list)  # more than one if drafts were right
     error: SamplingError | None = None  # why there are no more
     embedding: bytes = b""
+
+    def add(self, chunk: Chunk, sampled: Continuation) -> None:
+        """A chunk that needs no token is sampled too, only to learn that its pages hold no NaN."""
+        if chunk.needs_token and not self.error:
+            self.tokens, self.error = sampled.tokens, sampled.error
+        elif sampled.error is NoToken.NOT_FINITE:
+            self.error = sampled.error
 
 
 @dataclass

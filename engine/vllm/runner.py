@@ -10,17 +10,15 @@ from torch import Tensor
 
 from ...contract.model import Vocabulary
 from ..sampling.drafts import sample_with_drafts
-from ..sampling.outcomes import NoToken
 from ..sampling.penalties import SeenTokens
 from ..scheduling.sequence import Sequence
-from ..scheduling.step import Chunk, ChunkResult, Result, Step
+from ..scheduling.step import MEMORY_BOUND_ROWS, Chunk, ChunkResult, Result, Step
 from ..scoring import score_prompt
 from . import worker
 from .executor import LeaderExecutor
 from .images import count_patches
 from .scheduler import VllmResult, VllmStep
 
-_MEMORY_BOUND_ROWS = 4  # a step with fewer rows is no quicker, since it still reads all the weights
 _USUAL_TOWER_LAYERS, _USUAL_TOWER_WIDTH = 32, 1280
 _NEVER_SAMPLED = -1e30  # finite, since an infinite logit is taken for a fault
 
@@ -74,7 +72,7 @@ class VllmRunner:
     def flops(self, step: Step) -> float:
         num_tokens = sum(stop - start for _, start, stop in step.chunks)
         num_pairs = sum((stop - start) * stop for _, start, stop in step.chunks)
-        flops = 2.0 * self._num_weights * max(num_tokens, _MEMORY_BOUND_ROWS) + self._flops_a_pair * num_pairs
+        flops = 2.0 * self._num_weights * max(num_tokens, MEMORY_BOUND_ROWS) + self._flops_a_pair * num_pairs
         images = step.images_to_encode if isinstance(step, VllmStep) else []
         return flops + 2 * self._num_tower_weights * sum(map(count_patches, images))
 
@@ -88,15 +86,11 @@ class VllmRunner:
             self._inject_faults(chunks, logits.split([1 + len(each) for each in drafts]))
         ends = accumulate(stop - start for _, start, stop in chunks)
         results = [score_prompt(chunk, end, self._logits_of) for chunk, end in zip(chunks, ends, strict=True)]
-        # A chunk that needs no token is sampled too, only to learn that its blocks hold no NaN.
         continuations = sample_with_drafts(
             logits, [c.sequence for c in chunks], drafts, self.num_sampleable, self._seen
         )
         for chunk, result, continuation in zip(chunks, results, continuations, strict=True):
-            if chunk.needs_token and not result.error:
-                result.tokens, result.error = continuation.tokens, continuation.error
-            elif continuation.error is NoToken.NOT_FINITE:
-                result.error = continuation.error
+            result.add(chunk, continuation)
         return results
 
     def _logits_of(self, rows: slice) -> Tensor:
