@@ -44,8 +44,21 @@ class ImageLayout(NamedTuple):
     text: str
     units: list[ImageUnit]
     lengths: list[int]
-    # For an image that stays whole: the tokens that it becomes. `text` is then the image token alone.
-    token_ids: tuple[int, ...] = ()
+
+
+class WholeImageLayout(NamedTuple):
+    """An image that the engine's own processor will cut up. `text` is the image token alone."""
+
+    text: str
+    units: list[ImageUnit]  # just one
+    token_ids: tuple[int, ...]  # what the processor makes of `text`
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(self.token_ids)]
+
+
+AnyImageLayout = ImageLayout | WholeImageLayout
 
 
 class ImagePlanner(Protocol):
@@ -53,7 +66,7 @@ class ImagePlanner(Protocol):
 
     image_token: str  # what the chat template writes for an image
 
-    def lay_out(self, image: "Image", *, cheapest: bool) -> ImageLayout:
+    def lay_out(self, image: "Image", *, cheapest: bool) -> AnyImageLayout:
         """Tile an RGB image of any size; `cheapest` asks for the fewest tokens that the model allows."""
 
     def lay_out_features(self, features: Array, grid: tuple[int, ...] | None) -> ImageLayout:

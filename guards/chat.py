@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..contract.errors import Code, Refusal
-from ..contract.images import ImageLayout, ImagePlanner
+from ..contract.images import AnyImageLayout, ImagePlanner
 from ..contract.model import Limits
 from ..contract.settings import Settings
 from .apis.openai import Conversation
@@ -76,8 +76,8 @@ class ChatGuard:
 
     def _lay_out(
         self, attachments: list[Attachment], fetched: dict[str, bytes], announce: Announce
-    ) -> list[ImageLayout]:
-        layouts: list[ImageLayout] = []
+    ) -> list[AnyImageLayout]:
+        layouts: list[AnyImageLayout] = []
         num_tokens = 0
         for attachment in attachments:
             assert self.planner is not None
@@ -101,7 +101,7 @@ class ChatGuard:
                 )
         return layouts
 
-    def _expand(self, text: str, layouts: list[ImageLayout]) -> str:
+    def _expand(self, text: str, layouts: list[AnyImageLayout]) -> str:
         if not layouts:
             return text
         assert self.planner is not None

@@ -8,7 +8,7 @@ import msgspec
 
 from ...contract.checks import Attempting
 from ...contract.errors import Code, Refusal
-from ...contract.images import ImageLayout, ImagePlanner, ImageSpan, ImageUnit
+from ...contract.images import AnyImageLayout, ImagePlanner, ImageSpan, ImageUnit, WholeImageLayout
 from ..apis.openai import Part
 from .decoding import decode_base64, open_image
 from .embeds import read_embeds
@@ -36,7 +36,7 @@ class MissingImages(Exception):
 
 def lay_out(
     attachment: Attachment, planner: ImagePlanner, fetched: dict[str, bytes], announce: Announce
-) -> ImageLayout:
+) -> AnyImageLayout:
     param, part = attachment
     attempt = Attempting("decoding the image", Code.INVALID_IMAGE, param, _IMAGE_TIMEOUT_S)
 
@@ -58,12 +58,12 @@ def lay_out(
 
 
 def place(
-    layouts: list[ImageLayout], token_ids: list[int], image_token_id: int
+    layouts: list[AnyImageLayout], token_ids: list[int], image_token_id: int
 ) -> tuple[list[int], tuple[ImageSpan, ...], dict[str, ImageUnit]]:
     """The prompt's tokens, spans and units. User text is escaped, so every placeholder is the template's."""
     positions = [position for position, token_id in enumerate(token_ids) if token_id == image_token_id]
-    if layouts[0].token_ids:
-        return _expand_whole(layouts, token_ids, positions)
+    if whole := [layout for layout in layouts if isinstance(layout, WholeImageLayout)]:
+        return _expand_whole(whole, token_ids, positions)
     assert len(positions) == sum(sum(layout.lengths) for layout in layouts)
     spans: list[ImageSpan] = []
     units: dict[str, ImageUnit] = {}
@@ -79,7 +79,7 @@ def place(
 
 
 def _expand_whole(
-    layouts: list[ImageLayout], token_ids: list[int], positions: list[int]
+    layouts: list[WholeImageLayout], token_ids: list[int], positions: list[int]
 ) -> tuple[list[int], tuple[ImageSpan, ...], dict[str, ImageUnit]]:
     """Each image token gives way to its image's tokens, and the span records it for the engine."""
     expanded: list[int] = []

@@ -12,7 +12,7 @@ from transformers import AutoProcessor, ProcessorMixin
 
 from ...contract.arrays import Array
 from ...contract.errors import StartupError
-from ...contract.images import ImageLayout, ImageUnit
+from ...contract.images import ImageLayout, ImageUnit, WholeImageLayout
 from ...contract.settings import Settings
 
 # Images stay in the journal undivided, at three bytes a pixel. No common processor keeps more than this.
@@ -43,7 +43,7 @@ class ProcessorPlanner:
                 f"{cure}, or serve only text with --language-model-only."
             ) from error
 
-    def lay_out(self, image: Image, *, cheapest: bool) -> ImageLayout:
+    def lay_out(self, image: Image, *, cheapest: bool) -> WholeImageLayout:
         if max(image.size) > _MAX_ASPECT_RATIO * min(image.size):
             raise ValueError(
                 f"it is {image.width}x{image.height}, and one side may be at most {_MAX_ASPECT_RATIO} times "
@@ -59,7 +59,7 @@ class ProcessorPlanner:
                 f"its processor refuses {image.width}x{image.height} pixels ({error})."
             ) from error
         unit = ImageUnit(Array("uint8", (image.height, image.width, 3), image.tobytes()))
-        return ImageLayout(self.image_token, [unit], [len(token_ids)], token_ids)
+        return WholeImageLayout(self.image_token, [unit], token_ids)
 
     def lay_out_features(self, features: Array, grid: tuple[int, ...] | None) -> ImageLayout:
         raise ValueError("only the native engine takes image_embeds. Send the image as an image_url part.")

@@ -128,8 +128,8 @@ def test_the_90b_on_40_gib_cards(check, llama_90b):
     assert shared.sizes("Weights", 1) == pytest.approx(2 * 85.6e9 / 8, rel=0.005)
     assert shared.sizes("Weights", 0) - shared.sizes("Weights", 1) > 5 * GIB
     assert shared.sizes("Headroom", 0) == pytest.approx(4 * GIB, rel=0.01)
-    # 20 layers of keys and values, one head of 128 a card, and 4 tiles of 1,601 rows in 26 pages.
-    assert "takes 1 token and 65.00 MiB of the image cache" in shared.text
+    # 20 layers of keys and values, one head of 128 a card, and 4 tiles of 1,601 rows in 201 pages.
+    assert "takes 1 token and 62.81 MiB of the image cache" in shared.text
 
 
 @pytest.mark.parametrize(
