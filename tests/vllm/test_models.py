@@ -1,5 +1,6 @@
 """Models that people run vLLM for: each gives the right answer, and the same one through a kill."""
 
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -104,6 +105,8 @@ def test_an_adapter_is_a_model_name_and_serves_through_a_kill(adapter, tmp_path)
     assert {checked.jobs[0].adapter for _, checked in incident_files.read(file).requests} == {"", "tuned"}
 
     moved.rename(folder)
-    assert "--engine-args=--max-lora-rank=8" in run("replay", file, "--engine-python", VLLM_PYTHON).stderr
-    replayed = run("replay", file, "--engine-python", VLLM_PYTHON, "--engine-args=--max-lora-rank=8")
+    command = ("replay", file, "--engine-python", VLLM_PYTHON)
+    (suggested,) = shlex.split(run(*command).stderr.partition("add: ")[2])
+    assert "--max-lora-rank=8" in suggested
+    replayed = run(*command, suggested)
     assert (replayed.returncode, "every job finished" in replayed.stdout) == (3, True), replayed.stderr
