@@ -10,11 +10,11 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from ..contract.checks import OPENAPI_ROUTE
 from ..contract.errors import Code, Refusal, shown
 from ..contract.faults import INJECTABLE_KINDS, Injection
-from .apis import APIS, responses
+from .apis import APIS, messages, responses
 from .apis.api import Api
 from .handlers import Handlers
 from .http.connections import Connections
-from .http.middleware import Middleware
+from .http.middleware import Middleware, dialect_of
 from .http.responses import json_response
 from .http.uploads import read_body
 from .responses.keeper import Keeper
@@ -84,11 +84,13 @@ async def _status(request: web.Request) -> web.Response:
 
 
 async def _list_models(request: web.Request) -> web.Response:
-    return json_response({"object": "list", "data": list((await _models(request.app[_SERVICE])).values())})
+    models = await _models(request)
+    paging = messages.page_fields(list(models)) if dialect_of(request) is messages.ANTHROPIC else {}
+    return json_response({"object": "list", "data": list(models.values()), **paging})
 
 
 async def _show_model(request: web.Request) -> web.Response:
-    models, name = await _models(request.app[_SERVICE]), request.match_info["name"]
+    models, name = await _models(request), request.match_info["name"]
     if name not in models:
         raise Refusal(
             Code.MODEL_NOT_FOUND, f"The model {shown(name)} is not served here; see /v1/models.", "model"
@@ -96,7 +98,9 @@ async def _show_model(request: web.Request) -> web.Response:
     return json_response(models[name])
 
 
-async def _models(service: Service) -> dict[str, dict[str, object]]:
+async def _models(request: web.Request) -> dict[str, dict[str, object]]:
+    """A request with Anthropic's headers gets its fields beside those of OpenAI."""
+    service, is_anthropic = request.app[_SERVICE], dialect_of(request) is messages.ANTHROPIC
     await service.wait_until_open()
     limits = service.settings.limits_within(service.card.limits, service.capacity)
     facts = {"created": int(service.started_at), "max_model_len": limits.max_model_len}
@@ -104,6 +108,7 @@ async def _models(service: Service) -> dict[str, dict[str, object]]:
     return {
         name: {"id": name, "object": "model", "owned_by": "selfright", **facts}
         | ({"parent": names[0]} if name in adapters else {})
+        | (messages.model_fields(name, service.started_at, limits.max_model_len) if is_anthropic else {})
         for name in (*names, *adapters)
     }
 

@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import Literal
 
 from pydantic import BaseModel
@@ -54,6 +55,23 @@ def _error(problem: Problem) -> MessagesError:
 
 
 ANTHROPIC = Dialect(error_model=MessagesError, error=_error, key_headers=(KeyHeader("x-api-key"), BEARER))
+
+
+def model_fields(name: str, created_at: float, max_length: int) -> Json:
+    """What Anthropic's /v1/models says of a model, besides its id."""
+    return {
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(int(created_at), UTC),
+        "lifecycle": "active",
+        "max_input_tokens": max_length,
+        "max_tokens": max_length,
+    }
+
+
+def page_fields(ids: list[str]) -> Json:
+    """For a list that is sent whole."""
+    return {"has_more": False, "first_id": ids[0], "last_id": ids[-1]}
 
 
 class MessageEncoder(Encoder):

@@ -15,6 +15,7 @@ from ...contract.errors import Code, Problem, Refusal, shown
 from ...guards.apis.spec import Dialect
 from ..apis import APIS
 from ..apis.api import Encoder
+from ..apis.messages import ANTHROPIC
 from ..apis.openai import OPENAI
 from ..replies.reply import Reply
 from ..service import Service
@@ -91,7 +92,7 @@ class Middleware:
         """The position of the caller's key in --api-key, counted from 1."""
         if not self._keys or request.path in self._open_paths:
             return None
-        headers = _dialect_of(request).key_headers
+        headers = dialect_of(request).key_headers
         for header in headers:
             if (given := header.key_in(request.headers.get(header.name, ""))) is not None:
                 matches = [hmac.compare_digest(_as_bytes(given), key) for key in self._keys]
@@ -118,7 +119,7 @@ class Middleware:
         if stream is None and request[RECORD].status:
             raise asyncio.CancelledError  # half a body has gone out, and only a closed connection can say so
         if stream is None or not stream.is_open:
-            response = error_response(problem, _dialect_of(request))
+            response = error_response(problem, dialect_of(request))
             if request.content.exception():
                 # Nothing more can be read from this connection, so neither end should try.
                 request.content.feed_eof()
@@ -129,9 +130,12 @@ class Middleware:
         return stream.response
 
 
-def _dialect_of(request: web.Request) -> Dialect:
+def dialect_of(request: web.Request) -> Dialect:
     """A path below an API's own has that API's dialect, even if there is no such route."""
-    return _DIALECTS.get(request.path) or _DIALECTS.get("/".join(request.path.split("/", 3)[:3]), OPENAI)
+    root = "/".join(request.path.split("/", 3)[:3])
+    if root == "/v1/models" and any(name in request.headers for name in ("x-api-key", "anthropic-version")):
+        return ANTHROPIC  # both vendors have this route
+    return _DIALECTS.get(request.path) or _DIALECTS.get(root, OPENAI)
 
 
 def _preflight(request: web.Request) -> web.Response:

@@ -5,7 +5,7 @@ import json
 import anthropic
 import pytest
 import requests
-from anthropic.types import Message, RawMessageStreamEvent
+from anthropic.types import Message, ModelInfo, RawMessageStreamEvent
 from pydantic import BaseModel, TypeAdapter
 
 from support.pictures import image_part, picture
@@ -235,6 +235,17 @@ def test_a_damaged_image_is_named_by_its_block(mllama):
     error = post(mllama, system="A", messages=loop(text_part("See:"), damaged)).json()["error"]
     assert error["param"] == "messages[2].content[0].content[1].source"
     assert error["message"].startswith(error["param"])
+
+
+def test_models_are_listed_with_anthropics_key_header_and_fields(mistral):
+    models = client_of(mistral).models
+    (model,) = models.list()
+    ModelInfo.model_validate_json(model.to_json(), strict=True)
+    (plain,) = mistral.get("/v1/models").json()["data"]
+    assert (model.id, model.max_input_tokens) == (plain["id"], plain["max_model_len"])
+    assert models.retrieve(model.id) == model
+    with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+        anthropic.Anthropic(base_url=mistral.url, api_key="wrong").models.list()
 
 
 def test_each_failure_has_anthropics_shape(mistral):
