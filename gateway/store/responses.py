@@ -299,10 +299,10 @@ class ResponseStore:
         return bytes(row[0])
 
     def _make_room(self, db: Connection, spared_id: str) -> None:
-        """The oldest finished responses go first. If that is not enough, the refusal brings them back."""
+        """Those that finished first go first. If that is not enough, the refusal brings them back."""
         query = (
             "DELETE FROM responses WHERE id = "
-            "(SELECT id FROM responses WHERE is_finished AND id != ? ORDER BY created_at LIMIT 1)"
+            "(SELECT id FROM responses WHERE is_finished AND id != ? ORDER BY rowid LIMIT 1)"
         )
         while size_of(db) > self._max_bytes:
             if not db.execute(query, (spared_id,)).rowcount:
@@ -353,7 +353,12 @@ def _last_batch(db: Connection, response_id: str) -> Batch:
 
 
 def _finish(db: Connection, response_id: str, body: bytes, batch: Batch | None) -> None:
-    db.execute("UPDATE responses SET is_finished = TRUE, body = ? WHERE id = ?", (body, response_id))
+    # A new rowid puts it last for eviction, or one that ran long would go before its caller could read it.
+    query = (
+        "UPDATE responses SET is_finished = TRUE, body = ?, rowid = (SELECT max(rowid) + 1 FROM responses) "
+        "WHERE id = ?"
+    )
+    db.execute(query, (body, response_id))
     db.execute("DELETE FROM requests WHERE response_id = ?", (response_id,))
     if batch:
         _add_batch(db, response_id, batch, Progress())

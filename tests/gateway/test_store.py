@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from selfright.contract.checks import NeedsItems
 from selfright.contract.errors import Code, Refusal
 from selfright.contract.faults import FaultKind
 from selfright.contract.responses import Item
@@ -57,6 +58,18 @@ def test_the_oldest_finished_responses_make_room_and_a_refusal_costs_nobody_anyt
         assert await stored_of(store, "abcdefg") == "adeg"
 
     in_store(test, admission, store_max_bytes=MIB)
+
+
+def test_a_response_that_ran_long_is_not_the_first_to_go():
+    async def test(store):
+        for name in "abc":
+            await add(store, name, MIB // 4, is_finished=name != "a")
+        await store.responses.finish("a", b"{}", [])
+        await add(store, "d", MIB // 4)
+        assert await stored_of(store, "abcd") == "acd"
+        assert await store.responses.read_items("", NeedsItems("a", {})) == {"a": [bytes(MIB // 4)]}
+
+    in_store(test, store_max_bytes=MIB)
 
 
 def test_an_old_response_is_hidden_at_once_and_its_memory_is_given_back():
