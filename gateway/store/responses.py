@@ -338,16 +338,17 @@ def _add_batch(db: Connection, response_id: str, batch: Batch, progress: Progres
         batch.start,
         batch.stop,
         msgspec.msgpack.encode(progress),
-        batch.heartbeat,
+        batch.heartbeat if batch.events else b"",  # else it is unchanged, and it may be large
         batch.events,
     )
     db.execute("INSERT INTO batches VALUES (?, ?, ?, ?, ?, ?)", row)
 
 
 def _last_batch(db: Connection, response_id: str) -> Batch:
-    """Without its events."""
+    """The last one that has events, without them."""
     query = (
-        "SELECT stop, stop, x'', heartbeat FROM batches WHERE response_id = ? ORDER BY stop DESC, rowid DESC"
+        "SELECT stop, stop, x'', heartbeat FROM batches WHERE response_id = ? AND start < stop "
+        "ORDER BY stop DESC LIMIT 1"
     )
     return Batch(*(db.execute(query, (response_id,)).fetchone() or (0, 0, b"")))
 

@@ -48,7 +48,7 @@ CREATE TABLE batches (              -- of the events of background responses
     start INTEGER NOT NULL,         -- the first event's sequence number
     stop INTEGER NOT NULL,
     progress BLOB NOT NULL,         -- a Progress, as msgpack
-    heartbeat BLOB NOT NULL,        -- the event that keeps a stream alive after this batch
+    heartbeat BLOB NOT NULL,        -- the event that keeps a stream alive after these events, if any
     events BLOB NOT NULL            -- as they are sent
 );
 CREATE INDEX batches_in_order ON batches (response_id, stop);

@@ -11,7 +11,8 @@ from selfright.contract.faults import FaultKind
 from selfright.contract.responses import Item
 from selfright.contract.settings import Settings
 from selfright.gateway.requests.admission import Admission
-from selfright.gateway.store.responses import NewResponse
+from selfright.gateway.store.responses import Batch, NewResponse, Resumption
+from selfright.gateway.store.schema import Progress, StoredRequest
 from selfright.gateway.store.store import Store
 from selfright.supervisor.policy.isolation import Isolator
 
@@ -68,6 +69,22 @@ def test_a_response_that_ran_long_is_not_the_first_to_go():
         await add(store, "d", MIB // 4)
         assert await stored_of(store, "abcd") == "acd"
         assert await store.responses.read_items("", NeedsItems("a", {})) == {"a": [bytes(MIB // 4)]}
+
+    in_store(test, store_max_bytes=MIB)
+
+
+def test_tokens_that_give_no_event_do_not_store_the_heartbeat_again():
+    heartbeat = bytes(MIB // 4)  # before the first item, it has the request's instructions and tools
+
+    async def test(store):
+        request = StoredRequest(b"{}", 0, {}, None, [1], None)
+        resumption = Resumption("r", "f", request, Batch(0, 1, b"created\n\n", heartbeat))
+        await store.responses.create(NewResponse("a", "", time.time(), b"{}", []), resumption)
+        for token_id in range(8):
+            batch = Batch(1, 1, b"", heartbeat)
+            assert await store.responses.append("a", batch, Progress([token_id]), None, is_cleared=False)
+        assert await store.responses.read_events("a", 1) == (batch, False)
+        assert await store.responses.load("a") == (request, Progress(list(range(8))), 1)
 
     in_store(test, store_max_bytes=MIB)
 
