@@ -198,6 +198,9 @@ class Keeper:
 
     def _reason_to_fail(self, row: Unfinished) -> Problem | None:
         if row.fingerprint is None or row.request_id is None:
+            if row.server is not None:  # this server, which is done with it
+                message = "The store had no room for this response's output. Send the request again."
+                return Problem(Code.STORE_UNAVAILABLE, message)
             message = 'The server stopped during this response. Send it again, or use "background": true.'
             return Problem(Code.ENGINE_UNAVAILABLE, message)
         if row.num_deaths < _DEATHS_TO_QUARANTINE:

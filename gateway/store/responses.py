@@ -69,6 +69,10 @@ class Unfinished(NamedTuple):
     fingerprint: str | None
 
 
+class _Outcome(msgspec.Struct):
+    status: str = ""
+
+
 class ResponseStore:
     def __init__(self, database: Database, server: int, max_bytes: int, max_age_s: float) -> None:
         self._database = database
@@ -282,6 +286,12 @@ class ResponseStore:
             raise Refusal(Code.PREVIOUS_RESPONSE_NOT_FOUND, message, param) from None
         if not found.is_finished:
             message = f"{param} names a response that has not finished. Wait for its end, or cancel it."
+            raise Refusal(Code.INVALID_VALUE, message, param)
+        if msgspec.json.decode(found.body, type=_Outcome).status == "failed":
+            message = (
+                f"{param} names a response that failed, so its output may be missing. "
+                "Name the one before it, or send the whole conversation as input."
+            )
             raise Refusal(Code.INVALID_VALUE, message, param)
         query = "SELECT body FROM items WHERE response_id = ? ORDER BY position"
         return [body for (body,) in db.execute(query, (response_id,))]

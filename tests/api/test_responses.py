@@ -299,6 +299,8 @@ def test_a_reply_that_breaks_its_schema_fails(llama, background):
     assert_in_sequence(events)
     assert (events[-2]["code"], events[-2]["param"]) == ("schema_violation", "text.format.schema")
     assert events[-1]["response"]["status"] == "failed"
+    follow_up = {"input": "And?", "previous_response_id": events[0]["response"]["id"]}
+    assert "failed" in create(llama, follow_up, 400)["error"]["message"]
     assert llama.get(f"{ROUTE}/{events[0]['response']['id']}").json() == events[-1]["response"]
 
 
