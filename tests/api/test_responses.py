@@ -10,6 +10,8 @@ import openai
 import pytest
 from pydantic import BaseModel
 
+from selfright.contract.errors import Refusal
+from selfright.guards.apis.responses.request import parse
 from support.conformance import check
 from support.pictures import data_url, image_part, red_circle
 from support.replies import chat
@@ -250,6 +252,12 @@ def test_only_the_key_that_made_a_response_can_use_it(mistral):
     error = create(mistral, {"input": [{"id": response["output"][0]["id"]}]}, 404, headers=other)["error"]
     assert error["param"] == "input[0].id"
     assert mistral.get(route).json() == response
+
+
+def test_each_reference_to_a_stored_item_counts_towards_the_size_of_the_request():
+    item = json.dumps(said("user", "Hi", padding="x" * 2**23)).encode()
+    with pytest.raises(Refusal, match=r"Up to input\[15\], the stored items"):
+        parse({"input": [{"id": "large"}] * 20}).translate({"large": [item]})
 
 
 def test_input_items_are_paged_and_outlive_the_response_before(llama):

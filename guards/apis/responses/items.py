@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import msgspec
 from pydantic import TypeAdapter
 
+from ....contract.bounds import MAX_BODY_BYTES
 from ....contract.checks import NeedsItems
 from ....contract.errors import Code, Refusal, shown
 from ....contract.responses import CUSTOM_ARGUMENT, Item
@@ -55,8 +56,14 @@ def needs_of(request: ResponsesRequest) -> NeedsItems | None:
 
 def conversation_of(request: ResponsesRequest, stored: Mapping[str, list[bytes]]) -> list[PlacedItem]:
     """The previous response's items and then the request's own, with each reference resolved."""
+    num_bytes = 0
 
     def recall(stored_id: str, param: str) -> list[PlacedItem]:
+        nonlocal num_bytes
+        # The store has counted each item once, but a request may refer to it thousands of times.
+        if (num_bytes := num_bytes + sum(map(len, stored[stored_id]))) > MAX_BODY_BYTES:
+            message = f"Up to {param}, the stored items come to over {MAX_BODY_BYTES} bytes. Refer to fewer."
+            raise Refusal(Code.REQUEST_TOO_LARGE, message, "input")
         return [PlacedItem(_STORED_ITEM.validate_json(item), param) for item in stored[stored_id]]
 
     previous_id = request.previous_response_id
