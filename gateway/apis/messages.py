@@ -1,8 +1,10 @@
 """Anthropic's Messages API. A reply is a list of content blocks, and its stream opens one block at a time."""
 
+import json
 import secrets
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -10,6 +12,7 @@ from pydantic import BaseModel
 from pydantic_core import from_json
 
 from ...contract.errors import HTTP_STATUS, Code, Problem
+from ...guards.apis.body import well_formed
 from ...guards.apis.messages.bodies import CountTokensRequest, MessagesRequest
 from ...guards.apis.messages.parser import parse_count, parse_message
 from ...guards.apis.spec import BEARER, Dialect, KeyHeader
@@ -187,7 +190,9 @@ def _tool_use(name: str) -> Json:
 
 
 def _input(arguments: str) -> object:
-    """Of a call that was cut short, the arguments that are whole, as a client makes of its stream."""
+    """Of a call that was cut short, the arguments as far as they parse, as a client makes of its stream."""
+    with suppress(ValueError, RecursionError):
+        return well_formed(json.loads(arguments))  # `from_json` refuses half a surrogate pair
     try:
         return from_json(arguments, allow_partial=True)
     except ValueError:
