@@ -11,6 +11,7 @@ import pytest
 from pydantic import BaseModel
 
 from selfright.contract.errors import Refusal
+from selfright.guards.apis.responses.compaction import parse_compaction
 from selfright.guards.apis.responses.request import parse
 from support.conformance import check
 from support.pictures import data_url, image_part, red_circle
@@ -381,6 +382,10 @@ def test_a_compacted_conversation_is_the_users_messages_and_a_summary(scripted):
     assert scripted.post(f"{ROUTE}/compact", {"input": "Hi"}).json()["error"]["param"] == "model"
     error = create(scripted, {"input": [summary | {"encrypted_content": "gAAA-_"}]}, 400)["error"]
     assert error["param"] == "input[0].encrypted_content"
+
+
+def test_compaction_keeps_a_salted_conversation_out_of_the_shared_cache():
+    assert parse_compaction({"model": "boat", "input": "Hi", "cache_salt": "ann"}).request.cache_salt == "ann"
 
 
 class Vessel(BaseModel):

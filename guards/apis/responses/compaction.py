@@ -25,6 +25,7 @@ class CompactRequest(Fields):
     input: Input | None = None
     instructions: str | None = None
     previous_response_id: Id | None = None
+    cache_salt: str = ""
 
 
 def parse_compaction(document: dict[str, Any]) -> Translation[ChatRequest] | Incomplete[ChatRequest]:
@@ -40,9 +41,8 @@ def _translate(request: ResponsesRequest, stored: Mapping[str, list[bytes]]) -> 
     writer = MessageWriter.of(request.instructions, conversation)
     writer.add(MessageItem(role="user", content=_TASK), "input")
     names = NAMES | writer.names
-    chat = validate_as(
-        ChatRequest, {"model": request.model, "messages": writer.messages, "temperature": 0}, names
-    )
+    fields = request.model_dump(include={"model", "cache_salt"})
+    chat = validate_as(ChatRequest, fields | {"messages": writer.messages, "temperature": 0}, names)
     kept = as_stored(
         item for item, _ in conversation if isinstance(item, MessageItem) and item.role == "user"
     )
