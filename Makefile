@@ -31,6 +31,7 @@ test: lint types layers
 
 test-vllm: $(VENV)/.installed-dev vllm-env
 	VLLM_PYTHON="$(abspath $(VLLM_PYTHON))" TEST_ENGINE=vllm $(BIN)/pytest -q -rsfE -n 2 --dist loadfile \
+		--no-loadscope-reorder \
 		$(VLLM_TESTS) -k "not mistral and not qwen3 and not generation_config" $(ARGS)
 
 vllm-env: $(if $(filter $(VLLM_VENV)/%,$(VLLM_PYTHON)),$(VLLM_VENV)/.installed)

@@ -9,7 +9,19 @@ from support.engines import IS_VLLM
 os.environ["OMP_NUM_THREADS"] = "1"
 
 # Workers take files in this order, and then the rest. With short files last, they all end together.
-SLOW_FOLDERS = ("chaos", "scaling", "recovery", "docs", "serving", "operations", "engine", "api", "cli")
+SLOW_FOLDERS = [
+    "chaos",
+    "vllm",
+    "scaling",
+    "recovery",
+    "docs",
+    "serving",
+    "embeddings",
+    "operations",
+    "engine",
+    "api",
+    "cli",
+]
 
 
 collect_ignore = [] if IS_VLLM else ["vllm"]
