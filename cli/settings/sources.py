@@ -13,8 +13,15 @@ from ...contract.errors import StartupError, shown
 from ...contract.settings import Settings
 from .engine_args import arguments_for, check_raw_arguments, is_for_vllm
 from .flags import FIELDS, UnknownFlag, flag_of, likely_meant, suggestion
-from .values import convert, read_count, read_vllm_value, unfold_speculative_config, with_member
-from .vllm_flags import VLLM_OBJECTS, VLLM_SWITCHES, VLLM_VALUES, notice_for, our_settings_for
+from .values import TypedObject, convert, read_count, read_vllm_value, unfold_speculative_config, with_member
+from .vllm_flags import (
+    VLLM_OBJECTS,
+    VLLM_SWITCHES,
+    VLLM_VALUES,
+    is_unknown_parser,
+    notice_for,
+    our_settings_for,
+)
 
 _PREFIX = "SELFRIGHT_"
 _VLLM_BLOCK_SIZE = 16
@@ -67,8 +74,15 @@ def _read_layer(layer: dict[str, Given], notices: list[str]) -> dict[str, Any]:
     if folded := layer.pop("speculative_config", None):
         unfolded = unfold_speculative_config(folded.value, folded.origin)
         layer.update({name: Given(value, folded.origin) for name, value in unfolded.items()} | layer)
-    values = {}
+    _unfold_reasoning_parser(layer)
+    values: dict[str, Any] = {}
     for name, (value, origin) in layer.items():
+        if is_unknown_parser(name, value):
+            values[name] = None
+            notices.append(
+                f"{flag_of(name)} {shown(value)} is not known here, so the format is read from the chat template"
+            )
+            continue
         if name in FIELDS:
             values[name] = convert(FIELDS[name], value, origin)
             continue
@@ -78,6 +92,17 @@ def _read_layer(layer: dict[str, Given], notices: list[str]) -> dict[str, Any]:
         else:
             notices.append(notice_for(name, value))
     return values
+
+
+def _unfold_reasoning_parser(layer: dict[str, Given]) -> None:
+    """vLLM also takes it as a member of --structured-outputs-config."""
+    name = "structured_outputs_config"
+    if given := layer.get(name):
+        config = TypedObject(read_vllm_value(name, *given))
+        if parser := config.pop("reasoning_parser", None):
+            layer.setdefault("reasoning_parser", Given(parser, given.origin))
+            del layer[name]
+            layer.update({name: Given(config, given.origin)} if config else {})
 
 
 def _take_engine_args(layers: list[dict[str, Given]]) -> list[str]:

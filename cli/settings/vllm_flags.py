@@ -1,9 +1,9 @@
 """vLLM's flags that are not ours, so that a `vllm serve` line works, or says why it cannot."""
 
-from typing import Any
+from typing import Any, get_args
 
 from ...contract.errors import StartupError, shown
-from ...contract.formats import THINK_PARSERS
+from ...contract.formats import ReasoningParser
 
 # These change neither a reply nor who is served: they tune vLLM's internals, or ask for what is always on.
 _IGNORED_SWITCHES = (
@@ -133,6 +133,12 @@ _UNSUPPORTED_VALUES: dict[str, tuple[tuple[str, ...], str]] = {
     "tool_parser_plugin": (("",), "choose a --tool-call-parser that is built in"),
     "uds": ((), "use --host and --port"),
 }
+# vLLM's names for formats of calls that Selfright does not have.
+_OTHER_TOOL_CALL_PARSERS = (
+    *("apertus", "cohere_command3", "cohere_command4", "dots", "ernie45", "gigachat3", "granite-20b-fc"),
+    *("hf", "hunyuan_a13b", "hy_v3", "hy_v4", "internlm", "k2_horizon", "kimi_k3", "minicpm5"),
+    *("minimax_m3", "phi4_mini_json", "plamo3", "step3", "xlam"),
+)
 
 # These are about HTTP, prompts, sampling and replies, which Selfright handles whichever engine runs.
 # With `--engine vllm`, every other flag goes to vLLM.
@@ -191,6 +197,13 @@ def our_settings_for(name: str, value: object) -> dict[str, Any]:
     return _RENAMED.get(name, {}).get(str(value).lower(), {})
 
 
+def is_unknown_parser(name: str, value: object) -> bool:
+    """Whether a flag names a parser for which the chat template has to stand in."""
+    if name == "reasoning_parser":
+        return isinstance(value, str) and value not in get_args(ReasoningParser)
+    return name == "tool_call_parser" and value in _OTHER_TOOL_CALL_PARSERS
+
+
 def notice_for(name: str, value: object) -> str:
     """Raises StartupError if the flag asks for a feature that Selfright lacks."""
     flag, text = "--" + name.replace("_", "-"), str(value).lower()
@@ -212,11 +225,8 @@ def notice_for(name: str, value: object) -> str:
 
 def _check_structured_outputs(config: dict[str, Any]) -> None:
     """Any option that is set is refused, but for values that ask for what happens anyway."""
-    known = {
-        "backend": _UNSUPPORTED_VALUES["guided_decoding_backend"],
-        "reasoning_parser": ((*THINK_PARSERS, "mistral"), "give it as --reasoning-parser"),
-    }
     for member, value in config.items():
-        neutral_values, way_out = known.get(member, _UNSUPPORTED_VALUES["structured_outputs_config"])
+        flag = "guided_decoding_backend" if member == "backend" else "structured_outputs_config"
+        neutral_values, way_out = _UNSUPPORTED_VALUES[flag]
         if value and str(value).lower() not in neutral_values:
             raise StartupError(f"{shown(member)} in --structured-outputs-config is not supported: {way_out}.")
