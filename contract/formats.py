@@ -155,7 +155,7 @@ FORMATS = (
         CallFormat(
             opener="<|tool_calls_section_begin|>",
             heads=("<|tool_call_begin|>$name<|tool_call_argument_begin|>",),
-            written_name="functions.$name:$id",
+            written_name="functions.$name:$number",
             tail="<|tool_call_end|>",
             separator="",
             closer="<|tool_calls_section_end|>",

@@ -57,7 +57,7 @@ class CallFormat(msgspec.Struct, frozen=True):
     tail: str = ""
     separator: str | None = None  # between calls that share an opener; None if each has its own
     is_list: bool = False  # the calls stand in square brackets
-    written_name: str = "$name"
+    written_name: str = "$name"  # may hold $number, which counts the conversation's calls
     sorts_keys: bool = False
     needs_call: bool = False  # the request allows no answer
     max_calls: int | None = None
@@ -65,7 +65,8 @@ class CallFormat(msgspec.Struct, frozen=True):
 
     def spell(self, name: str, arguments: str) -> str:
         """One call as the model would write it. `arguments` is JSON."""
-        head = self.heads[0].replace("$name", self.written_name).replace("$id", "0").replace("$name", name)
+        written_name = self.written_name.replace("$number", "0").replace("$name", name)
+        head = self.heads[0].replace("$id", "0").replace("$name", written_name)
         call = head + _spell_arguments(self.arguments, arguments) + self.tail
         call = f"[{call}]" if self.is_list else call
         return call if self.may_be_bare else self.opener + call + self.closer

@@ -75,7 +75,7 @@ def _has_written(entry: Format, written: str) -> bool:
         start += calls.arguments.head.replace("$key", "key").replace("$is_string", "true")
     elif calls.arguments:
         start += f"{calls.arguments.brackets[0]}key{calls.arguments.assignment}"
-    names = (_PROBE, calls.written_name.replace("$name", _PROBE).replace("$id", "0"))
+    names = (_PROBE, calls.written_name.replace("$name", _PROBE).replace("$number", "0"))
     return any(_squeezed(start.replace("$name", name).replace("$id", _PROBE)) in written for name in names)
 
 

@@ -65,7 +65,7 @@ class StructureGuard:
             vocabulary, tokenizer, chat_template or "", tool_call_parser, reasoning_parser
         )
         self.knows_call_format = self._format.entry is not None
-        self.has_named_call_ids = "$id" in self._format.calls(needs_call=False).written_name
+        self.has_named_call_ids = "$number" in self._format.calls(needs_call=False).written_name
         self._cache: CompileCache[Any] = CompileCache(MAX_CACHE_BYTES)
 
     def call_syntax(self, offer: ToolOffer | None) -> CallFormat:

@@ -52,7 +52,7 @@ def with_special_markers(parser):
 def walked_arguments(model, structure, num_walks):
     walks = [walk for seed in range(num_walks) if (walk := model.babble(structure, seed, max_tokens=600))]
     replies = [model.verified(structure, model.spell(walk)) for walk in walks]
-    assert {(reply.content, len(reply.calls)) for reply in replies} == {("", 1)}
+    assert {(reply.content, *(call.name for call in reply.calls)) for reply in replies} == {("", "f")}
     return [json.loads(reply.calls[0].arguments) for reply in replies]
 
 

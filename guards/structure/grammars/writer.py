@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from .. import lark
 
-_ID = "/[A-Za-z0-9]{1,9}/"
+_LOOSE_PARTS = {"$id": "/[A-Za-z0-9]{1,9}/", "$number": "/[0-9]{1,9}/", "\n": '"\\n"?'}
 
 
 class LarkWriter:
@@ -41,7 +41,7 @@ class LarkWriter:
         It is written character by character: llguidance's lexer never backs up, so it would lose a short
         literal where a longer one begins alike.
         """
-        parts = re.findall(rf"{self._special.pattern}|\$id|.", text, re.DOTALL)
+        parts = re.findall(rf"{self._special.pattern}|\$id|\$number|.", text, re.DOTALL)
         return self.rule(" ".join(map(self._part, parts))) if parts else ""
 
     def text_through(self, text: str, marker: str, padding: str = "") -> str:
@@ -63,7 +63,7 @@ class LarkWriter:
         if part in self._special_ids:
             self.marker_ids.add(self._special_ids[part])
             return f"<[{self._special_ids[part]}]>"
-        return {"$id": _ID, "\n": '"\\n"?'}.get(part) or lark.literal(part)
+        return _LOOSE_PARTS.get(part) or lark.literal(part)
 
     def _named(self, key: Hashable, kind: str, options: str, write: Callable[[], str]) -> str:
         if key not in self._names:
