@@ -78,12 +78,14 @@ class CallReader:
         is_opened = bool((yield from self._reader.take(self._format.opener)))
         if is_opened and ((yield from self._reader.sees("{")) or (yield from self._reader.sees("["))):
             return True
-        return bool((yield from self._head(is_opened)))
+        # Prose such as "Time (UTC)" also begins with a tool's name.
+        return (is_opened or self._heads != ["$name"]) and bool((yield from self._head(is_opened)))
 
     def _leading_calls(self) -> Reading[bool]:
         reader, call_format = self._reader, self._format
         is_tagged = yield from self.is_ahead()
-        if is_tagged or call_format.may_be_bare:
+        is_bare = call_format.may_be_bare and (not call_format.is_list or (yield from reader.sees("[")))
+        if is_tagged or is_bare:
             if (yield from reader.attempt(self._block())):
                 return True
             # Under a grammar, only a constrained answer may begin like a bare call.
@@ -147,7 +149,11 @@ class CallReader:
         for head in self._heads:
             if slots := (yield from self._reader.match(head)):
                 name = self._known_as(slots["$name"])
-                is_call = (is_opened or name in self._format.names) and (yield from self._has_arguments())
+                is_offered = name in self._format.names
+                is_doubtful = head == "$name" and not (is_opened and is_offered)
+                if is_doubtful and not (yield from self._reader.peek_past_space()):
+                    return None  # the reply's last word
+                is_call = (is_opened or is_offered) and (yield from self._has_arguments())
                 return name if is_call else None
         return None
 

@@ -52,6 +52,13 @@ class TextReader:
             yield
         return self._text[self._position : self._position + 1]
 
+    def peek_past_space(self) -> Reading[str]:
+        def first_character() -> Reading[str]:
+            yield from self.take_run(SPACE)
+            return (yield from self.peek())
+
+        return self.look_ahead(first_character())
+
     def take(self, expected: str) -> Reading[str]:
         """`expected` if it comes next, else nothing."""
         while True:

@@ -44,7 +44,7 @@ class TagReader:
         if found := (yield from self._reader.attempt(self._scalar(types))):
             self._sink(found)
             return True
-        if _TYPES.get((yield from self._reader.look_ahead(self._first_character()))) not in types:
+        if _TYPES.get((yield from self._reader.peek_past_space())) not in types:
             self._sink('"')
             is_whole = yield from self._text(lambda text: self._sink(escaped(text)))
             self._sink('"' if is_whole else "")
@@ -60,10 +60,6 @@ class TagReader:
             return False
         self._sink(_json_or_string("".join(parts)))
         return True
-
-    def _first_character(self) -> Reading[str]:
-        yield from self._reader.take_run(SPACE)
-        return (yield from self._reader.peek())
 
     def _scalar(self, types: Set[str]) -> Reading[str | None]:
         if types == {"string"}:
@@ -94,7 +90,7 @@ class TagReader:
         return (yield from self.is_ahead()) or (self._reader.is_cut and self._reader.has_met_end)
 
     def _is_call_over(self) -> Reading[bool]:
-        if not (yield from self._reader.look_ahead(self._first_character())):
+        if not (yield from self._reader.peek_past_space()):
             return not self._reader.is_cut
         return (yield from self._reader.sees(self._call_end)) or (
             yield from self._reader.sees(self._format.closer)
