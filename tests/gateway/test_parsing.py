@@ -112,6 +112,11 @@ XML_F = "<function=f>\n<parameter=s>\n007\n</parameter>\n</function>"
         ("qwen3_xml", XML_F.replace("=s>", "=other>").replace("007", "[1, 2]"), {"other": [1, 2]}),
         ("qwen3_xml", XML_F.replace("=s>", "=other>").replace("007", "[1] a"), {"other": "[1] a"}),
         ("qwen3_xml", '<tool_call>{"name": "f", "arguments": {"s": "007"}}</tool_call>', {"s": "007"}),
+        ("qwen3_xml", XML_F.replace("=s>", "=other>").replace("007", "none"), {"other": "none"}),
+        ("qwen3_xml", XML_F.replace("=s>", "=other>").replace("007", "None"), {"other": None}),
+        ("hermes", '<tool_call>{"name": "f", "arguments": null}</tool_call>', {}),
+        ("hermes", '{"tool_name": "f", "input": {"s": ""}}', {"s": ""}),
+        ("olmo3", 'f(s="""g("a", 1)\n"b"""", t="")', {"s": 'g("a", 1)\n"b"', "t": ""}),
         ("lfm2", "[f(s='\\x41', n=(1, True))]", {"s": "A", "n": [1, True]}),
         ("gemma4", '<|tool_call>call:f{s: "007", city: Oslo}<tool_call|>', {"s": "007", "city": "Oslo"}),
     ],
@@ -150,6 +155,11 @@ def test_a_near_miss_whose_meaning_is_plain_is_a_call(parser, text, arguments):
 )
 def test_formats_without_a_published_template_at_hand(parser, text):
     assert parse(BY_NAME[parser], list(text)) == Reply(calls=(ToolCall("f", '{"s": "007"}'),))
+
+
+def test_an_escape_of_half_a_surrogate_pair_stays_an_escape():
+    text = XML_F.replace("=s>", "=other>").replace("007", r'["\ud83d"]')
+    assert parse(BY_NAME["qwen3_xml"], [text]).calls == (ToolCall("f", r'{"other": ["\ud83d"]}'),)
 
 
 def written(entry, name, arguments):

@@ -16,8 +16,8 @@ from .pieces import CallArguments, CallStart, Content, Piece
 from .reader import NAME, SPACE, Reading, Sink, TextReader, Trimmer
 from .tags import TagReader
 
-_NAME_KEYS = ("name", "function", "tool")
-_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_NAME_KEYS = ("name", "function", "tool", "tool_name")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _OTHER_KEYS = ("id", "type")
 _DECORATION = re.compile(r"^functions\.|:\d+$")
 _CLOSING_BRACES = re.compile(r"[\s}]*")
@@ -249,6 +249,8 @@ class CallReader:
 
 def _as_object(value: str | None) -> str | None:
     """Arguments that are a JSON object, or a string that holds one."""
+    if value in ("null", '""'):
+        return "{}"
     if not value or not value.startswith('"'):
         return value if value and value.startswith("{") else None
     try:

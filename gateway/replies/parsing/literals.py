@@ -92,7 +92,7 @@ class LiteralReader:
             has_comma = bool(gap)
 
     def _take_quote(self) -> Reading[str]:
-        return self._reader.take_any((self._raw_quote, '"', "'"))
+        return self._reader.take_any((self._raw_quote, '"' * 3, "'" * 3, '"', "'"))
 
     def _string(self, quote: str) -> Reading[bool]:
         self._sink('"')
@@ -106,15 +106,15 @@ class LiteralReader:
 
     def _quoted(self, quote: str) -> Reading[bool]:
         while True:
-            yield from self._reader.copy_run(_PLAIN[quote], self._characters)
+            yield from self._reader.copy_run(_PLAIN[quote[0]], self._characters)
             if (yield from self._reader.take("\\")):
                 yield from self._escape()
-            elif not (yield from self._reader.take(quote)):
-                return False
-            elif (yield from self._reader.look_ahead(self._is_value_over())):
+            elif (yield from self._reader.attempt(self._closes_string(quote))):
                 return True
+            elif (yield from self._reader.take(quote[0])):
+                self._characters(quote[0])
             else:
-                self._characters(quote)
+                return False
 
     def _escape(self) -> Reading[None]:
         letter = yield from self._reader.take_any(tuple("\"\\/bfnrt'ux"))
@@ -129,9 +129,12 @@ class LiteralReader:
         else:
             self._sink({"'": "'", "": "\\\\"}.get(letter, f"\\{letter}"))
 
-    def _is_value_over(self) -> Reading[bool]:
-        yield from self._reader.take_run(SPACE)
-        return (yield from self._reader.peek()) in ",:=}])" or (yield from self._reader.sees(self._closer))
+    def _closes_string(self, quote: str) -> Reading[bool]:
+        """A quote does so only where the value could end."""
+        reader = self._reader
+        if not (yield from reader.take(quote)):
+            return False
+        return (yield from reader.peek_past_space()) in ",:=}])" or (yield from reader.sees(self._closer))
 
     def _is_call_over(self) -> Reading[bool]:
         if not (yield from self._reader.peek()):

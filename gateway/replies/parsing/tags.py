@@ -8,6 +8,7 @@ from .literals import WORD, LiteralReader, escaped, scalar
 from .reader import SPACE, Reading, Sink, TextReader
 
 _NOT_STRING = frozenset({"object", "array", "number", "boolean", "null"})
+_CONSTANT_SPELLINGS = ("true", "false", "null", "True", "False", "None")
 _TYPES = {"{": "object", "[": "array", "true": "boolean", "false": "boolean", "null": "null"}
 
 
@@ -65,7 +66,10 @@ class TagReader:
         if types == {"string"}:
             return None
         yield from self._reader.take_run(SPACE)
-        found = scalar((yield from self._reader.take_run(WORD)))
+        word = yield from self._reader.take_run(WORD)
+        # Templates write null or None. Where a string may stand, "none" is one.
+        is_string = "string" in types and word.isalpha() and word not in _CONSTANT_SPELLINGS
+        found = None if is_string else scalar(word)
         is_allowed = found and _TYPES.get(found, "number") in types
         return found if is_allowed and (yield from self._take_tail()) else None
 
@@ -99,6 +103,7 @@ class TagReader:
 
 def _json_or_string(text: str) -> str:
     try:
-        return json.dumps(json.loads(text), ensure_ascii=False, allow_nan=False)
+        json.dumps(json.loads(text), allow_nan=False)
     except (ValueError, RecursionError):
         return f'"{escaped(text)}"'
+    return text.strip()  # as written, since an escape may decode to half a surrogate pair
