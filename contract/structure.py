@@ -60,6 +60,7 @@ class CallFormat(msgspec.Struct, frozen=True):
     written_name: str = "$name"  # may hold $number, which counts the conversation's calls
     sorts_keys: bool = False
     needs_call: bool = False  # the request allows no answer
+    holds_calls: bool = False  # until each is whole, so that a broken one can become content
     max_calls: int | None = None
     argument_types: dict[str, dict[str, frozenset[str]]] = {}  # JSON's types by tool and key, for Tags
 

@@ -68,6 +68,7 @@ class ChoiceReader:
         self._parser = ReplyParser(
             options.reply_format,
             options.stop,
+            is_streamed=options.stream,
             keeps_stop=options.include_stop_str_in_output,
             shows_special_tokens=not options.skip_special_tokens,
         )

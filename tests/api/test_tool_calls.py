@@ -64,9 +64,12 @@ def test_a_required_call_that_is_cut_short_shows_no_syntax(llama, max_tokens):
     assert (choice.text, choice.finish_reason) == ("", "length")
 
 
-def test_arguments_that_a_stop_string_leaves_broken_are_an_error(scripted):
-    response = scripted.generate(chat("Hi", tools=TOOLS, stop=["slo"]))
-    assert (response.status_code, response.json()["error"]["code"]) == (422, "schema_violation")
+def test_a_broken_call_is_content_unless_a_stream_has_begun_it(scripted):
+    body = chat("Hi", tools=TOOLS, stop=["slo"])
+    (choice,) = outcome_of(scripted.answer(body)).choices
+    text = "".join(ANSWER).partition("slo")[0]
+    assert (choice.text, choice.calls, choice.finish_reason) == (text, [], "stop")
+    assert list(scripted.stream(body))[-1]["error"]["code"] == "schema_violation"
 
 
 @pytest.mark.parametrize("model", ["llama", "mistral", "mllama"])

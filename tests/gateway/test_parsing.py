@@ -184,6 +184,7 @@ def test_a_call_that_is_cut_anywhere_is_never_content(entry, needs_call):
     # Without a grammar, half an opener may as well be text.
     for length in range(0 if needs_call else len(entry.calls.opener), len(text)):
         reply = parse(reply_format, [text[:length]], is_cut=True)
+        assert reply == parse(reply_format, [text[:length]], is_cut=True, is_streamed=False)
         assert reply.content == ""
         assert all(
             call.name == "f" and whole.arguments[:8].startswith(call.arguments[:8]) for call in reply.calls
@@ -265,6 +266,34 @@ def test_a_broken_call_is_noted_and_does_not_swallow_the_next():
     assert parser.has_broken_call
 
 
+@pytest.mark.parametrize(
+    ("parser", "text"),
+    [
+        ("hermes", 'So:\n<tool_call>{"name": "f", "arguments": {"n": 1 + 2}}</tool_call>'),
+        ("llama3_json", '{"name": "f", "parameters": {"n": <a number>}}'),
+        ("qwen3_xml", "<tool_call><function=f><parameter=s>never closed"),
+        ("lfm2", "<|tool_call_start|>[f(1)]<|tool_call_end|>"),
+    ],
+)
+def test_a_broken_call_is_content_if_the_reply_is_not_streamed(parser, text):
+    assert parse(BY_NAME[parser], list(text), is_streamed=False) == Reply(text)
+
+
+@pytest.mark.parametrize(
+    ("parser", "kept", "stop", "is_call"),
+    [
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"n": [1,', "\n", False),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"n": 1', "00", False),
+        ("glm45", "<tool_call>f", "\n", False),
+        ("glm45", "<tool_call>f", "</tool_call>", True),
+        ("qwen3_xml", XML_F.removesuffix("</function>"), "</function>", True),
+    ],
+)
+def test_a_call_that_a_stop_string_interrupts_is_not_completed(parser, kept, stop, is_call):
+    reply = parse(BY_NAME[parser], list(kept + stop), stops=(stop,), is_streamed=False)
+    assert (reply.content, len(reply.calls)) == (("", 1) if is_call else (kept, 0))
+
+
 def test_enforced_arguments_and_ordinary_text_stream_at_once():
     parser = ReplyParser(ReplyFormat(thinking=MAY_THINK, calls=enforced(HERMES)))
     assert parser.feed("<think>\nHm") == [Reasoning("Hm")]
@@ -324,6 +353,9 @@ def test_the_result_does_not_depend_on_the_cuts_and_no_text_is_lost(entry, think
     parser = ReplyParser(reply_format)
     parser.feed(text), parser.finish(is_cut=is_cut)
     assert parser.has_broken_call or all(isinstance(json.loads(call.arguments), dict) for call in whole.calls)
+    unstreamed = parse(reply_format, [text], is_cut=is_cut, is_streamed=False)
+    assert unstreamed == parse(reply_format, list(text), is_cut=is_cut, is_streamed=False)
+    assert parser.has_broken_call or unstreamed == whole
 
 
 LINE = "x" * 998 + '"\n'

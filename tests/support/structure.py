@@ -27,9 +27,11 @@ class Reply(NamedTuple):
     reasoning: str = ""
 
 
-def parse(reply_format: ReplyFormat, chunks: list[str], *, is_cut: bool = False, stops=()) -> Reply:
+def parse(
+    reply_format: ReplyFormat, chunks: list[str], *, is_cut: bool = False, stops=(), **options
+) -> Reply:
     """A special token counts as one wherever it is spelled, so cuts fall only around it."""
-    parser = ReplyParser(reply_format, stops)
+    parser = ReplyParser(reply_format, stops, **options)
     marked = parser.markers.as_tokens("".join(chunks))
     if parser.markers.stand_ins:
         ends = itertools.accumulate(len(parser.markers.as_tokens(chunk)) for chunk in chunks)

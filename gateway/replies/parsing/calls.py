@@ -1,7 +1,7 @@
 """Reads an answer that may hold tool calls, in the format that a CallFormat describes.
 
 A call begins once its name and the start of its arguments are read. Before that, what turns out to be no call
-becomes content. After it, the arguments stream, and nothing can be taken back.
+becomes content. After it, the arguments stream, and nothing can be taken back, unless calls are held.
 """
 
 import json
@@ -37,6 +37,7 @@ class CallReader:
         # A head that is a tag of its own is plain enough without the opener, which models forget.
         tags = [head.strip().partition("$")[0] for head in self._heads if head.lstrip().startswith("<")]
         self.triggers = (call_format.opener, *tags)
+        self.end_markers = {call_format.tail.strip(), call_format.closer.strip()} - {"", "}"}
 
     def read_answer(self) -> Reading[None]:
         """Reads to the end of the text."""
@@ -62,9 +63,7 @@ class CallReader:
     def read_message(self, recipient: str) -> Reading[None]:
         """Reads a message whose header addressed it to a tool."""
         if self._format.heads == ("",):
-            yield from self._reader.take_run(SPACE)
-            if (yield from self._reader.peek()) or not self._reader.is_cut:
-                yield from self._arguments(self._known_as(recipient))
+            yield from self._reader.attempt(self._held(lambda calls: calls._only_arguments(recipient)))
         else:
             yield from self._reader.attempt(self._block(is_opened=True))
         if not (self._reader.is_cut and self._reader.has_met_end):
@@ -73,6 +72,33 @@ class CallReader:
     def is_ahead(self) -> Reading[bool]:
         """Whether what comes next begins like a tagged call."""
         return self._reader.look_ahead(self._begins_call())
+
+    def _only_arguments(self, recipient: str) -> Reading[bool]:
+        if (yield from self._reader.peek_past_space()):
+            yield from self._arguments(self._known_as(recipient))
+        elif not self._reader.is_interrupted:
+            self._start(self._known_as(recipient))("{}")
+        return True
+
+    def _held(self, read: Callable[["CallReader"], Reading[bool]]) -> Reading[bool]:
+        """Reads one call. If calls are held, one whose arguments are broken counts as none."""
+        if not self._format.holds_calls:
+            return (yield from read(self))
+        pieces: list[Piece] = []
+        trial = CallReader(self._reader, self._format, pieces.append, self.num_calls)
+        if not (yield from read(trial)):
+            return False
+        if trial.has_broken_call and ((yield from self._reader.peek()) or not self._reader.is_cut):
+            return False
+        self._adopt(trial, pieces)
+        return True
+
+    def _adopt(self, trial: "CallReader", pieces: list[Piece]) -> None:
+        self.num_calls = trial.num_calls
+        self.has_broken_call |= trial.has_broken_call
+        self._content.drop()
+        for piece in pieces:
+            self._emit(piece)
 
     def _begins_call(self) -> Reading[bool]:
         is_opened = bool((yield from self._reader.take(self._format.opener)))
@@ -107,9 +133,7 @@ class CallReader:
         yield from self._reader.take_run(SPACE)
         if (yield from self._reader.peek()):
             return False
-        self.num_calls = trial.num_calls
-        for piece in pieces:
-            self._emit(piece)
+        self._adopt(trial, pieces)
         return True
 
     def _block(self, *, is_opened: bool = False) -> Reading[bool]:
@@ -118,7 +142,7 @@ class CallReader:
         if call_format.opener and (yield from reader.match(call_format.opener)) is not None:
             is_opened = True
         is_list = (yield from reader.match("[")) is not None
-        if not (yield from self._call(is_opened)):
+        if not (yield from self._held(lambda calls: calls._call(is_opened))):
             return False
         shares_opener = is_opened and (is_list or call_format.separator is not None)
         while (yield from reader.attempt(self._next_call(shares_opener))):
@@ -133,7 +157,7 @@ class CallReader:
     def _next_call(self, is_opened: bool) -> Reading[bool]:
         yield from self._reader.take_run(SPACE)
         yield from self._reader.take_any((",", ";"))
-        return (yield from self._call(is_opened))
+        return (yield from self._held(lambda calls: calls._call(is_opened)))
 
     def _call(self, is_opened: bool) -> Reading[bool]:
         if self.num_calls == self._format.max_calls:

@@ -138,7 +138,7 @@ class LiteralReader:
 
     def _is_call_over(self) -> Reading[bool]:
         if not (yield from self._reader.peek()):
-            return not self._reader.is_cut
+            return not self._reader.is_interrupted
         return (yield from self._reader.sees(self._closer))
 
     def _characters(self, text: str) -> None:

@@ -29,6 +29,7 @@ _PATTERN_PART = re.compile(r"\$[a-z_]+|[^\s$]+")
 class TextReader:
     def __init__(self) -> None:
         self.is_cut = False  # the reply ran out of tokens
+        self.is_interrupted = False  # that, or a stop string ended it where the model had more to say
         self.has_met_end = False  # some method wanted more text than the reply has
         self._text = ""
         self._position = 0
@@ -40,8 +41,8 @@ class TextReader:
         self._text = self._text[self._position :] + text
         self._position = 0
 
-    def close(self, *, is_cut: bool) -> None:
-        self._is_closed, self.is_cut = True, is_cut
+    def close(self, *, is_cut: bool, is_stopped: bool = False) -> None:
+        self._is_closed, self.is_cut, self.is_interrupted = True, is_cut, is_cut or is_stopped
 
     def peek(self) -> Reading[str]:
         """The next character, or nothing at the end of the reply."""

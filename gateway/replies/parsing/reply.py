@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-import msgspec
+from msgspec.structs import replace
 
 from ....contract.structure import CallFormat, Channels, ReplyFormat, Thinking
 from ..text import StopScanner
@@ -35,8 +35,9 @@ class _Answer:
             self._reader.extend(text)
             next(self._reading, None)
 
-    def finish(self, *, is_cut: bool) -> None:
-        self._reader.close(is_cut=is_cut)
+    def finish(self, *, is_cut: bool, stop: str | None = None) -> None:
+        is_stopped = bool(stop and self.calls and stop.strip() not in self.calls.end_markers)
+        self._reader.close(is_cut=is_cut, is_stopped=is_stopped)
         if self._reading is not None:
             next(self._reading, None)
 
@@ -47,9 +48,12 @@ class ReplyParser:
         reply_format: ReplyFormat,
         stops: tuple[str, ...] = (),
         *,
+        is_streamed: bool = True,
         keeps_stop: bool = False,
         shows_special_tokens: bool = False,
     ) -> None:
+        if (calls := reply_format.calls) and not (is_streamed or calls.is_enforced):
+            reply_format = replace(reply_format, calls=replace(calls, holds_calls=True))
         self.markers = Markers(reply_format.special_tokens)
         self.stop: str | None = None  # the stop string that ended the reply
         self.has_broken_call = False  # the arguments of some call are not JSON
@@ -87,7 +91,7 @@ class ReplyParser:
         if isinstance(piece, CallStart) or not self.markers.stand_ins:
             return piece
         show = self.markers.spelled_in_json if isinstance(piece, CallArguments) else self._shown
-        return msgspec.structs.replace(piece, text=show(piece.text))
+        return replace(piece, text=show(piece.text))
 
     def _read_reply(self) -> Reading[None]:
         thinking = self._format.thinking
@@ -172,7 +176,7 @@ class ReplyParser:
 
         end = yield from self._reader.copy_until(ends, scan)
         answer.feed(scanner.finish())
-        answer.finish(is_cut=self._reader.is_cut and not end)
+        answer.finish(is_cut=self._reader.is_cut and not end, stop=scanner.found)
         if answer.calls:
             self._num_calls = answer.calls.num_calls
             self.has_broken_call |= answer.calls.has_broken_call

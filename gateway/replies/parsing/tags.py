@@ -95,7 +95,7 @@ class TagReader:
 
     def _is_call_over(self) -> Reading[bool]:
         if not (yield from self._reader.peek_past_space()):
-            return not self._reader.is_cut
+            return not self._reader.is_interrupted
         return (yield from self._reader.sees(self._call_end)) or (
             yield from self._reader.sees(self._format.closer)
         )
