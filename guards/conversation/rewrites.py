@@ -95,10 +95,8 @@ def empty_turns_filled(turn: Turn) -> list[Turn]:
 def text_apart_from_calls(turn: Turn) -> list[Turn]:
     if "tool_calls" not in turn or not any(part.get("text") != "" for part in turn["content"]):
         return [turn]
-    return [
-        _without(turn, "tool_calls"),
-        {"role": "assistant", "content": [], "tool_calls": turn["tool_calls"]},
-    ]
+    # The thought stays with the calls, which is where gpt-oss's template reads it.
+    return [{"role": "assistant", "content": turn["content"]}, turn | {"content": []}]
 
 
 @_of_turns

@@ -203,6 +203,35 @@ def test_a_thinking_part_is_its_turns_reasoning(name, part):
     assert text.count("MARKhm") == 1
 
 
+@pytest.mark.parametrize("name", ["gptoss", "gemma4", "gemma4_v10", "glm4moe", "glm4_7", "glm5_3"])
+@pytest.mark.parametrize("text", [[], ["MARKtext"]], ids=["alone", "beside text"])
+def test_a_thinking_part_reaches_the_prompt_within_a_tool_loop(name, text):
+    history = [ASK, calls(OSLO, text=[{"type": "thinking", "thinking": "MARKhm"}, *text]), RAIN]
+    written = prompt(TEMPLATES[name], history, tools=TOOLS)
+    assert written.count("MARKhm") == 1
+    assert marks(json.dumps(history)) <= marks(written)
+
+
+def test_kimi_gets_call_ids_that_name_the_tool():
+    source = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.tool_call_id }}{{ m.content }}"
+        "{% for c in m.tool_calls %}<|tool_calls_section_begin|><|tool_call_begin|>{{ c.id }}"
+        "<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
+    )
+    history = [ASK, calls(OSLO, call("b", "{}", "MARKtide")), result("b", "MARKlow"), RAIN, calls(OSLO), RAIN]
+    found = re.findall(
+        r"functions\.MARK(\w+:\d)(?:MARK([a-z]+?)(?=functions|<|$))?", prompt(source, history, tools=TOOLS)
+    )
+    assert found == [
+        ("sky:0", ""),
+        ("tide:1", ""),
+        ("sky:0", "rain"),
+        ("tide:1", "low"),
+        ("sky:2", ""),
+        ("sky:2", "rain"),
+    ]
+
+
 def test_half_a_surrogate_pair_becomes_a_replacement_character():
     history = [ASK, calls(call("a", '{"\\udc00": "x\\ud83d"}')), result("a", "y\ud83d \ud83d\ude00")]
     text = prompt(TEMPLATES["qwen3"], history)
