@@ -80,7 +80,7 @@ def _read_layer(layer: dict[str, Given], notices: list[str]) -> dict[str, Any]:
         if is_unknown_parser(name, value):
             values[name] = None
             notices.append(
-                f"{flag_of(name)} {shown(value)} is not known here, so the format is read from the chat template"
+                f"{flag_of(name)} {shown(value)} is not known here, so the chat template decides"
             )
             continue
         if name in FIELDS:
