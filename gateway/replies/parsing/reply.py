@@ -123,7 +123,8 @@ class ReplyParser:
 
     def _emit_calls_in(self, thought: str) -> bool:
         pieces: list[Piece] = []
-        answer = _Answer(self._format.calls, pieces.append, 0, None)
+        calls = self._format.calls and replace(self._format.calls, holds_calls=False)  # all count, or none
+        answer = _Answer(calls, pieces.append, 0, None)
         answer.feed(thought)
         answer.finish(is_cut=False)
         if not answer.calls or not answer.calls.num_calls or answer.calls.has_broken_call:
