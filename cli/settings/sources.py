@@ -79,9 +79,7 @@ def _read_layer(layer: dict[str, Given], notices: list[str]) -> dict[str, Any]:
     for name, (value, origin) in layer.items():
         if is_unknown_parser(name, value):
             values[name] = None
-            notices.append(
-                f"{flag_of(name)} {shown(value)} is not known here, so the chat template decides"
-            )
+            notices.append(f"{flag_of(name)} {shown(value)} is not known here, so the chat template decides")
             continue
         if name in FIELDS:
             values[name] = convert(FIELDS[name], value, origin)
