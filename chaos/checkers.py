@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import zip_longest
+from itertools import groupby, pairwise, zip_longest
 from typing import Literal, NamedTuple
 
 from ..contract.errors import Code
@@ -14,7 +14,9 @@ from .embeddings import EMBEDDINGS
 from .history import DOUBLE_NAN, Attempt, History, Said
 from .liveness import harmless_callers_make_progress, poison_is_convicted_soon
 
-_LONGEST_EXCUSED_OUTAGE_S = 8.0  # /health allows 5 s without an engine; the rest is for sampling
+# /health allows twice an engine's start without one, and at least 5 s.
+_STARTS_EXCUSED, _MIN_EXCUSED_OUTAGE_S = 2, 5.0
+_SAMPLING_SLACK_S = 3.0
 _MEMORY_GROWTH, _MEMORY_SLACK_BYTES = 1.1, 16 * 2**20
 _IDLE_GAUGES = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
 _CURED_IN_PLACE = (FaultKind.OOM, FaultKind.NAN)
@@ -81,6 +83,7 @@ def only_poison_is_quarantined(history: History) -> Iterator[str]:
 def health_tells_the_truth(history: History) -> Iterator[str]:
     last_up_at: float | None = None
     num_restarts = num_draining = 0
+    excused_s = max(_MIN_EXCUSED_OUTAGE_S, _STARTS_EXCUSED * _usual_outage_s(history)) + _SAMPLING_SLACK_S
     for sample in history.samples:
         if history.draining_at is not None and sample.at >= history.draining_at:
             num_draining += 1  # the first sample may have been requested before the signal
@@ -95,7 +98,7 @@ def health_tells_the_truth(history: History) -> Iterator[str]:
         if sample.health != 200 and sample.num_ready and is_open:
             yield f"/health said {sample.health} at {sample.at} s, with an engine ready"
         # An engine may have become ready just after the sample counted them.
-        is_long_down = last_up_at is None or sample.at - last_up_at > _LONGEST_EXCUSED_OUTAGE_S
+        is_long_down = last_up_at is None or sample.at - last_up_at > excused_s
         if sample.health == 200 and is_long_down and not _is_up_soon_after(history, sample.at):
             yield f"/health said 200 at {sample.at} s, long after any engine was ready"
 
@@ -215,6 +218,13 @@ def _is_start(choice: Said, whole: Said) -> bool:
     return whole.token_ids[: len(choice.token_ids)] == choice.token_ids and all(
         whole.texts.get(part, "").startswith(text) for part, text in choice.texts.items()
     )
+
+
+def _usual_outage_s(history: History) -> float:
+    """How long a restart takes: the median of the outages that ended, the first start left out."""
+    firsts = [next(run) for _, run in groupby(history.samples, key=lambda sample: sample.num_ready > 0)]
+    outages_s = [after.at - first.at for first, after in pairwise(firsts[1:]) if not first.num_ready]
+    return statistics.median_low(outages_s or [0.0])
 
 
 def _is_up_soon_after(history: History, at: float) -> bool:

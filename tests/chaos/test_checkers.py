@@ -2,7 +2,11 @@
 
 import pytest
 
-from selfright.chaos.checkers import answers_equal_the_undisturbed, only_poison_is_quarantined
+from selfright.chaos.checkers import (
+    answers_equal_the_undisturbed,
+    health_tells_the_truth,
+    only_poison_is_quarantined,
+)
 from selfright.chaos.client import hear_choice, is_progress
 from selfright.chaos.history import DOUBLE_NAN, Attempt, Blow, Case, History, Said, Sample
 from selfright.chaos.liveness import harmless_callers_make_progress, poison_is_convicted_soon
@@ -127,3 +131,15 @@ def test_only_an_impatient_caller_may_leave_poison_unconvicted():
     assert not list(only_poison_is_quarantined(history(attempt("poison", "impatient", "hung up"))))
     assert list(only_poison_is_quarantined(history(attempt("poison", "impatient", "done"))))
     assert list(only_poison_is_quarantined(history(attempt("poison", "stream", "hung up"))))
+
+
+@pytest.mark.parametrize(
+    ("outages_s", "is_true"),
+    [([1, 1, 7], True), ([1, 1, 12], False), ([11, 10, 12], True), ([11, 10, 40], False)],
+)
+def test_health_may_stay_good_through_a_restart_as_slow_as_the_others(outages_s, is_true):
+    states = [(503, 0, 0)] * 60 + [(200, 1, 0)]
+    for number, seconds in enumerate(outages_s, 1):
+        states += [(200, 0, number)] * seconds + [(200, 1, number)]
+    samples = [Sample(at, 200, *state, 0, 0) for at, state in enumerate(states)]
+    assert (not list(health_tells_the_truth(history(samples=samples, ready_at=60)))) == is_true
