@@ -15,3 +15,8 @@ def raise_cuda_error(kind: FaultKind, message: str) -> NoReturn:
     error = torch.AcceleratorError(f"CUDA error: {message} (injected)")
     vars(error)["error_code"] = kind.traits.cuda_code
     raise error
+
+
+def wait_for_error(device: torch.device) -> None:
+    """Left to surface later, a kernel's error could meet the freeing of pinned memory, where torch aborts."""
+    torch.cuda.synchronize(device)

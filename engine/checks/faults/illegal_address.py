@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ....contract.faults import FaultKind
-from . import raise_cuda_error
+from . import raise_cuda_error, wait_for_error
 
 
 def inject(rows: Tensor) -> None:
@@ -12,3 +12,4 @@ def inject(rows: Tensor) -> None:
         raise_cuda_error(FaultKind.ILLEGAL_ADDRESS, "an illegal memory access was encountered")
     storage = torch._C._construct_storage_from_data_pointer(2**44, rows.device, 2**20)
     torch.empty(0, device=rows.device).set_(storage).fill_(1)
+    wait_for_error(rows.device)
