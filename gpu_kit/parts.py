@@ -26,18 +26,19 @@ class Part(NamedTuple):
     keywords: str = ""  # for pytest's -k
 
 
+# They start in this order, so those that may have to wait for a free job are short ones.
 PARTS = (
     Part("machine", "tests/gpu/test_machine.py", 90),
+    Part("chaos", "tests/gpu/test_chaos.py", 300),
+    Part("vision", "tests/gpu/test_serving.py::test_vision_family", 300),
+    Part("text", "tests/gpu/test_serving.py::test_text_family", 300),
+    Part("options", "tests/gpu/test_serving.py::test_option", 300),
+    Part("faults", "tests/gpu/test_faults.py", 300),
     # In two halves, since most of their time goes to compiling on one core.
     Part("attention", "tests/gpu/test_kernels.py", 300, keywords=_ATTENTION),
     Part("kernels", "tests/gpu/test_kernels.py", 300, keywords=f"not ({_ATTENTION})"),
-    Part("sampler", "tests/gpu/test_sampler.py", 90),
-    Part("text", "tests/gpu/test_serving.py::test_text_family", 300),
-    Part("vision", "tests/gpu/test_serving.py::test_vision_family", 300),
     Part("embeddings", "tests/gpu/test_embeddings.py", 300),
-    Part("options", "tests/gpu/test_serving.py::test_option", 300),
-    Part("faults", "tests/gpu/test_faults.py", 300),
-    Part("chaos", "tests/gpu/test_chaos.py", 300),
+    Part("sampler", "tests/gpu/test_sampler.py", 90),
     Part("speed", "tests/gpu/test_speed.py", 240, runs_alone=True),
 )
 

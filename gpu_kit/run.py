@@ -26,6 +26,15 @@ _USUAL_MINUTES = 10
 _REHEARSAL_MINUTES = 60
 _INSTALL_LIMIT_S = 90
 _CLEAN_UP_S = 25  # kept back from the whole run's time
+_DROPPED = (  # variables that begin so
+    "SELFRIGHT_",
+    "VLLM_",
+    "PYTEST_",
+    "PYTHONPATH",
+    "PYTHONDONTWRITEBYTECODE",
+    "TEST_ENGINE",
+    "TRITON_INTERPRET",  # the kernels would pass without having run on the card
+)
 
 
 def main() -> int:
@@ -86,13 +95,15 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, default=Path("gpu-report"), help="the report's folder")
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="the parts to run")
     parser.add_argument("--minutes", type=int, help="the whole run's limit; the parts' limits scale with it")
-    parser.add_argument("--jobs", type=int, help="parts at a time (default: one for every two cores)")
+    parser.add_argument(
+        "--jobs", type=int, help="parts at a time (default: half the cores; all, to rehearse)"
+    )
     parser.add_argument("--rehearse", action="store_true", help="run on the CPU, to try the kit itself")
     options = parser.parse_args()
     if options.minutes is None:
         options.minutes = _REHEARSAL_MINUTES if options.rehearse else _USUAL_MINUTES
     if options.jobs is None:
-        options.jobs = max(1, len(os.sched_getaffinity(0)) // 2)
+        options.jobs = max(1, len(os.sched_getaffinity(0)) // (1 if options.rehearse else 2))
     if min(options.minutes, options.jobs) < 1:
         parser.error("--minutes and --jobs must be at least 1")
     return options
@@ -110,8 +121,7 @@ def _check_platform(manifest: dict[str, str]) -> None:
 
 def _environment(scratch: Path, logs: Path, *, is_rehearsal: bool) -> dict[str, str]:
     """All that the run writes goes into `scratch`, and no setting of another server's applies to it."""
-    dropped = ("SELFRIGHT_", "VLLM_", "PYTEST_", "PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
-    return {name: value for name, value in os.environ.items() if not name.startswith(dropped)} | {
+    return {name: value for name, value in os.environ.items() if not name.startswith(_DROPPED)} | {
         "TMPDIR": str(scratch),
         "PYTHONPYCACHEPREFIX": str(scratch / "bytecode"),  # or every process might compile torch anew
         "TRITON_CACHE_DIR": str(scratch / "triton"),

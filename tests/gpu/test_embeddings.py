@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from transformers import AutoModel, BertConfig, BertModel
 
 from support import oracle
-from support.card import DEVICE_FLAGS, SHARING_FLAGS, serving
+from support.card import DEVICE_FLAGS, SHARING_FLAGS, has_fast_path, serving
 from support.checkpoints import checkpoint
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
@@ -17,6 +17,9 @@ INPUTS = [[5, 6, 7], list(range(10, 110)), list(range(20, 115))]
 def assert_embeds(folder, pool, *flags):
     with serving(folder, "--dtype", "float16", *flags) as server:
         reply = server.client.embeddings.create(model="", input=INPUTS)
+        device = server.status["engines"][0]["device"]
+        assert not (has_fast_path() and "sdpa" in device), device
+        assert server.restarts == 0
     model = AutoModel.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
     for token_ids, item in zip(INPUTS, reply.data, strict=True):
         expected = F.normalize(pool(model(torch.tensor([token_ids])).last_hidden_state[0]), dim=0)

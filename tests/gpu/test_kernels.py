@@ -11,6 +11,7 @@ import torch
 pytest.importorskip("triton")
 
 from selfright.engine.device.forward_batch import ForwardBatch, Segment
+from selfright.engine.device.probe import claim
 from selfright.engine.kernels.attention import AttentionBackend
 from selfright.engine.kernels.attention_check import check_backend, check_invariance, relative_error
 from selfright.engine.kernels.checks import KernelChecks
@@ -45,6 +46,8 @@ LAYERS = [
 
 @pytest.fixture(autouse=True)
 def as_in_an_engine(cuda):
+    if cuda.type == "cuda":
+        claim("cuda", cuda.index, 1)
     with torch.inference_mode(), cuda_paths() if cuda.type == "cpu" else contextlib.nullcontext():
         yield
 
@@ -77,7 +80,7 @@ def test_attention_is_right_and_has_the_same_bits_in_any_step(cuda, heads, dtype
 def test_soft_caps_and_sinks(cuda):
     require(cuda, is_small=True)
     spec = spec_of(*SMALL)._replace(soft_cap=1.5, sinks=(3.0, -1.0, 8.0))
-    check_attention(spec, 700, 32, torch.float16, cuda)
+    check_attention(spec, 150 if cuda.type == "cpu" else 700, 32, torch.float16, cuda)
 
 
 def test_programs_that_share_a_decode_never_read_a_stale_split(cuda):

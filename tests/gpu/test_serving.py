@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.card import IS_REHEARSAL, SHARING_FLAGS, serving
+from support.card import IS_REHEARSAL, SHARING_FLAGS, has_fast_path, serving
 from support.checkpoints import TEXT_MODELS, VISION_MODELS, checkpoint
 from support.half_precision import assert_close_to_transformers, bodies
 
@@ -21,8 +21,9 @@ def assert_serves(name, *flags, dtype="float16", env=None):
         for body in bodies(has_images=name in VISION_MODELS)[: 1 if env else None]:
             assert_close_to_transformers(model, body, server.answer(body), dtype)
         device = server.status["engines"][0]["device"]
-        has_kernels = env is not None if IS_REHEARSAL else torch.cuda.get_device_capability() >= (8, 0)
+        has_kernels = env is not None or has_fast_path()
         assert device.endswith("CUDA graphs") == (has_kernels and "--enforce-eager" not in flags), device
+        assert not (has_kernels and "sdpa" in device), device
         assert server.restarts == 0
     return device
 
@@ -49,6 +50,8 @@ def test_option(option):
             pytest.skip("needs an Ampere card or a newer one")
         assert_serves("qwen3_vl", dtype="bfloat16")
     elif option == "eager":
+        if IS_REHEARSAL:
+            pytest.skip("needs a card, since a CPU has no graphs to turn off")
         assert_serves("mllama", "--enforce-eager")
     elif option == "draft":
         assert_serves("mllama", "--speculative-model", checkpoint("mllama-draft"))

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from support.card import DEVICE_FLAGS, IS_REHEARSAL, serving
+from support.card import DEVICE_FLAGS, IS_REHEARSAL, has_fast_path, serving
 from support.large_checkpoints import LLAMA_1B, LLAMA_8B, SMALL, build
 
 pytestmark = pytest.mark.gpu
@@ -88,9 +88,10 @@ def generate(server, all_prompts, max_tokens):
 def test_start(setup, record_property):
     generate(setup.server, prompts(1, PROMPT_LENGTH), 4)
     record_property("Model", f"random weights in the shape of {setup.shape.name}")
-    record_property("Engine", setup.server.status["engines"][0]["device"])
+    record_property("Engine", device := setup.server.status["engines"][0]["device"])
     record_property("Memory bandwidth, by a copy", f"{setup.bandwidth / 1e9:.0f} GB/s")
     record_property("First start", f"{setup.start_s:.1f} s")
+    assert device.endswith("CUDA graphs") == has_fast_path(), device
 
 
 @pytest.mark.parametrize("num_rows", ROWS)

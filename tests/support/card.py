@@ -4,6 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
+import torch
+
 from support.server import Server
 
 IS_REHEARSAL = bool(os.environ.get("GPU_KIT_REHEARSAL"))
@@ -12,6 +14,11 @@ DEVICE_FLAGS = ["--device", "cpu" if IS_REHEARSAL else "cuda"]
 SHARING_FLAGS = [*DEVICE_FLAGS, "--kv-cache-memory-bytes", "256MiB", "--max-num-seqs", 8, "--hang-timeout", 8]
 # With these, a resumed reply must equal an undisturbed one.
 EXACT_FLAGS = ["--dtype", "float32"] if IS_REHEARSAL else ["--dtype", "float16", "--batch-invariant"]
+
+
+def has_fast_path():
+    """Whether a server must use the paged kernels and graphs. It would answer rightly without them, too."""
+    return not IS_REHEARSAL and torch.cuda.get_device_capability() >= (8, 0)
 
 
 def log_folder(default):

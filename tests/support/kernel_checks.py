@@ -22,14 +22,15 @@ def noise(*sizes, seed=0):
 
 def attention_by_definition(spec, query, keys, values):
     """Of one row, in float64, to the keys that it sees."""
-    group_size = spec.num_heads // spec.num_kv_heads
-    keys, values = (each.double().repeat_interleave(group_size, 1) for each in (keys, values))
-    scores = (query.double() * keys).sum(-1) * spec.scale
+    groups = spec.num_kv_heads, -1
+    scores = torch.einsum("hgd,khd->khg", query.double().unflatten(0, groups), keys.double())
+    scores = scores.flatten(1) * spec.scale
     if spec.soft_cap:
         scores = spec.soft_cap * (scores / spec.soft_cap).tanh()
     if spec.sinks:
         scores = torch.cat([scores, torch.tensor([spec.sinks])])
-    return (scores.softmax(0)[: len(keys), :, None] * values).sum(0)
+    weights = scores.softmax(0)[: len(keys)].unflatten(1, groups)
+    return torch.einsum("khg,khd->hgd", weights, values.double()).flatten(0, 1)
 
 
 class PagedSequence:
