@@ -11,6 +11,7 @@ import openai
 import pytest
 
 from support.commands import run
+from support.engines import replay_flags
 from support.replies import chat, outcome_of, outcome_of_events, together
 from support.server import wait_for
 from support.streams import endless, sampled
@@ -139,7 +140,7 @@ def test_an_incident_file_is_private_and_reproduces_the_fault(server):
     file = Path(wait_for(lambda: server.status["incidents"][-1]["file"]))
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     assert "parrots" not in json.dumps(server.status) + "".join(server.lines)
-    result = run("replay", file)
+    result = run("replay", file, *replay_flags())
     assert result.returncode == 0, result.stderr
     assert "Reproduced: device_assert" in result.stdout
 
@@ -149,6 +150,6 @@ def test_a_fault_that_no_request_caused_is_not_reproduced(server):
     next(stream)
     server.kill_engine()
     list(stream)
-    result = run("replay", wait_for(lambda: server.status["incidents"][-1]["file"]))
+    result = run("replay", wait_for(lambda: server.status["incidents"][-1]["file"]), *replay_flags())
     assert result.returncode == 3, result.stderr
     assert "Not reproduced" in result.stdout
