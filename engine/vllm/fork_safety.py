@@ -12,7 +12,7 @@ _CUDA_ERROR_NOT_INITIALIZED = 3
 def has_started_cuda() -> bool:
     """Asks the driver, since libraries other than torch can start it too. Asking does not start it."""
     if torch.version.cuda is None:
-        return torch.cuda.is_initialized()
+        return bool(torch.cuda.is_initialized())
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -8,7 +8,7 @@ import warnings
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import torch
@@ -175,7 +175,7 @@ def _describe(core: EngineCore, weight_bytes: int, canary_logprobs: list[float])
 def _capacity(core: EngineCore) -> Capacity:
     config = core.vllm_config
     model, scheduler, cache = config.model_config, config.scheduler_config, config.cache_config
-    device = "cpu" if current_platform.is_cpu() else "cuda"
+    device: Literal["cpu", "cuda"] = "cpu" if current_platform.is_cpu() else "cuda"
     limits = Limits(device, model.max_model_len, scheduler.max_num_seqs, scheduler.max_num_batched_tokens)
     unsupported: dict[Feature, str] = {"image_embeds": "vLLM is given images as pixels"}
     if not model.supports_multimodal_inputs:
