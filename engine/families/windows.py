@@ -34,8 +34,8 @@ class WindowAttention(nn.Module):
         queries, keys = apply_rotary_pos_emb_vision(queries, keys, *position_embeddings)
         attended = values.new_empty(values.shape)
         for rows in _rows_by_length(tuple(cu_seqlens.tolist()), hidden.device):
-            windows = (heads[rows].transpose(1, 2) for heads in (queries, keys, values))
-            attended[rows] = F.scaled_dot_product_attention(*windows, scale=self.scaling).transpose(1, 2)
+            q, k, v = (heads[rows].transpose(1, 2) for heads in (queries, keys, values))
+            attended[rows] = F.scaled_dot_product_attention(q, k, v, scale=self.scaling).transpose(1, 2)
         output: Tensor = self.proj(attended.flatten(1))
         return output
 
