@@ -106,20 +106,23 @@ def _vllm_rank(config: VllmConfig, start: Start) -> int:
 
 
 def _load_worker(config: VllmConfig, start: Start) -> WorkerWrapperBase:
-    rank = _vllm_rank(config, start)
+    rank, parallel = _vllm_rank(config, start), config.parallel_config
     if start.rendezvous_path:
         # vLLM names its shared memory after this file, so the name has to be unique on the machine.
         store = f"{start.rendezvous_path}-{Path(start.rendezvous_path).parent.name}"
         os.environ["VLLM_RPC_BASE_PATH"] = str(Path(store).parent)  # for its sockets
     else:
         store = f"/proc/self/fd/{memory_file('rendezvous')}"
+    # Compiled code names its GPU, and vLLM keeps the replicas' compile caches apart by this index.
+    parallel.data_parallel_index = start.slot // parallel.world_size
+    parallel.data_parallel_rank_local = 0  # or vLLM would add the replica's offset to `local_rank` again
     worker = WorkerWrapperBase(global_rank=rank)
     arguments = {
         "vllm_config": config,
         "rank": rank,
         "local_rank": start.slot - start.rank + rank,
         "distributed_init_method": f"file://{store}",
-        "is_driver_worker": rank % config.parallel_config.tensor_parallel_size == 0,
+        "is_driver_worker": rank % parallel.tensor_parallel_size == 0,
     }
     worker.init_worker([arguments])
     with _unnamed_shared_memory():
