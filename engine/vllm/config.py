@@ -55,6 +55,11 @@ def build_config(settings: Settings, *, embeds: bool) -> VllmConfig:
     for name, reason in _REFUSED.items():
         if getattr(arguments, name):
             raise StartupError(f"--{name.replace('_', '-')} is not supported: {reason}. Drop the flag.")
+    if arguments.mm_processor_cache_type == "shm":
+        raise StartupError(
+            "--mm-processor-cache-type shm is not supported: images are processed inside the engine. "
+            "Drop the flag."
+        )
     arguments.async_scheduling, arguments.runner = False, "pooling" if embeds else "generate"
     if settings.lora_modules and current_platform.is_cpu():
         _keep_last_lora_slot_empty(arguments, len(settings.lora_modules))

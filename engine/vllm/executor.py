@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 from unittest import mock
 
+import torch
 from vllm.config import VllmConfig
 from vllm.distributed import get_pp_group, get_world_group
 from vllm.platforms import current_platform
@@ -91,11 +92,12 @@ def follow(config: VllmConfig, start: Start, on_started: Callable[[], None]) -> 
     worker = _load_worker(config, start)
     while True:
         method, args, kwargs, wants_reply = leader.recv()
-        if not wants_reply:
-            on_started()
-        result = run_method(worker, method, args, kwargs)
         if wants_reply:
-            leader.send(result)
+            leader.send(run_method(worker, method, args, kwargs))
+        else:
+            on_started()
+            with torch.inference_mode():  # as in the leader's loop
+                method(worker, *args)
 
 
 def _vllm_rank(config: VllmConfig, start: Start) -> int:
@@ -161,4 +163,6 @@ def _unnamed_shared_memory() -> Iterator[None]:
 
 def _shared_memory() -> set[Path]:
     paths = (Path(line.split(maxsplit=5)[-1]) for line in Path("/proc/self/maps").read_text().splitlines())
-    return {path for path in paths if path.parent == Path("/dev/shm")}
+    # On a GPU only Python's segments are vLLM's. The driver and NCCL look after their own.
+    prefix = "" if current_platform.is_cpu() else "psm_"
+    return {path for path in paths if path.parent == Path("/dev/shm") and path.name.startswith(prefix)}

@@ -108,8 +108,10 @@ class VllmTemplate:
             _take_cores(settings, start.slot)
         if baseline:
             config.cache_config.num_gpu_blocks_override = baseline.num_cache_blocks
-            if images := config.model_config.multimodal_config:
-                images.skip_mm_profiling = True  # it would encode the largest images only to size the cache
+            # Profiling encodes the largest images, to size the cache. A GPU still needs that, to compile
+            # the encoder's kernels before any step has a deadline.
+            if current_platform.is_cpu() and (images := config.model_config.multimodal_config):
+                images.skip_mm_profiling = True
         if start.rank > 0:
             follow(config, start, self._note_started)
         core = EngineCore(config, lambda _: LeaderExecutor(config, start), log_stats=False)
