@@ -63,6 +63,8 @@ def build_config(settings: Settings, *, embeds: bool) -> VllmConfig:
     arguments.async_scheduling, arguments.runner = False, "pooling" if embeds else "generate"
     if settings.lora_modules and current_platform.is_cpu():
         _keep_last_lora_slot_empty(arguments, len(settings.lora_modules))
+    # vLLM would read an evicted adapter again in the middle of a step, from files that may have changed.
+    arguments.max_cpu_loras = arguments.max_cpu_loras or max(arguments.max_loras, len(settings.lora_modules))
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
     _refuse_what_cannot_run(config, settings)
     _size_cache(config, settings)

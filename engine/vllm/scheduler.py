@@ -55,7 +55,16 @@ class HoldingScheduler(Scheduler):  # type: ignore[misc]
         return self.schedule()
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
-        return request not in self._held and super()._handle_blocked_waiting_request(request)
+        if self._held and (request in self._held or not self._has_room_for_adapter(request)):
+            return False
+        return bool(super()._handle_blocked_waiting_request(request))
+
+    def _has_room_for_adapter(self, request: Request) -> bool:
+        """vLLM counts only this step's adapters against --max-loras, but the held requests will be back."""
+        if not request.lora_request:
+            return True
+        adapters = {each.lora_request.lora_int_id for each in (*self.running, request) if each.lora_request}
+        return bool(len(adapters) <= self.lora_config.max_loras)
 
 
 class VllmScheduler(BaseScheduler):

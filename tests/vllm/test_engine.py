@@ -3,9 +3,13 @@
 import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from support import oracle
 from support.checkpoints import checkpoint
@@ -20,6 +24,7 @@ ESSAY = {"type": "object", "properties": {"text": {"type": "string", "minLength"
 ESSAY |= {"required": ["text"], "additionalProperties": False}
 TOOLS = [{"type": "function", "function": {"name": "write", "parameters": ESSAY}}]
 PENALTIES = {"repetition_penalty": 1.2, "frequency_penalty": 0.3, "presence_penalty": 0.2, "top_p": 0.9}
+ADAPTERS = ("first", "second")
 FEW_TOKENS = list(range(300, 303))
 GREEDY = chat("Why do boats float?", temperature=0, max_tokens=64, ignore_eos=True, return_token_ids=True)
 
@@ -34,10 +39,22 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(folder):
+def adapters(folder):
+    """Two random ones, in the folders `first` and `second`."""
+    for seed, name in enumerate(ADAPTERS):
+        torch.manual_seed(seed)
+        config = LoraConfig(r=8, lora_alpha=8, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        model = get_peft_model(AutoModelForCausalLM.from_pretrained(folder), config)
+        model.save_pretrained(folder.parent / "adapters" / name)
+    return folder.parent / "adapters"
+
+
+@pytest.fixture(scope="module")
+def server(folder, adapters):
     """The cache holds just one request of full length, and the context is what vLLM fits into it."""
     flags = ["--dtype", "float32", "--max-model-len", "auto", "--num-gpu-blocks-override", 1 + 2048 // 32]
-    with Server(folder, *flags, "--max-num-batched-tokens", 256, "--enable-lora") as server:
+    flags += ["--lora-modules", *(f"{name}={adapters / name}" for name in ADAPTERS)]
+    with Server(folder, *flags, "--max-num-batched-tokens", 256, "--enable-fault-injection") as server:
         yield server
 
 
@@ -56,7 +73,7 @@ def test_eight_sampled_streams_a_schema_and_a_tool_call_are_unchanged_by_three_k
 
 
 def test_the_limits_are_those_of_the_running_engine_and_can_be_reached(server):
-    (model,) = server.get("/v1/models").json()["data"]
+    model, *_ = server.get("/v1/models").json()["data"]
     assert model["max_model_len"] == 2048
     assert server.refusal({"prompt": [300] * 2048, "max_tokens": 1})["code"] == "context_length_exceeded"
     reply = server.answer({"prompt": [300] * 2040, "max_tokens": 8, "ignore_eos": True})
@@ -82,6 +99,31 @@ def test_preemption_changes_no_text_in_a_full_cache(server):
     assert together(server, bodies) == alone
     assert server.metric("vllm:num_preemptions_total") > 0
     server.wait_until_idle()
+
+
+def test_two_adapters_serve_while_requests_take_turns_for_lack_of_memory(server):
+    """On a GPU they also share one slot, so one request waits."""
+    bodies = [sampled(1, 300, model=name) for name in ADAPTERS]
+    alone, restarts = [outcome_of(server.answer(body)) for body in bodies], server.restarts
+    server.wait_until_idle()
+    with ThreadPoolExecutor(1) as pool:
+        outcomes = pool.submit(together, server, bodies)
+        wait_for(lambda: (load := server.status["load"])["running"] + load["waiting"] == 2)
+        server.inject("oom")
+        assert outcomes.result() == alone
+    assert (server.status["incidents"][-1]["kind"], server.restarts) == ("oom", restarts)
+
+
+def test_adapters_are_not_read_again_when_they_change_places(server, adapters):
+    bodies = [GREEDY | {"model": name} for name in ADAPTERS]
+    expected, restarts = [outcome_of(server.answer(body)) for body in bodies], server.restarts
+    assert expected[0] != expected[1]
+    moved = adapters.rename(adapters.with_name("moved"))
+    try:
+        assert [outcome_of(server.answer(body)) for body in bodies] == expected
+    finally:
+        moved.rename(adapters)
+    assert server.restarts == restarts
 
 
 def test_engines_load_the_first_weights_after_the_files_were_replaced(server, folder):
