@@ -32,6 +32,6 @@ def pytest_collection_modifyitems(items):
         if IS_VLLM and item.get_closest_marker("native"):
             item.add_marker(pytest.mark.skip(reason="it is about the native engine"))
         if IS_VLLM and item.path.parent.name == "chaos":
-            item.add_marker(pytest.mark.timeout(900))  # each of its dozens of restarts takes vLLM seconds
+            item.add_marker(pytest.mark.timeout(1800))  # each of its dozens of restarts takes vLLM seconds
     places = {folder: place for place, folder in enumerate(SLOW_FOLDERS)}
     items.sort(key=lambda item: places.get(item.path.parent.name, len(places)))
