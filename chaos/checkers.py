@@ -14,7 +14,7 @@ from .embeddings import EMBEDDINGS
 from .history import DOUBLE_NAN, Attempt, History, Said
 from .liveness import harmless_callers_make_progress, poison_is_convicted_soon
 
-# /health allows twice an engine's start without one, and at least 5 s.
+# /health allows twice the last engine's start without one, and at least 5 s.
 _STARTS_EXCUSED, _MIN_EXCUSED_OUTAGE_S = 2, 5.0
 _SAMPLING_SLACK_S = 3.0
 _MEMORY_GROWTH, _MEMORY_SLACK_BYTES = 1.1, 16 * 2**20
@@ -83,7 +83,8 @@ def only_poison_is_quarantined(history: History) -> Iterator[str]:
 def health_tells_the_truth(history: History) -> Iterator[str]:
     last_up_at: float | None = None
     num_restarts = num_draining = 0
-    excused_s = max(_MIN_EXCUSED_OUTAGE_S, _STARTS_EXCUSED * _usual_outage_s(history)) + _SAMPLING_SLACK_S
+    outages_s = _outages_s(history)
+    usual_s = last_s = statistics.median_low(outages_s.values() or [0.0])
     for sample in history.samples:
         if history.draining_at is not None and sample.at >= history.draining_at:
             num_draining += 1  # the first sample may have been requested before the signal
@@ -97,6 +98,8 @@ def health_tells_the_truth(history: History) -> Iterator[str]:
             yield f"/health/live said {sample.live} at {sample.at} s"
         if sample.health != 200 and sample.num_ready and is_open:
             yield f"/health said {sample.health} at {sample.at} s, with an engine ready"
+        last_s = outages_s.get(sample.at, last_s)
+        excused_s = max(_MIN_EXCUSED_OUTAGE_S, _STARTS_EXCUSED * max(usual_s, last_s)) + _SAMPLING_SLACK_S
         # An engine may have become ready just after the sample counted them.
         is_long_down = last_up_at is None or sample.at - last_up_at > excused_s
         if sample.health == 200 and is_long_down and not _is_up_soon_after(history, sample.at):
@@ -220,11 +223,10 @@ def _is_start(choice: Said, whole: Said) -> bool:
     )
 
 
-def _usual_outage_s(history: History) -> float:
-    """How long a restart takes: the median of the outages that ended, the first start left out."""
+def _outages_s(history: History) -> dict[float, float]:
+    """How long each restart took, by the time at which it ended."""
     firsts = [next(run) for _, run in groupby(history.samples, key=lambda sample: sample.num_ready > 0)]
-    outages_s = [after.at - first.at for first, after in pairwise(firsts[1:]) if not first.num_ready]
-    return statistics.median_low(outages_s or [0.0])
+    return {after.at: after.at - first.at for first, after in pairwise(firsts[1:]) if not first.num_ready}
 
 
 def _is_up_soon_after(history: History, at: float) -> bool:

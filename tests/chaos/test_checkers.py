@@ -135,7 +135,13 @@ def test_only_an_impatient_caller_may_leave_poison_unconvicted():
 
 @pytest.mark.parametrize(
     ("outages_s", "is_true"),
-    [([1, 1, 7], True), ([1, 1, 12], False), ([11, 10, 12], True), ([11, 10, 40], False)],
+    [
+        ([1, 1, 7], True),
+        ([1, 1, 12], False),
+        ([11, 10, 12], True),
+        ([11, 10, 40], False),
+        ([1, 1, 1, 6, 12], True),
+    ],
 )
 def test_health_may_stay_good_through_a_restart_as_slow_as_the_others(outages_s, is_true):
     states = [(503, 0, 0)] * 60 + [(200, 1, 0)]

@@ -13,7 +13,7 @@ def engine_flags():
     if not IS_VLLM:
         return []
     cache = ["--kv-cache-memory-bytes", "128MiB", _VLLM_FLAG]
-    return ["--engine", "vllm", *_PYTHON_FLAGS, "--enforce-eager", *cache]
+    return ["--engine", "vllm", *_PYTHON_FLAGS, "--enforce-eager", "--dtype", "float32", *cache]
 
 
 def replay_flags():
