@@ -107,6 +107,8 @@ def test_every_setting_has_a_variable_and_a_line(read, name):
             return str(error).partition(" is ")[2]
 
     text = "0" if FIELDS[name].default in (True, 1) else "1"
+    if name == "reasoning_parser":
+        text = "deepseek_r1"  # a name that is not known leaves the default, with a notice
     from_variable = outcome(**{f"SELFRIGHT_{name.upper()}": text})
     assert from_variable == outcome(file=f"{name.replace('_', '-')}: {text}") != FIELDS[name].default
 
