@@ -80,6 +80,12 @@ def change_samples(history, first_share, **changes):
     history.samples[first:] = [msgspec.structs.replace(each, **changes) for each in history.samples[first:]]
 
 
+def claim_health_while_loading(history):
+    """A forked server can be ready by its second sample, so two earlier ones are added."""
+    first = msgspec.structs.replace(history.samples[0], health=200, num_ready=0, num_restarts=0)
+    history.samples[:0] = [msgspec.structs.replace(first, at=first.at - seconds) for seconds in (2, 1)]
+
+
 def change(history, name, **changes):
     setattr(history, name, msgspec.structs.replace(getattr(history, name), **changes))
 
@@ -159,7 +165,7 @@ SPOILERS = {
         lambda h: change_sample(h, live=0),
         lambda h: change_sample(h, health=503),
         lambda h: change_samples(h, 0.5, num_ready=0, num_restarts=0, health=200),
-        lambda h: change_samples(h, 0, health=200),
+        claim_health_while_loading,
     ],
     "metrics match what happened": [
         lambda h: add_to_metric(h, "selfright_engine_restarts_total/0", 1),
