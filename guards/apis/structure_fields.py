@@ -83,7 +83,7 @@ class ToolSubset(Fields):
     allowed_tools: AllowedTools
 
 
-def _form_of_choice(given: object) -> str:
+def form_of_choice(given: object) -> str:
     if not isinstance(given, dict):
         return "Mode"
     return "ToolSubset" if given.get("type") == "allowed_tools" else "NamedTool"
@@ -94,7 +94,7 @@ ToolChoice = Annotated[
     Annotated[Literal["auto", "none", "required"], Tag("Mode")]
     | Annotated[NamedTool, Tag("NamedTool")]
     | Annotated[ToolSubset, Tag("ToolSubset")],
-    Discriminator(_form_of_choice),
+    Discriminator(form_of_choice),
 ]
 
 

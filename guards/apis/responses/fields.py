@@ -6,7 +6,7 @@ from pydantic import Discriminator, Field, Tag
 
 from ..fields import Fields
 from ..openai import Integer
-from ..structure_fields import MAX_TOOLS, Schema, ToolName
+from ..structure_fields import MAX_TOOLS, Schema, ToolName, form_of_choice
 
 _MAX_ITEMS = 16384
 
@@ -189,17 +189,11 @@ class ChosenTools(Fields):
     tools: list[ChosenTool] = Field(max_length=MAX_TOOLS)
 
 
-def _tag_of_choice(given: object) -> str:
-    if not isinstance(given, dict):
-        return "Mode"
-    return "ChosenTools" if given.get("type") == "allowed_tools" else "ChosenTool"
-
-
 ResponsesToolChoice = Annotated[
     Annotated[Literal["auto", "none", "required"], Tag("Mode")]
-    | Annotated[ChosenTool, Tag("ChosenTool")]
-    | Annotated[ChosenTools, Tag("ChosenTools")],
-    Discriminator(_tag_of_choice),
+    | Annotated[ChosenTool, Tag("NamedTool")]
+    | Annotated[ChosenTools, Tag("ToolSubset")],
+    Discriminator(form_of_choice),
 ]
 
 
