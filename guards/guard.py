@@ -120,7 +120,9 @@ class Guard:
         return Answered()
 
     def _for_request(self, capacity: Capacity, adapter: str) -> "Guard":
-        """A copy with this LoRA adapter and the engine's limits, which vLLM knows only once it runs."""
+        """The guard with this LoRA adapter and the engine's limits, which vLLM knows only once it runs."""
+        if capacity.limits is None and not adapter:
+            return self
         limits = capacity.limits or self.limits
         return dataclasses.replace(
             self,
