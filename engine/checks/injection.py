@@ -38,20 +38,22 @@ class Injector:
             if self._silent:
                 _INJECT[self._silent](own_rows[0])
             return
+        has_fired_once = False  # at most one one-time fault fires in a step
         for injection in list(self._armed):
             targets = [
                 rows
                 for chunk, rows in zip(chunks, own_rows, strict=True)
                 if _aims_at(injection, chunk.sequence)
             ]
-            if targets and injection.seed is None:
+            if injection.seed is not None:
+                for rows in targets:
+                    self._fire(injection.kind, rows)
+            elif targets and not has_fired_once:
+                has_fired_once = True
                 self._armed.remove(injection)
                 self._announce(injection)
                 for rows in own_rows:
                     self._fire(injection.kind, rows)
-                return  # at most one one-time fault fires in a step
-            for rows in targets:
-                self._fire(injection.kind, rows)
 
     def _fire(self, kind: FaultKind, rows: Tensor) -> None:
         if kind.traits.symptom is Symptom.WRONG_ANSWER:

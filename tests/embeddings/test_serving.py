@@ -137,13 +137,22 @@ def test_a_passing_fault_is_not_seen_and_poison_fails_alone(server, oracle, kind
     server.disarm()
 
 
+def test_a_passing_fault_in_the_only_step_of_poison_does_not_let_it_through(server):
+    server.inject("canary")
+    server.inject("nan", seed=14)
+    refused = server.post(ROUTE, {"input": "Both strike in this step", "seed": 14})
+    server.disarm()
+    assert refused.json()["error"]["code"] == "request_quarantined"
+
+
 def test_the_canary_blames_a_damaged_engine_and_not_the_request(server):
+    faults = server.metric("selfright_engine_faults_total", kind="canary")
     server.inject("canary")
     embed(server, "It strikes in this step")
     server.inject("nan")
     server.inject("nan")
     assert np.isfinite(embed(server, "Two NaNs would convict this on a healthy engine")).all()
-    assert server.metric("selfright_engine_faults_total", kind="canary") == 1
+    assert server.metric("selfright_engine_faults_total", kind="canary") == faults + 1
 
 
 def test_a_decoder_pools_over_several_steps_and_ranks(tmp_path):
