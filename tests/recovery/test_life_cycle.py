@@ -119,17 +119,28 @@ def leave_no_room_for_a_cache(launcher):
     launcher.rlimit(psutil.RLIMIT_AS, (launcher.memory_info().vms + 2**28,) * 2)
 
 
+def writable_spans(process):
+    """Neighbouring regions are joined, since a fork splits the heap in two and a tensor may lie across."""
+    spans = []
+    for region in process.memory_maps(grouped=False):
+        start, stop = (int(address, 16) for address in region.addr.split("-"))
+        if region.perms.startswith("rw") and region.anonymous:
+            spans.append((spans.pop()[0] if spans and spans[-1][1] == start else start, stop))
+    return spans
+
+
 def damage_the_embeddings(launcher):
     """In its memory, as a bad module would. A change to the file never reaches a forked engine."""
     weights = safetensors.torch.load_file(checkpoint("llama") / "model.safetensors")
     table = weights["model.embed_tokens.weight"].view(torch.uint8).numpy().tobytes()
+    num_copies = 0
     with open(f"/proc/{launcher.pid}/mem", "r+b", buffering=0) as memory:
-        for region in launcher.memory_maps(grouped=False):
-            start = int(region.addr.partition("-")[0], 16)
-            if region.perms.startswith("rw") and region.anonymous:
-                contents, offset = os.pread(memory.fileno(), region.size, start), -1
-                while (offset := contents.find(table, offset + 1)) >= 0:  # freed copies may come first
-                    os.pwrite(memory.fileno(), bytes(len(table)), start + offset)
+        for start, stop in writable_spans(launcher):
+            contents, offset = os.pread(memory.fileno(), stop - start, start), -1
+            while (offset := contents.find(table, offset + 1)) >= 0:  # freed copies may come first
+                os.pwrite(memory.fileno(), bytes(len(table)), start + offset)
+                num_copies += 1
+    assert num_copies
 
 
 @pytest.mark.parametrize(
