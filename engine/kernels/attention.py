@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..device.forward_batch import Segment
 from ..device.tensors import upload
-from .kv_pool import CacheSpec, KVPool
+from .kv_pool import Allocate, CacheSpec, KVPool, private_memory
 from .pointwise import Pointwise
 
 
@@ -44,10 +44,31 @@ class AttentionBackend:
         self.pool = pool
 
     @classmethod
+    def serves(cls, specs: list[CacheSpec]) -> bool:
+        """Whether it is written for such layers. If so, it must still pass its check on this machine."""
+        return True
+
+    @classmethod
     def with_new_pool(
-        cls, specs: list[CacheSpec], num_pages: int, page_size: int, dtype: torch.dtype, device: torch.device
+        cls,
+        specs: list[CacheSpec],
+        num_pages: int,
+        page_size: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        allocate: Allocate = private_memory,
     ) -> Self:
-        return cls(KVPool(specs, num_pages, page_size, dtype, device, is_head_major=cls.needs_head_major))
+        return cls(
+            KVPool(
+                specs,
+                num_pages,
+                page_size,
+                dtype,
+                device,
+                is_head_major=cls.needs_head_major,
+                allocate=allocate,
+            )
+        )
 
     def metadata(self, segments: list[Segment]) -> AttentionMetadata:
         rows = accumulate((segment.stop - segment.start for segment in segments), initial=0)
@@ -55,7 +76,7 @@ class AttentionBackend:
 
     def attend(self, layer: int, metadata: AttentionMetadata, queries: Tensor) -> Tensor:
         """Causal attention of `queries` [rows, heads, head_dim], whose own keys are in the pool already."""
-        output = torch.empty_like(queries, memory_format=torch.contiguous_format)
+        output = queries.new_empty(*queries.shape[:2], self.pool.specs[layer].value_width)
         for gathered in metadata.gathered:
             output[gathered.rows] = self._attend_gathered(layer, gathered, queries[gathered.rows])
         return output
@@ -76,7 +97,7 @@ class AttentionBackend:
         if queries.is_cuda and len(queries) > 1:
             # Only CUDA's flash kernel is sure to take grouped heads. Without it, or with a mask, SDPA could
             # fall back to holding every score in memory.
-            group_size = pool.num_heads // pool.num_kv_heads
+            group_size = spec.num_heads // spec.num_kv_heads
             keys, values = keys.repeat_interleave(group_size, 1), values.repeat_interleave(group_size, 1)
         attended = F.scaled_dot_product_attention(
             queries.transpose(0, 1)[None],

@@ -1,5 +1,6 @@
 """A back end's start-up check: its kernels against plain torch in float32 on the CPU."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -43,7 +44,7 @@ def check_backend(
     num_pages = _num_pages(length, page_size)
     tried = backend.with_new_pool(specs, num_pages, page_size, dtype, device)
     plain = AttentionBackend.with_new_pool(specs, num_pages, page_size, torch.float32, _CPU)
-    keys, values = noise(2, num_pages * page_size, spec.num_kv_heads, spec.head_dim)
+    keys, values = _keys_and_values(noise, spec, num_pages * page_size)
     for pool in (tried.pool, plain.pool):
         _fill(pool, keys, values)
 
@@ -54,6 +55,8 @@ def check_backend(
         for layer in range(len(specs)):
             _compare("attention", *(each.attend(layer, metadata, own) for each, metadata, own in steps))
 
+    if spec.value_width != spec.head_dim:
+        return  # only the fused decoder uses the other kernels, and its heads are all of one width
     heads = noise(19, spec.num_heads + 2 * spec.num_kv_heads, spec.head_dim)
     got, wanted = (_run_pointwise(each.pointwise, each.pool, heads) for each in (tried, plain))
     for name in wanted:
@@ -71,9 +74,9 @@ def check_invariance(
     """A row must have the same bits alone, as in a decode, and among others, as in a prompt."""
     noise = partial(_noise, torch.Generator().manual_seed(0), dtype)
     pages = list(range(_num_pages(backend.long_context, page_size)))
-    length, num_rows, width = len(pages) * page_size, 70, spec.num_heads * spec.head_dim
+    length, num_rows, width = len(pages) * page_size, 70, spec.num_heads * spec.value_width
     tried = backend.with_new_pool([spec], len(pages), page_size, dtype, device)
-    _fill(tried.pool, *noise(2, length, spec.num_kv_heads, spec.head_dim))
+    _fill(tried.pool, *_keys_and_values(noise, spec, length))
     queries, weight = noise(num_rows, spec.num_heads, spec.head_dim).to(device), noise(200, width)
     multiply = linear.prepare(weight.to(device), None)
 
@@ -92,6 +95,10 @@ def check_invariance(
 
 def _noise(generator: torch.Generator, dtype: torch.dtype, *sizes: int) -> Tensor:
     return torch.randn(*sizes, generator=generator).to(dtype)
+
+
+def _keys_and_values(noise: Callable[..., Tensor], spec: CacheSpec, length: int) -> tuple[Tensor, Tensor]:
+    return noise(length, spec.num_kv_heads, spec.head_dim), noise(length, spec.num_kv_heads, spec.value_width)
 
 
 def _num_pages(length: int, page_size: int) -> int:

@@ -92,7 +92,7 @@ def choose_backend(
             if is_batch_invariant:
                 check_invariance(backend, _invariant_linear(), spec, page_size, dtype, checks.device)
 
-    backends = fast_backends(checks.device.type, dtype)
+    backends = [backend for backend in fast_backends(checks.device.type, dtype) if backend.serves(specs)]
     if is_batch_invariant and not baseline:
         return _require_invariant(backends, check)
     if baseline:
@@ -113,7 +113,7 @@ def _require_invariant(
     backends: list[type[AttentionBackend]], check: Callable[[type[AttentionBackend]], None]
 ) -> type[AttentionBackend]:
     """No slower path would keep the flag's promise, so a failure stops the start."""
-    cause = "Triton cannot be imported"
+    cause = "Triton cannot be imported, or its kernels do not take this model's heads"
     for backend in backends:
         if backend.is_batch_invariant:
             try:
@@ -129,7 +129,9 @@ def _require_invariant(
 
 def _kind_of(spec: CacheSpec) -> CacheSpec:
     """Layers that differ only in their windows and in their sinks' values share one check."""
-    return spec._replace(window=None, sinks=spec.sinks and tuple(head % 3 for head in range(spec.num_heads)))
+    return spec._replace(
+        window=None, shares=None, sinks=spec.sinks and tuple(head % 3 for head in range(spec.num_heads))
+    )
 
 
 def _invariant_linear() -> LinearKernel:

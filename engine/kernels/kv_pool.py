@@ -1,5 +1,6 @@
 """The KV cache's storage: pages of keys and values for each layer. `attention.py` has the arithmetic."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ FIRST_JOB_PAGE = 2
 FIRST_CROSS_PAGE = 1  # the cross-attention pool reserves only the null page
 
 Slots = tuple[Tensor, ...]  # each row's page, and its offset in that page
+Allocate = Callable[[int, int, torch.dtype, torch.device], Tensor]  # gives contiguous [pages, page_elements]
 
 
 class CacheSpec(NamedTuple):
@@ -29,9 +31,42 @@ class CacheSpec(NamedTuple):
     window: int | None = None  # a query sees only so many keys, its own included
     soft_cap: float | None = None  # a scaled score becomes soft_cap * tanh(score / soft_cap)
     sinks: tuple[float, ...] | None = None  # for each head, a score that joins the softmax but has no value
+    value_dim: int | None = None  # if a value is not as wide as a key
+    shares: int | None = None  # the earlier layer whose keys and values it reads, in place of any of its own
+
+    @property
+    def value_width(self) -> int:
+        return self.value_dim or self.head_dim
+
+    @property
+    def token_elements(self) -> int:
+        """How many numbers it stores for a token."""
+        return self.num_kv_heads * (self.head_dim + self.value_width) if self.shares is None else 0
+
+
+def layer_starts(specs: list[CacheSpec], page_size: int) -> list[int]:
+    """Where in a page each layer's keys begin. Its values follow them."""
+    starts: list[int] = []
+    used = 0
+    for spec in specs:
+        starts.append(used if spec.shares is None else starts[spec.shares])
+        used += page_size * spec.token_elements
+    return starts
+
+
+def page_elements(specs: list[CacheSpec], page_size: int) -> int:
+    """How many numbers a page holds."""
+    return page_size * sum(spec.token_elements for spec in specs)
+
+
+def private_memory(num_pages: int, num_elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    # Untouched memory costs nothing on a CPU, so a page is zeroed only when it is first handed out.
+    return torch.empty(num_pages, num_elements, dtype=dtype, device=device)
 
 
 class KVPool:
+    """A page is one contiguous row of `storage`, with a block of keys and one of values for each layer."""
+
     def __init__(
         self,
         specs: list[CacheSpec],
@@ -41,31 +76,39 @@ class KVPool:
         device: torch.device,
         *,
         is_head_major: bool = False,
+        allocate: Allocate = private_memory,
     ) -> None:
-        """With `is_head_major`, each head's part of a page is contiguous. Otherwise each token's part is."""
-        heads = {(spec.num_heads, spec.num_kv_heads, spec.head_dim) for spec in specs}
-        assert len(heads) == 1, "one tensor holds all layers, so their heads must be alike"
-        self.num_heads, self.num_kv_heads, self.head_dim = heads.pop()
+        """With `is_head_major`, each head's part of a block is contiguous. Otherwise each token's part is."""
         self.specs = specs
         self.num_pages, self.page_size = num_pages, page_size
         self.device = device
         self.is_head_major = is_head_major
+        self.storage = allocate(num_pages, page_elements(specs, page_size), dtype, device)
 
-        page = (self.num_kv_heads, page_size) if is_head_major else (page_size, self.num_kv_heads)
-        # Untouched memory costs nothing on a CPU, so a page is zeroed only when it is first handed out.
-        self.storage = torch.empty(len(specs), 2, num_pages, *page, self.head_dim, dtype=dtype, device=device)
-        by_token = self.storage.transpose(3, 4) if is_head_major else self.storage
-        self.keys = list(by_token[:, 0])  # for each layer [pages, page_size, kv_heads, head_dim]
-        self.values = list(by_token[:, 1])
+        self.keys: list[Tensor] = []  # for each layer [pages, page_size, kv_heads, head_dim]
+        self.values: list[Tensor] = []  # and [pages, page_size, kv_heads, value_width]
+        self._blocks: list[tuple[int, int, int]] = []
+        for spec, keys_start in zip(specs, layer_starts(specs, page_size), strict=True):
+            values_start = keys_start + page_size * spec.num_kv_heads * spec.head_dim
+            self.keys.append(self._block(keys_start, spec.num_kv_heads, spec.head_dim))
+            self.values.append(self._block(values_start, spec.num_kv_heads, spec.value_width))
+            self._blocks.append((keys_start, values_start, spec.num_kv_heads))
+
+    def _block(self, start: int, num_heads: int, width: int) -> Tensor:
+        block = self.storage.narrow(1, start, self.page_size * num_heads * width)
+        if self.is_head_major:
+            return block.view(self.num_pages, num_heads, self.page_size, width).transpose(1, 2)
+        return block.view(self.num_pages, self.page_size, num_heads, width)
 
     @cached_property
-    def arrays(self) -> list[tuple[NDArray[np.float32], NDArray[np.float32]]]:
-        """Each layer's keys and values in the order of `storage`, for the compiled CPU kernels."""
-        return [(keys, values) for keys, values in self.storage.numpy()]
+    def arrays(self) -> list[tuple[NDArray[np.float32], int, int, int]]:
+        """For the CPU kernels: `storage`, where a layer's keys and values begin, and its KV heads."""
+        storage = self.storage.numpy()
+        return [(storage, *block) for block in self._blocks]
 
     def clear(self, pages: list[int]) -> None:
         if pages:
-            self.storage.flatten(3).index_fill_(2, upload(np.array(pages), self.device), 0)
+            self.storage.index_fill_(0, upload(np.array(pages), self.device), 0)
 
     def locate(self, segments: list[Segment]) -> Tensor:
         """`slots_of`, on the device."""
@@ -84,6 +127,6 @@ class KVPool:
         self.values[layer].index_put_(slots, values)
 
     def gather(self, layer: int, pages: Tensor) -> tuple[Tensor, Tensor]:
-        """Copies of these pages' keys and values, each [slots, kv_heads, head_dim]."""
+        """Copies of these pages' keys and values, each [slots, kv_heads, width]."""
         keys, values = self.keys[layer].index_select(0, pages), self.values[layer].index_select(0, pages)
         return keys.flatten(0, 1), values.flatten(0, 1)

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .kv_pool import KVPool, Slots
+from .kv_pool import CacheSpec, KVPool, Slots
 
 
 class HeadNorms(NamedTuple):
@@ -47,9 +47,10 @@ class Pointwise:
         `heads` is [rows, queries + keys + values, head_dim], and may be overwritten. Each two adjacent
         channels are one complex number, which `rotation` [rows, 1, head_dim / 2] multiplies.
         """
+        spec = pool.specs[layer]
         if norms:
-            self._norm_heads(heads, pool, norms)
-        num_heads, num_kv_heads = pool.num_heads, pool.num_kv_heads
+            self._norm_heads(heads, spec, norms)
+        num_heads, num_kv_heads = spec.num_heads, spec.num_kv_heads
         rotated = heads.narrow(1, 0, num_heads + num_kv_heads)
         if heads.dtype == torch.float32:
             rotated.view(torch.complex64).mul_(rotation)
@@ -59,9 +60,9 @@ class Pointwise:
         pool.write(layer, slots, keys, values)
         return queries
 
-    def _norm_heads(self, heads: Tensor, pool: KVPool, norms: HeadNorms) -> None:
+    def _norm_heads(self, heads: Tensor, spec: CacheSpec, norms: HeadNorms) -> None:
         queries, keys, _ = heads.split_with_sizes(
-            [pool.num_heads, pool.num_kv_heads, pool.num_kv_heads], dim=1
+            [spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1
         )
         queries.copy_(self.norm(queries, norms.query_weight, norms.epsilon))
         keys.copy_(self.norm(keys, norms.key_weight, norms.epsilon))

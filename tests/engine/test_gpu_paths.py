@@ -165,7 +165,7 @@ def test_a_check_that_loses_the_device_ends_the_engine():
 def test_padded_replays_equal_eager_passes(name, num_axes, monkeypatch):
     model = load(name, Quick, dtype="float16")[0]
     eager = decode_steps(model.run, model, num_axes)
-    model.cache.attention.pool.storage[:, :, 2:] = torch.nan
+    model.cache.attention.pool.storage[2:] = torch.nan
     replays = DecodeGraphs(model, max_rows=8, max_keys=3 * PAGE, max_image_keys=2 * PAGE)
     assert replays.capture(KernelChecks(CPU))
 

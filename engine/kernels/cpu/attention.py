@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...device.forward_batch import Segment
 from ..attention import AttentionBackend, AttentionMetadata
-from ..kv_pool import KVPool
+from ..kv_pool import CacheSpec, KVPool
 from . import kernels
 from .pointwise import CompiledPointwise
 
@@ -29,6 +29,11 @@ class CompiledAttention(AttentionBackend):
     def __init__(self, pool: KVPool) -> None:
         assert pool.page_size % kernels.KEYS_AT_ONCE == 0
         super().__init__(pool)
+        self._max_kv_heads = max((spec.num_kv_heads for spec in pool.specs), default=0)
+
+    @classmethod
+    def serves(cls, specs: list[CacheSpec]) -> bool:
+        return not any(spec.soft_cap or spec.sinks for spec in specs)
 
     def metadata(self, segments: list[Segment]) -> AttentionMetadata:
         page_size = self.pool.page_size
@@ -43,7 +48,7 @@ class CompiledAttention(AttentionBackend):
                 lookups += [(row + at - start, len(pages), at + 1) for at in range(start, stop)]
                 pages += segment.pages
             row += stop - start
-        scratch = np.zeros((len(lookups) * self.pool.num_kv_heads, page_size), np.float32)
+        scratch = np.zeros((len(lookups) * self._max_kv_heads, page_size), np.float32)
         return _CompiledMetadata(
             gathered, np.array(pages, np.int64), np.array(lookups, np.int64).reshape(-1, 3), scratch
         )

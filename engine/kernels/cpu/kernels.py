@@ -1,6 +1,6 @@
 """The kernels. Each gives its threads one row at a time, or one row's group of heads.
 
-Keys and values are [pages, kv_heads, page_size, head_dim], so that a head's part of a page is one block.
+In a page, a layer's keys are [kv_heads, page_size, width], as are its values, so a head's part is one block.
 """
 
 from typing import Any
@@ -13,11 +13,11 @@ from .compiler import for_each, inlined, inlined_exactly, kernel
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int64]
-Cache = tuple[Floats, Floats]  # one layer's keys and values
+Cache = tuple[Floats, int, int, int]  # the pages, where a layer's keys and values begin, and its KV heads
 
 KEYS_AT_ONCE = 4  # so that a query, or a sum of values, is loaded once for several of them
 
-_ROWS, _HEADS, _CACHE = "f4[:, ::1]", "f4[:, :, ::1]", "UniTuple(f4[:, :, :, ::1], 2)"
+_ROWS, _HEADS, _CACHE = "f4[:, ::1]", "f4[:, :, ::1]", "Tuple((f4[:, ::1], i8, i8, i8))"
 _ROUNDER = float32(1.5 * 2**23)  # a float this large has no fraction, and its low bits are an integer's
 _LOG2_E, _LN2_HIGH, _LN2_LOW = float32(1 / np.log(2)), float32(355 / 512), float32(np.log(2) - 355 / 512)
 _SERIES = tuple(float32(1 / factorial) for factorial in (5040, 720, 120, 24, 6, 2, 1, 1))
@@ -97,24 +97,38 @@ def _rope_and_store_row(
     pages: Integers,
     offsets: Integers,
     cache: Cache,
+    page_size: int,
     queries: Floats,
 ) -> None:
-    keys, values = cache
-    num_heads, num_kv_heads = queries.shape[1], keys.shape[1]
+    storage, keys_start, values_start, num_kv_heads = cache
+    num_heads, width = queries.shape[1], queries.shape[2]
     for head in range(num_heads):
         _rotate(heads[row, head], rotation[row, 0], queries[row, head])
     for head in range(num_kv_heads):
-        _rotate(heads[row, num_heads + head], rotation[row, 0], keys[pages[row], head, offsets[row]])
-        value, slot = heads[row, num_heads + num_kv_heads + head], values[pages[row], head, offsets[row]]
+        page, at = storage[pages[row]], (head * page_size + offsets[row]) * width
+        _rotate(heads[row, num_heads + head], rotation[row, 0], page[keys_start + at :])
+        value, slot = heads[row, num_heads + num_kv_heads + head], page[values_start + at :]
         for i in range(len(value)):
             slot[i] = value[i]
 
 
-@kernel(f"{_HEADS}, {_HEADS}, i8[::1], i8[::1], {_CACHE}, {_HEADS}")
+@kernel(f"{_HEADS}, {_HEADS}, i8[::1], i8[::1], {_CACHE}, i8, {_HEADS}")
 def rope_and_store(
-    heads: Floats, rotation: Floats, pages: Integers, offsets: Integers, cache: Cache, queries: Floats
+    heads: Floats,
+    rotation: Floats,
+    pages: Integers,
+    offsets: Integers,
+    cache: Cache,
+    page_size: int,
+    queries: Floats,
 ) -> None:
-    for_each(_rope_and_store_row, len(heads), (heads, rotation, pages, offsets, cache, queries))
+    for_each(_rope_and_store_row, len(heads), (heads, rotation, pages, offsets, cache, page_size, queries))
+
+
+@inlined
+def _four_slots(block: Floats, slot: int, width: int) -> tuple[Floats, Floats, Floats, Floats]:
+    at = slot * width
+    return block[at:], block[at + width :], block[at + 2 * width :], block[at + 3 * width :]
 
 
 @inlined
@@ -122,11 +136,12 @@ def _score(query: Floats, keys: Floats, count: int, scores: Floats) -> None:
     for group in range(-(-count // KEYS_AT_ONCE)):
         slot = KEYS_AT_ONCE * group
         a = b = c = d = float32(0)
+        first, second, third, fourth = _four_slots(keys, slot, len(query))
         for i in range(len(query)):
-            a += query[i] * keys[slot, i]
-            b += query[i] * keys[slot + 1, i]
-            c += query[i] * keys[slot + 2, i]
-            d += query[i] * keys[slot + 3, i]
+            a += query[i] * first[i]
+            b += query[i] * second[i]
+            c += query[i] * third[i]
+            d += query[i] * fourth[i]
         scores[slot], scores[slot + 1], scores[slot + 2], scores[slot + 3] = a, b, c, d
 
 
@@ -135,13 +150,9 @@ def _add_weighted(weights: Floats, values: Floats, count: int, total: Floats) ->
     for group in range(-(-count // KEYS_AT_ONCE)):
         slot = KEYS_AT_ONCE * group
         a, b, c, d = weights[slot], weights[slot + 1], weights[slot + 2], weights[slot + 3]
+        first, second, third, fourth = _four_slots(values, slot, len(total))
         for i in range(len(total)):
-            total[i] += (
-                a * values[slot, i]
-                + b * values[slot + 1, i]
-                + c * values[slot + 2, i]
-                + d * values[slot + 3, i]
-            )
+            total[i] += a * first[i] + b * second[i] + c * third[i] + d * fourth[i]
 
 
 @inlined
@@ -157,14 +168,16 @@ def _attend_head(
     result: Floats,
 ) -> None:
     """Online softmax, page by page: when a higher score turns up, the sums so far are scaled down."""
-    keys, values = cache
+    storage, keys_start, values_start, _ = cache
     page_size = len(weights)
+    keys_start += kv_head * page_size * len(query)
+    values_start += kv_head * page_size * len(result)
     peak, total = float32(-np.inf), float32(0)
     for i in range(len(result)):
         result[i] = 0
     for number in range(start // page_size, (stop - 1) // page_size + 1):
         first, count = max(start - number * page_size, 0), min(stop - number * page_size, page_size)
-        _score(query, keys[pages[number], kv_head], count, weights)
+        _score(query, storage[pages[number]][keys_start:], count, weights)
         old_peak = peak
         for slot in range(first, count):
             peak = max(peak, weights[slot])
@@ -177,7 +190,7 @@ def _attend_head(
             weight = weight if (first <= slot) & (slot < count) else float32(0)
             weights[slot] = weight
             total += weight
-        _add_weighted(weights, values[pages[number], kv_head], count, result)
+        _add_weighted(weights, storage[pages[number]][values_start:], count, result)
     for i in range(len(result)):
         result[i] /= total
 
@@ -194,7 +207,7 @@ def _attend_group(
     scratch: Floats,
     output: Floats,
 ) -> None:
-    num_kv_heads = cache[0].shape[1]
+    num_kv_heads = cache[3]
     lookup, kv_head = lookups[item // num_kv_heads], item % num_kv_heads
     row, own_pages, stop = lookup[0], pages[lookup[1] :], lookup[2]
     start = max(0, stop - window) if window else 0
@@ -226,6 +239,10 @@ def attend(
 ) -> None:
     """A lookup is a row of `queries`, where its page numbers begin in `pages`, and how many keys it has.
 
-    `scratch` is [lookups * kv_heads, page_size].
+    `scratch` is at least [lookups * kv_heads, page_size].
     """
-    for_each(_attend_group, len(scratch), (queries, cache, pages, lookups, window, scale, scratch, output))
+    for_each(
+        _attend_group,
+        len(lookups) * cache[3],
+        (queries, cache, pages, lookups, window, scale, scratch, output),
+    )

@@ -40,12 +40,13 @@ class CompiledPointwise(Pointwise):
     ) -> Tensor:
         if not pool.is_head_major:
             return super().rope_and_store(heads, rotation, pool, layer, slots, norms)
+        spec = pool.specs[layer]
         if norms:
-            self._norm_heads(heads, pool, norms)
+            self._norm_heads(heads, spec, norms)
         pages, offsets = slots
-        queries = np.empty((len(heads), pool.num_heads, pool.head_dim), np.float32)
+        queries = np.empty((len(heads), spec.num_heads, spec.head_dim), np.float32)
         pairs = rotation.numpy().view(np.float32)
         kernels.rope_and_store(
-            heads.numpy(), pairs, pages.numpy(), offsets.numpy(), pool.arrays[layer], queries
+            heads.numpy(), pairs, pages.numpy(), offsets.numpy(), pool.arrays[layer], pool.page_size, queries
         )
         return torch.from_numpy(queries)

@@ -13,7 +13,7 @@ from ...device.forward_batch import Segment
 from ...device.tensors import upload
 from ..attention import AttentionMetadata
 from ..graphable import GraphableAttention, PackedMetadata
-from ..kv_pool import KVPool
+from ..kv_pool import CacheSpec, KVPool
 from .attention_kernel import paged_attention
 from .pointwise import TritonPointwise
 
@@ -55,12 +55,20 @@ class TritonAttention(GraphableAttention):
         super().__init__(pool)
         self._tile = min(_TILE, pool.page_size)
         assert pool.page_size % self._tile == 0
-        self._group_size = pool.num_heads // pool.num_kv_heads
-        self._padded_dim = max(16, next_power_of_2(pool.head_dim))  # the least that `tl.dot` takes
+        first = pool.specs[0]
+        self._num_heads, self._num_kv_heads = first.num_heads, first.num_kv_heads
+        self._group_size = self._num_heads // self._num_kv_heads
+        self._padded_dim = max(16, next_power_of_2(first.head_dim))  # the least that `tl.dot` takes
         self._num_lanes = max(64 if self._padded_dim <= 128 else 32, next_power_of_2(self._group_size))
         self._block_rows = self._num_lanes // self._group_size
-        sinks = [spec.sinks or [-np.inf] * pool.num_heads for spec in pool.specs]
+        sinks = [spec.sinks or [-np.inf] * self._num_heads for spec in pool.specs]
         self._sinks = list(upload(np.array(sinks, np.float32), pool.device))
+
+    @classmethod
+    def serves(cls, specs: list[CacheSpec]) -> bool:
+        """All layers share a step's blocks, which are cut for one shape of heads."""
+        shapes = {(spec.num_heads, spec.num_kv_heads, spec.head_dim) for spec in specs}
+        return len(shapes) == 1 and all(spec.value_width == spec.head_dim for spec in specs)
 
     def metadata(self, segments: list[Segment], max_keys: int | None = None) -> PackedMetadata:
         pool = self.pool
@@ -77,7 +85,7 @@ class TritonAttention(GraphableAttention):
         output = torch.empty_like(queries)
         num_split_blocks = len(metadata.arrivals)
         num_tasks = len(metadata.blocks) + num_split_blocks * (_NUM_SPLITS - 1)
-        paged_attention[(num_tasks * pool.num_kv_heads,)](
+        paged_attention[(num_tasks * self._num_kv_heads,)](
             output,
             queries,
             pool.keys[layer],
@@ -91,11 +99,12 @@ class TritonAttention(GraphableAttention):
             min(spec.window or _NO_WINDOW, _NO_WINDOW),
             float(spec.scale),
             SOFT_CAP=float(spec.soft_cap or 0),
-            NUM_KV_HEADS=pool.num_kv_heads,
+            NUM_KV_HEADS=self._num_kv_heads,
             GROUP_SIZE=self._group_size,
-            HEAD_DIM=pool.head_dim,
+            HEAD_DIM=spec.head_dim,
             PADDED_DIM=self._padded_dim,
             PAGE_SIZE=pool.page_size,
+            PAGE_STRIDE=pool.keys[layer].stride(0),
             LANES=self._num_lanes,
             TILE=self._tile,
             CHUNK_TILES=_CHUNK_TILES,
@@ -118,7 +127,7 @@ class TritonAttention(GraphableAttention):
 
     def _num_split_blocks(self, segments: list[Segment]) -> int:
         num_decodes = sum(segment.stop - segment.start == 1 for segment in segments)
-        return min(num_decodes, max(1, _MAX_SPLIT_HEADS // self.pool.num_kv_heads))
+        return min(num_decodes, max(1, _MAX_SPLIT_HEADS // self._num_kv_heads))
 
     def _pack(self, segments: list[Segment], max_keys: int) -> NDArray[np.int32]:
         """The arrival counters, the blocks, and then the pages in use, with no padding."""
@@ -137,17 +146,17 @@ class TritonAttention(GraphableAttention):
             row += stop - start
         # The longest decodes are the ones to split, and long work that starts first ends sooner.
         blocks.sort(key=lambda block: (block.num_rows > 1, -block.last_key))
-        arrivals = [0] * (self._num_split_blocks(segments) * self.pool.num_kv_heads)
+        arrivals = [0] * (self._num_split_blocks(segments) * self._num_kv_heads)
         return np.array(arrivals + [field for block in blocks for field in block] + pages, np.int32)
 
     def _upload(
         self, values: NDArray[np.int32], num_split_blocks: int, num_blocks: int, max_keys: int
     ) -> _BlockMetadata:
         packed = upload(values, self.pool.device)
-        num_kv_heads, num_fields = self.pool.num_kv_heads, len(Block._fields)
+        num_kv_heads, num_fields = self._num_kv_heads, len(Block._fields)
         sizes = [num_split_blocks * num_kv_heads, num_blocks * num_fields]
         arrivals, blocks, page_table = packed.split([*sizes, len(values) - sum(sizes)])
-        num_states = num_split_blocks * _NUM_SPLITS * self.pool.num_heads
+        num_states = num_split_blocks * _NUM_SPLITS * self._num_heads
         return _BlockMetadata(
             gathered=[],
             packed=packed,

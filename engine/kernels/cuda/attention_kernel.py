@@ -37,6 +37,7 @@ def paged_attention(
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,  # from a page's keys to the next page's
     LANES: tl.constexpr,  # a lane is one query head of one row
     TILE: tl.constexpr,  # keys, all in one page
     CHUNK_TILES: tl.constexpr,
@@ -82,7 +83,7 @@ def paged_attention(
                 (index // CHUNK_TILES * NUM_SPLITS + split) * CHUNK_TILES + index % CHUNK_TILES
             ) * TILE
             page = tl.load(pages + tile_start // PAGE_SIZE).to(tl.int64)
-            tile_base = ((page * PAGE_SIZE + tile_start % PAGE_SIZE) * NUM_KV_HEADS + kv_head) * HEAD_DIM
+            tile_base = page * PAGE_STRIDE + (tile_start % PAGE_SIZE * NUM_KV_HEADS + kv_head) * HEAD_DIM
             tile_offsets = tl.arange(0, TILE)[:, None] * (NUM_KV_HEADS * HEAD_DIM) + channels[None, :]
             positions = tile_start + tl.arange(0, TILE)
             # The other slots may hold NaN, which a weight of zero would not cancel.

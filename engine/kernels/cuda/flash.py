@@ -15,6 +15,7 @@ from ...device.forward_batch import Segment
 from ...device.tensors import upload
 from ..attention import AttentionMetadata
 from ..graphable import GraphableAttention, PackedMetadata
+from ..kv_pool import CacheSpec
 from .pointwise import TritonPointwise
 
 _UNBOUNDED = -1
@@ -31,6 +32,10 @@ class _VarlenMetadata(PackedMetadata):
 class FlashAttention(GraphableAttention):
     name = "flash-attn"
     pointwise = TritonPointwise()
+
+    @classmethod
+    def serves(cls, specs: list[CacheSpec]) -> bool:
+        return all(spec.value_width == spec.head_dim <= 256 and not spec.sinks for spec in specs)
 
     def metadata(self, segments: list[Segment], max_keys: int | None = None) -> PackedMetadata:
         count = len(segments)

@@ -42,8 +42,9 @@ class TritonPointwise(Pointwise):
         norms: HeadNorms | None = None,
     ) -> Tensor:
         assert not pool.is_head_major
-        queries = heads.new_empty(len(heads), pool.num_heads, pool.head_dim)
-        padded_dim = triton.next_power_of_2(pool.head_dim)
+        spec = pool.specs[layer]
+        queries = heads.new_empty(len(heads), spec.num_heads, spec.head_dim)
+        padded_dim = triton.next_power_of_2(spec.head_dim)
         tile_heads = max(1, _TILE_ELEMENTS // 2 // padded_dim)
         _rope_and_store[(triton.cdiv(heads.shape[0] * heads.shape[1], tile_heads),)](
             queries,
@@ -54,11 +55,11 @@ class TritonPointwise(Pointwise):
             *slots,
             *(norms or (None, None, 0.0)),
             len(heads),
-            NUM_HEADS=pool.num_heads,
-            NUM_KV_HEADS=pool.num_kv_heads,
-            HEAD_DIM=pool.head_dim,
+            NUM_HEADS=spec.num_heads,
+            NUM_KV_HEADS=spec.num_kv_heads,
+            HEAD_DIM=spec.head_dim,
             PADDED_DIM=padded_dim,
-            PAGE_SIZE=pool.page_size,
+            PAGE_STRIDE=pool.keys[layer].stride(0),
             TILE_HEADS=tile_heads,
             enable_fp_fusion=False,  # so that every place in a tile rounds alike
         )
@@ -153,7 +154,7 @@ def _rope_and_store(
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
 ) -> None:
     """A program takes the next few heads of `fused`, whichever rows and kinds they are."""
@@ -179,8 +180,9 @@ def _rope_and_store(
     rotated = tl.reshape(pairs, [TILE_HEADS, PADDED_DIM]).to(queries.dtype.element_ty)
 
     page = tl.load(pages + rows, mask=rows < num_rows, other=0)
-    slots = page.to(tl.int64) * PAGE_SIZE + tl.load(page_offsets + rows, mask=rows < num_rows, other=0)
-    in_pool = (slots * NUM_KV_HEADS + (heads - NUM_HEADS)) * HEAD_DIM + channels
+    slots = tl.load(page_offsets + rows, mask=rows < num_rows, other=0)
+    in_page = (slots * NUM_KV_HEADS + (heads - NUM_HEADS)) * HEAD_DIM + channels
+    in_pool = page.to(tl.int64) * PAGE_STRIDE + in_page
     tl.store(queries + (rows * NUM_HEADS + heads) * HEAD_DIM + channels, rotated, mask=mask & is_query)
     tl.store(keys + in_pool, rotated, mask=mask & is_key)
     tl.store(values + (in_pool - NUM_KV_HEADS * HEAD_DIM), given, mask=mask & is_value)
