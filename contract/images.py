@@ -32,6 +32,8 @@ class ImageSpan(msgspec.Struct, frozen=True):
     # For an engine that runs the model's processor itself: the tokens that the processor expanded into this
     # span. The span is then all of that expansion, and its unit is the whole image, [height, width, 3].
     placeholder_ids: tuple[int, ...] = ()
+    # Its tokens also attend to its later ones, so a step that computes any of them must reach its end.
+    is_bidirectional: bool = False
 
     @property
     def stop(self) -> int:
@@ -39,11 +41,12 @@ class ImageSpan(msgspec.Struct, frozen=True):
 
 
 class ImageLayout(NamedTuple):
-    """One image in a prompt. `text` holds the image token `sum(lengths)` times, in the units' order."""
+    """One image in a prompt. `text` holds the placeholder `sum(lengths)` times, in the units' order."""
 
     text: str
     units: list[ImageUnit]
     lengths: list[int]
+    is_bidirectional: bool = False  # as in `ImageSpan`
 
 
 class WholeImageLayout(NamedTuple):

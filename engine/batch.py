@@ -32,6 +32,7 @@ def pack(
     cross: list[CrossSegment] = []
     image_segments: list[Segment] = []
     image_states: list[Tensor] = []
+    bidirectional_rows: list[tuple[int, int]] = []
     row = 0
     for sequence, start, stop in chunks:
         spans = sequence.job.image_spans
@@ -41,7 +42,10 @@ def pack(
                 rows = slice(first - span.start, last - span.start)
                 features = _features(model, on_device, sequence, span, rows, span.length)
                 inputs = _widen(inputs, features.shape[1])
-                inputs[row + first - start : row + last - start] = features
+                inputs[row + first - start : row + last - start, : features.shape[1]] = features
+                if span.is_bidirectional:
+                    assert last == span.stop, "the scheduler cut an image whose tokens see each other"
+                    bidirectional_rows.append((row + first - start, row + last - start))
         else:
             cross += cross_segments(
                 spans, cross_slots_per_image, sequence.cross_pages, row, range(start, stop)
@@ -54,7 +58,14 @@ def pack(
                 ]
         row += stop - start
 
-    batch = ForwardBatch(segments_of(chunks), _positions(chunks), step.fresh_pages, cross, image_segments)
+    batch = ForwardBatch(
+        segments_of(chunks),
+        _positions(chunks),
+        step.fresh_pages,
+        cross,
+        image_segments,
+        bidirectional_rows=bidirectional_rows,
+    )
     states = torch.cat([part.to(inputs.dtype) for part in image_states]) if image_segments else None
     return batch, inputs, states
 
@@ -85,5 +96,5 @@ def _features(
 def _widen(inputs: Tensor, width: int) -> Tensor:
     """Make room for per-layer image inputs, which are zero in text rows."""
     return (
-        inputs if inputs.shape[1] == width else torch.nn.functional.pad(inputs, (0, width - inputs.shape[1]))
+        inputs if inputs.shape[1] >= width else torch.nn.functional.pad(inputs, (0, width - inputs.shape[1]))
     )

@@ -66,7 +66,7 @@ class RecoveryPolicy:
         remedy = Remedy(Fault(FaultKind.OOM, cause, tuple(sequence.id for sequence in step.sequences)))
         self._scheduler.abandon(step)
         self._resize(Budget(max(1, step.num_tokens // 2), max(1, len(step.sequences) // 2)))
-        can_split = step.num_tokens > 1 and self._scheduler.splits_sequences
+        can_split = not step.is_indivisible and self._scheduler.splits_sequences
         is_smallest = len(step.sequences) == 1 and not can_split
         for sequence in step.sequences:
             self._ooms_alone[sequence] = self._ooms_alone.get(sequence, 0) + is_smallest

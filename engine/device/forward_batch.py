@@ -1,6 +1,10 @@
 """A forward pass described in integers, so that rank 0 can send it to the others."""
 
+from bisect import bisect_left, bisect_right
+from itertools import pairwise
+
 import msgspec
+from msgspec.structs import replace
 
 from ...contract.images import ImageSpan
 
@@ -11,6 +15,7 @@ class Segment(msgspec.Struct, frozen=True, array_like=True):
     pages: list[int]
     start: int
     stop: int
+    is_causal: bool = True  # if not, every row sees the keys up to `stop`. Its window begins where it would
 
 
 class CrossSegment(msgspec.Struct, frozen=True, array_like=True):
@@ -31,6 +36,23 @@ class ForwardBatch(msgspec.Struct, frozen=True):
     cross_segments: list[CrossSegment] = []
     image_segments: list[Segment] = []  # where this batch's image states go in the cross-attention pool
     depth: int | None = None  # stop after so many layers
+    bidirectional_rows: list[tuple[int, int]] = []  # each such image's first row, and its last + 1
+
+    def split_segments(self) -> list[Segment]:
+        """The same rows for a layer in which images are bidirectional: each image is a segment of its own."""
+        stop_by_row = dict(self.bidirectional_rows)
+        borders = sorted({*stop_by_row, *stop_by_row.values()})
+        parts: list[Segment] = []
+        row = 0
+        for segment in self.segments:
+            end, shift = row + segment.stop - segment.start, segment.start - row
+            inner = borders[bisect_right(borders, row) : bisect_left(borders, end)]
+            parts += [
+                replace(segment, start=first + shift, stop=last + shift, is_causal=first not in stop_by_row)
+                for first, last in pairwise([row, *inner, end])
+            ]
+            row = end
+        return parts
 
 
 def cross_order(spans: tuple[ImageSpan, ...], slots_per_image: int) -> list[tuple[ImageSpan, slice]]:

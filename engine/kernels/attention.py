@@ -75,7 +75,7 @@ class AttentionBackend:
         return AttentionMetadata([self._gathered(*pair) for pair in zip(segments, rows, strict=False)])
 
     def attend(self, layer: int, metadata: AttentionMetadata, queries: Tensor) -> Tensor:
-        """Causal attention of `queries` [rows, heads, head_dim], whose own keys are in the pool already."""
+        """Attention of `queries` [rows, heads, head_dim], whose own keys are in the pool already."""
         output = queries.new_empty(*queries.shape[:2], self.pool.specs[layer].value_width)
         for gathered in metadata.gathered:
             output[gathered.rows] = self._attend_gathered(layer, gathered, queries[gathered.rows])
@@ -118,12 +118,14 @@ class AttentionBackend:
         start, stop, window = gathered.segment.start, gathered.segment.stop, self.pool.specs[layer].window
         is_windowed = window is not None and stop > window
         slots = range(max(0, start - window + 1) if window else 0, stop)
-        mask = None
-        if len(queries) > 1 and (start > 0 or is_windowed):
-            mask = queries.new_ones(len(queries), len(slots), dtype=torch.bool).tril_(start - slots.start)
+        is_causal, mask = gathered.segment.is_causal and len(queries) > 1, None
+        if (is_causal and start > 0) or (is_windowed and len(queries) > 1):
+            mask = queries.new_ones(len(queries), len(slots), dtype=torch.bool)
+            if is_causal:
+                mask.tril_(start - slots.start)
             if window:
                 mask.triu_(start - slots.start - window + 1)
-        causal = len(queries) > 1 and mask is None
+        causal = is_causal and mask is None
         return self._attend_slots(layer, gathered.pages, slots, queries, mask, causal)
 
 

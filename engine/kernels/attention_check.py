@@ -48,7 +48,8 @@ def check_backend(
     for pool in (tried.pool, plain.pool):
         _fill(pool, keys, values)
 
-    for segments in _batches(page_size, num_pages):
+    images = [_with_images(page_size, num_pages)] if spec.has_bidirectional_images else []
+    for segments in _batches(page_size, num_pages) + images:
         queries = noise(sum(each.stop - each.start for each in segments), spec.num_heads, spec.head_dim)
         # As in a step, all layers share the metadata.
         steps = [(each, each.metadata(segments), queries.to(each.pool.storage)) for each in (tried, plain)]
@@ -124,6 +125,17 @@ def _batches(size: int, num_pages: int) -> list[list[Segment]]:
         [long_decode, Segment(pages, length // 2, length // 2 + 1)],
         [long_decode, Segment(pages, length - 9, length - 5)],  # a token with its drafts
         [Segment(pages, length // 2 - 40, length // 2 + 30), long_decode],  # a chunk of a prompt
+    ]
+
+
+def _with_images(size: int, num_pages: int) -> list[Segment]:
+    """A prompt that opens with an image, and a chunk with an image between two stretches of text."""
+    pages, middle = list(range(num_pages))[::-1], num_pages // 2 * size
+    return [
+        Segment([2], 0, 9, is_causal=False),
+        Segment(pages, middle - 43, middle - 40),
+        Segment(pages, middle - 40, middle + 30, is_causal=False),
+        Segment(pages, middle + 30, middle + 31),
     ]
 
 

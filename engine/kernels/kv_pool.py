@@ -33,6 +33,7 @@ class CacheSpec(NamedTuple):
     sinks: tuple[float, ...] | None = None  # for each head, a score that joins the softmax but has no value
     value_dim: int | None = None  # if a value is not as wide as a key
     shares: int | None = None  # the earlier layer whose keys and values it reads, in place of any of its own
+    has_bidirectional_images: bool = False  # it attends by `ForwardBatch.split_segments`
 
     @property
     def value_width(self) -> int:

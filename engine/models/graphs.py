@@ -174,6 +174,7 @@ class DecodeGraphs:
         return (
             not self._has_failed
             and batch.depth is None
+            and not batch.bidirectional_rows
             and len(inputs) <= self._buckets[-1]
             and inputs.shape[1] == self._eager.shape.hidden_size
             and all(

@@ -51,7 +51,7 @@ class Scheduler(BaseScheduler):
                 and sequence.num_uncomputed_tokens >= self.budget.num_tokens - step.num_tokens > 1
             ):
                 may_overtake = False
-                self._admit_short_prompts(step)
+                self._admit_short_prompts(step, sequence)
             self._add_to_step(step, sequence)
         while self._waiting and self._has_room(step) and self._admit(self._waiting[0], step):
             self._add_to_step(step, self._waiting.popleft())
@@ -83,7 +83,14 @@ class Scheduler(BaseScheduler):
         # Decoding goes first. If a step cannot hold every sequence, the longest waiting go first.
         if self._is_short_of_memory or len(self._running) > self.budget.num_tokens:
             return False, sequence.last_step
+        if sequence.job.image_spans and self._num_steps % 2 and self._is_crowded_out(sequence):
+            return False, sequence.last_step - self._num_steps  # negative, so before the decodes
         return sequence.num_uncomputed_tokens > 1, 0
+
+    def _is_crowded_out(self, sequence: Sequence) -> bool:
+        """Whether decodes may never leave room for its image. The two then go first in turn."""
+        others = (len(self._running) - 1) * (1 + self._config.num_draft_tokens)
+        return sequence.min_chunk_tokens > max(1, self.budget.num_tokens - others)
 
     def _has_room(self, step: Step) -> bool:
         return step.num_tokens < self.budget.num_tokens and len(step.sequences) < self.budget.num_sequences
@@ -138,12 +145,13 @@ class Scheduler(BaseScheduler):
         sequence.is_running = True
         return True
 
-    def _admit_short_prompts(self, step: Step) -> None:
+    def _admit_short_prompts(self, step: Step, overtaken: Sequence) -> None:
         """Give short prompts up to half of a step that a long one would fill.
 
         It looks only as far down the queue as `max_num_seqs` has room, so none takes an earlier one's place.
         """
-        limit = (step.num_tokens + self.budget.num_tokens) // 2
+        budget = self.budget.num_tokens
+        limit = min((step.num_tokens + budget) // 2, budget - overtaken.min_chunk_tokens)
         for sequence in list(islice(self._waiting, self._config.max_num_seqs - len(self._running))):
             is_short = step.num_tokens + len(sequence) <= limit and not sequence.job.image_spans
             if is_short and self._has_room(step) and self._admit(sequence, step):
@@ -175,13 +183,30 @@ class Scheduler(BaseScheduler):
             return
         start = sequence.num_computed_tokens
         num_images = len(step.images)
-        stop = self._add_images(step, sequence, start, start + min(gap + len(sequence.draft_ids), room))
+        stop = self._whole_image_stop(step, sequence, start + min(gap + len(sequence.draft_ids), room))
+        if stop == start:
+            return
+        stop = self._add_images(step, sequence, start, stop)
         if stop > start:
             step.chunks.append(Chunk(sequence, start, stop))
             step.num_tokens += stop - start
         if stop > start or len(step.images) > num_images:
             step.sequences.append(sequence)
             sequence.last_step = self._num_steps
+
+    def _whole_image_stop(self, step: Step, sequence: Sequence, stop: int) -> int:
+        """Move a chunk's end out of a bidirectional image.
+
+        A chunk may begin inside one, after a prefix hit: the cached keys were computed with all of it.
+        """
+        if sequence.earliest_stop(stop - 1) == stop:
+            return stop
+        (span,) = sequence.spans_within(stop - 1, stop)
+        start = sequence.num_computed_tokens
+        # The guards admit no image beyond the full budget, but one that memory has lowered must give way.
+        if span.start <= start and not step.sequences:
+            return span.stop
+        return max(start, span.start)
 
     def _add_images(self, step: Step, sequence: Sequence, start: int, stop: int) -> int:
         """Add the images that these positions need. Returns the position up to which all are covered."""

@@ -73,6 +73,15 @@ class Sequence(SamplingState):
             return []
         return [span for span in self.job.image_spans if span.start < stop and start < span.stop]
 
+    def earliest_stop(self, position: int) -> int:
+        """Where a chunk that holds this position may end. A bidirectional image is computed to its end."""
+        spans = self.spans_within(position, position + 1)
+        return spans[0].stop if spans and spans[0].is_bidirectional else position + 1
+
+    @property
+    def min_chunk_tokens(self) -> int:
+        return self.earliest_stop(self.num_computed_tokens) - self.num_computed_tokens
+
     def extend(self, tokens: list[Sampled]) -> None:
         """Take a step's tokens, one or more. Raises GrammarError if the grammar cannot go on."""
         for token_id, score in tokens:

@@ -41,6 +41,13 @@ class Step:
     num_tokens: int = 0
 
     @property
+    def is_indivisible(self) -> bool:
+        """Whether it has just one token, or one bidirectional image."""
+        return all(
+            self.num_tokens == sequence.earliest_stop(start) - start for sequence, start, _ in self.chunks
+        )
+
+    @property
     def has_prompts(self) -> bool:
         return any(chunk.sequence.num_uncomputed_tokens > 1 for chunk in self.chunks)
 

@@ -42,7 +42,7 @@ class CompiledAttention(AttentionBackend):
         for segment in segments:
             start, stop = segment.start, segment.stop
             assert stop <= len(segment.pages) * page_size, "the kernel would read past its pages"
-            if _is_long(segment):
+            if _is_long(segment) or not segment.is_causal:
                 gathered.append(self._gathered(segment, row))
             else:
                 lookups += [(row + at - start, len(pages), at + 1) for at in range(start, stop)]

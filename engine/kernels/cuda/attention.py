@@ -35,6 +35,7 @@ class Block(NamedTuple):
     first_key: int
     last_key: int  # that the first row sees
     is_causal: bool  # each later row sees one key more
+    position: int  # of the first row, from which its window reaches back
 
 
 @dataclass
@@ -118,7 +119,7 @@ class TritonAttention(GraphableAttention):
 
     def attend_range(self, layer: int, pages: Tensor, slots: range, queries: Tensor) -> Tensor:
         blocks = [
-            Block(row, min(self._block_rows, len(queries) - row), 0, slots.start, slots.stop - 1, False)
+            Block(row, min(self._block_rows, len(queries) - row), 0, slots.start, slots.stop - 1, False, 0)
             for row in range(0, len(queries), self._block_rows)
         ]
         metadata = self._upload(np.array(blocks, np.int32).ravel(), 0, len(blocks), 0)
@@ -138,10 +139,11 @@ class TritonAttention(GraphableAttention):
             start, stop = segment.start, segment.stop
             num_pages = -(-stop // self.pool.page_size)
             assert num_pages <= len(segment.pages), "the kernel would read past its pages"
-            blocks += [
-                Block(row + at - start, min(self._block_rows, stop - at), len(pages), 0, at, True)
-                for at in range(start, stop, self._block_rows)
-            ]
+            for at in range(start, stop, self._block_rows):
+                num_rows, last_key = min(self._block_rows, stop - at), at if segment.is_causal else stop - 1
+                blocks.append(
+                    Block(row + at - start, num_rows, len(pages), 0, last_key, segment.is_causal, at)
+                )
             pages += segment.pages[:num_pages]
             row += stop - start
         # The longest decodes are the ones to split, and long work that starts first ends sooner.

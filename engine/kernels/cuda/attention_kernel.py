@@ -49,13 +49,14 @@ def paged_attention(
     block = tl.where(is_split, task // NUM_SPLITS, task - num_split_blocks * (NUM_SPLITS - 1))
     first_split = tl.where(is_split, task % NUM_SPLITS, 0)
 
-    first_row = tl.load(blocks + 6 * block)
-    num_rows = tl.load(blocks + 6 * block + 1)
-    pages = page_table + tl.load(blocks + 6 * block + 2)
-    first_key = tl.load(blocks + 6 * block + 3)
-    last_key = tl.load(blocks + 6 * block + 4)
-    is_causal = tl.load(blocks + 6 * block + 5)
-    key_start = tl.maximum(first_key, last_key - window + 1)
+    first_row = tl.load(blocks + 7 * block)
+    num_rows = tl.load(blocks + 7 * block + 1)
+    pages = page_table + tl.load(blocks + 7 * block + 2)
+    first_key = tl.load(blocks + 7 * block + 3)
+    last_key = tl.load(blocks + 7 * block + 4)
+    is_causal = tl.load(blocks + 7 * block + 5)
+    position = tl.load(blocks + 7 * block + 6)
+    key_start = tl.maximum(first_key, position - window + 1)
     key_stop = last_key + (num_rows - 1) * is_causal + 1
     num_splits = tl.minimum((key_stop - 1) // (CHUNK_TILES * TILE) + 1, NUM_SPLITS)
     if first_split >= num_splits:
@@ -71,7 +72,7 @@ def paged_attention(
     offsets = (rows * (NUM_KV_HEADS * GROUP_SIZE) + heads)[:, None] * HEAD_DIM + channels[None, :]
     query = tl.load(queries + base + offsets, mask=mask, other=0.0)
     last_keys = last_key + rows * is_causal
-    first_keys = tl.maximum(first_key, last_keys - window + 1)
+    first_keys = tl.maximum(first_key, position + rows - window + 1)
 
     peak, mass, total = _empty_state(LANES, PADDED_DIM)
     for split in range(first_split, tl.where(is_split, first_split + 1, num_splits)):

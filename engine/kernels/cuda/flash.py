@@ -35,7 +35,10 @@ class FlashAttention(GraphableAttention):
 
     @classmethod
     def serves(cls, specs: list[CacheSpec]) -> bool:
-        return all(spec.value_width == spec.head_dim <= 256 and not spec.sinks for spec in specs)
+        return all(
+            spec.value_width == spec.head_dim <= 256 and not spec.sinks and not spec.has_bidirectional_images
+            for spec in specs
+        )
 
     def metadata(self, segments: list[Segment], max_keys: int | None = None) -> PackedMetadata:
         count = len(segments)
