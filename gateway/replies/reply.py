@@ -29,14 +29,15 @@ def submit(
     service: Service, request_id: str, checked: Checked, reservation: Reservation, arrived_at: float
 ) -> "Reply":
     """Raises Refusal if there is no room for the reply, or if the supervisor will not take the request."""
-    meter = OutputMeter(reservation, checked.jobs)
+    meter, has_ended = OutputMeter(reservation, checked.jobs), asyncio.Event()
 
     def on_end() -> None:
         reservation.release_slot()  # so that a slow reader keeps nobody out
         reservation.hold("images", 0)
+        has_ended.set()
 
     request = service.supervisor.submit(request_id, checked, on_end, meter.add_output)
-    return Reply(service, request, checked.options, reservation, meter, arrived_at)
+    return Reply(service, request, checked.options, reservation, meter, arrived_at, has_ended)
 
 
 class Reply:
@@ -48,12 +49,14 @@ class Reply:
         reservation: Reservation,
         meter: OutputMeter,
         arrived_at: float,
+        has_ended: asyncio.Event,
     ) -> None:
         self._service = service
         self._request = request
         self._options = options
         self._reservation = reservation
         self._meter = meter
+        self._has_ended = has_ended
         self._is_cancelled = False
         self._last_token_at: dict[int, float] = {}
         # For the log and the metrics, which read these after `close`.
@@ -127,6 +130,10 @@ class Reply:
             elif not await _is_set_within(request.news, yielded_at + _KEEP_ALIVE_S - time.monotonic()):
                 yield [Delta(min(cursor.unfinished))]
                 yielded_at = time.monotonic()
+
+    async def wait_for_end(self, timeout_s: float) -> None:
+        """Returns once the engine has no more work on it, or after the timeout."""
+        await _is_set_within(self._has_ended, timeout_s)
 
     def cancel(self) -> None:
         """Stops the engine's work on it. The tokens so far can still be read."""

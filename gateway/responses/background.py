@@ -18,7 +18,8 @@ from ..service import Service
 from ..store.responses import Batch, ResponseStore
 from ..store.schema import Progress
 
-_COMMIT_INTERVAL_S = 0.05
+_COMMIT_INTERVAL_S = 0.25  # each commit takes processor time from an engine that runs on the CPU
+_TIMER_ERROR_S = 0.05
 _BATCH_BYTES = 2**17
 
 
@@ -74,7 +75,7 @@ class BackgroundRun:
         finally:
             if timer:
                 timer.cancel()
-        if self._cursor.unfinished and deadline and time.time() > deadline - _COMMIT_INTERVAL_S:
+        if self._cursor.unfinished and deadline and time.time() > deadline - _TIMER_ERROR_S:
             message = (
                 "The response took longer than its time limit. Ask for fewer tokens, or raise the limit."
             )
@@ -103,7 +104,7 @@ class BackgroundRun:
                     await self._commit()
                     if has_read_all:
                         # Waiting for a multiple of the interval lets all responses share one commit.
-                        await asyncio.sleep(-time.monotonic() % _COMMIT_INTERVAL_S)
+                        await self.reply.wait_for_end(-time.monotonic() % _COMMIT_INTERVAL_S)
 
     def _add(self, delta: Delta) -> None:
         if delta.tokens or delta.finish_reason:  # each reader keeps its own stream alive
