@@ -1,6 +1,6 @@
 """Typed msgpack frames over a socket: a length, then one message. Nothing in them is pickled.
 
-A check's body and images follow it as raw frames, since copying 128 MiB into one would stall the gateway.
+A large check's body and images follow it as raw frames, since copying 128 MiB would stall the gateway.
 """
 
 import asyncio
@@ -16,6 +16,7 @@ from .checks import Check
 from .sharing import pack, unpack, wire_type
 
 _LENGTH = struct.Struct("<Q")
+_MAX_INLINE_BYTES = 2**16
 _ENCODER = msgspec.msgpack.Encoder()
 
 
@@ -27,7 +28,7 @@ def encode_frame(message: object) -> bytearray:
 
 
 def _parts_of(message: object) -> list[bytes | bytearray]:
-    if not isinstance(message, Check):
+    if not isinstance(message, Check) or (message.body and message.num_bytes <= _MAX_INLINE_BYTES):
         return [encode_frame(message)]
     emptied = msgspec.structs.replace(message, body=b"", fetched=dict.fromkeys(message.fetched, b""))
     parts: list[bytes | bytearray] = [encode_frame(emptied)]
@@ -54,7 +55,7 @@ class Channel:
 
     def receive(self) -> Any:
         message = unpack(self._decoder.decode(self._read_frame()))
-        if not isinstance(message, Check):
+        if not isinstance(message, Check) or message.body:
             return message
         body = bytes(self._read_frame())
         fetched = {url: bytes(self._read_frame()) for url in message.fetched}

@@ -44,8 +44,7 @@ class ChatGuard:
         layouts = self._lay_out(attachments, fetched, announce)
 
         # As in transformers: a vision model's processor adds a missing BOS token, and a tokenizer does not.
-        bos_token = self.facts.tokenizer.bos_token
-        adds_bos = self.facts.has_vision and not (bos_token and text.startswith(bos_token))
+        adds_bos = self.facts.has_vision and not self._starts_with_bos(text)
         add_special_tokens = adds_bos if request.add_special_tokens is None else request.add_special_tokens
         token_ids = self.codec.encode(self._expand(text, layouts), add_special_tokens=add_special_tokens)
         check_token_ids(token_ids, self.codec.vocabulary.num_embeddings, "messages")
@@ -55,6 +54,10 @@ class ChatGuard:
         (image_token_id,) = self.codec.encode(self.planner.image_token, add_special_tokens=False)
         token_ids, spans, units = place(layouts, token_ids, image_token_id)
         return Prompt("messages", token_ids, self.codec.unescape(text), spans, units, len(layouts))
+
+    def _starts_with_bos(self, text: str) -> bool:
+        bos_token = self.facts.tokenizer.bos_token
+        return bool(bos_token and text.startswith(bos_token))
 
     def _check_count(self, attachments: list[Attachment]) -> None:
         if attachments and self.planner is None:

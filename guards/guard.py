@@ -64,7 +64,7 @@ class Guard:
             return Answered(msgspec.json.encode(describe_apis(apis, self.settings.max_logprobs)))
         api = next(api for api in apis if api.name == task.route)
         document = read_json(task.body)
-        adapter = self._adapter_for(validate(ModelRequest, {"model": document.get("model")}))
+        adapter = self._adapter_for(document.get("model"))
         guard = self._for_request(task.capacity, adapter)
         parsed = api.parse(document)
         if isinstance(parsed, Incomplete):
@@ -131,16 +131,15 @@ class Guard:
             jobs=dataclasses.replace(self.jobs, limits=limits, adapter=adapter),
         )
 
-    def _adapter_for(self, request: ModelRequest) -> str:
+    def _adapter_for(self, given: object) -> str:
         """The LoRA adapter that the request names as its model. Empty for the base model."""
-        if request.model and request.model in self.settings.lora_modules:
-            return request.model
-        if request.model and request.model not in self.settings.model_names:
-            message = (
-                f"The model {shown(request.model)} is not served here; use {self.settings.model_names[0]}."
-            )
+        if given in (None, "", *self.settings.model_names):
+            return ""
+        model = validate(ModelRequest, {"model": given}).model
+        if model is None or model not in self.settings.lora_modules:
+            message = f"The model {shown(model)} is not served here; use {self.settings.model_names[0]}."
             raise Refusal(Code.MODEL_NOT_FOUND, message, "model")
-        return ""
+        return model
 
     def _check_chat(self, request: ChatRequest, task: Check, announce: Announce) -> Checked:
         if request.top_logprobs and not request.logprobs:

@@ -61,7 +61,7 @@ class ModelFacts:
     def context_length(self) -> int | None:
         return context_length_of(self.config.get_text_config())
 
-    @property
+    @cached_property
     def has_vision(self) -> bool:
         return getattr(self.config, "vision_config", None) is not None
 

@@ -5,12 +5,14 @@ import os
 import select
 import sys
 import threading
+import time
 
 import structlog
 from prometheus_client import Counter
 
 _MAX_WAITING_BYTES = 2**20
 _FLUSH_TIMEOUT_S = 2.0
+_PAUSE_S = 0.02  # after each write, since waking this thread for every line would slow the requests
 _STDERR = 2
 
 
@@ -57,6 +59,7 @@ class LogWriter:
                     self._num_unreported = 0
                     structlog.get_logger().warning("log lines dropped", count=num_dropped)
                 self._changed.notify_all()
+            time.sleep(_PAUSE_S)
 
     def _write(self, data: bytes) -> None:
         """Not through sys.stderr, whose lock a blocked write would hold while Python tries to exit."""

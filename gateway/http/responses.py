@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 import msgspec
 from aiohttp import web
@@ -15,6 +15,7 @@ from ..requests.admission import Reservation
 
 _STALL_TIMEOUT_S = 120.0
 _SLOWEST_BYTES_PER_S = 50_000
+_SMALL_BYTES = 2**13  # a transport takes this much without a wait
 _BUFFER_BYTES = 2**17
 _SLICE_S = 0.002
 _HEADERS_OF_STATUS = {
@@ -37,7 +38,9 @@ def error_response(problem: Problem, dialect: Dialect) -> web.Response:
 async def deliver(request: web.Request, reservation: Reservation, body: bytes) -> web.Response:
     """Writes it here, since aiohttp's own write has no timeout, and a drain would not wait for it."""
     response = json_response(body)
-    async with bounded_write(request, reservation, len(body)):
+    is_backed_up = request.transport and request.transport.get_write_buffer_size()
+    may_wait = is_backed_up or len(body) > _SMALL_BYTES
+    async with bounded_write(request, reservation, len(body)) if may_wait else nullcontext():
         await response.prepare(request)
         await response.write_eof()
     response.body = None  # an idle connection keeps its last response

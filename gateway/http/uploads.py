@@ -21,6 +21,10 @@ async def read_body(request: web.Request, reservation: Reservation, pacer: LoopP
     _refuse_if_too_large(request.content_length or 0)
     loop = asyncio.get_running_loop()
     try:
+        if request.content.is_eof():  # most bodies come with their headers
+            reservation.hold("body", COPIES_TO_SEND * request.content.total_bytes)
+            _refuse_if_too_large(request.content.total_bytes)
+            return await request.content.read()
         with io.BytesIO() as body:  # whose getvalue() makes no copy
             async with reservation.waiting_for_caller(_STALL_TIMEOUT_S) as timeout:
                 while chunk := await request.content.readany():

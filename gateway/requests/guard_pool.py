@@ -37,6 +37,7 @@ _ABANDONED_CHECK_S = 0.25
 _DEATHS_TO_REFUSE = 3  # a single death may be a kill from outside
 _PLAIN_BYTES = 2**20  # a larger task is certain to take a while
 _MAX_GROWTH_BYTES = 256 * 2**20
+_BRIEF_CHECK_S = 0.01  # too short to take much memory
 _START_TIMEOUT_S = 300  # a spawned worker imports its libraries and loads the tokenizer
 
 log = structlog.get_logger()
@@ -80,7 +81,7 @@ class GuardPool:
                     _TICK_S if len(self.pids) >= _FEWEST_WORKERS or num_failures else 0
                 ):
                     await self._wants_more.wait()
-            self._kill_stopped()
+            self._inspect_idle()
             if self.pids:
                 self._had_worker_at, num_failures = time.monotonic(), 0
             if not self._needs_worker():
@@ -128,7 +129,8 @@ class GuardPool:
     ) -> Answer | Problem | Idle:
         """Returns Idle if the task was interrupted and must start again. That is not held against it."""
         worker = await self._acquire()
-        monitor, attempt, began_at = WorkerMonitor(worker), _FIRST_ATTEMPT, time.monotonic()
+        monitor, attempt = WorkerMonitor(worker), _FIRST_ATTEMPT
+        began_at = sent_at = time.monotonic()
         worker.channel.send(task)
         try:
             while time.monotonic() - began_at < attempt.timeout_s:
@@ -138,7 +140,7 @@ class GuardPool:
                     cost = Cost.HIGH if attempt.is_costly else Cost.MODERATE
                     worker.channel.send(Permission(self._lanes.demote(entry, cost)))
                 elif message is not None:
-                    self._release(worker)
+                    self._release(worker, may_have_grown=time.monotonic() - sent_at > _BRIEF_CHECK_S)
                     return message
                 if monitor.cpu_s > CPU_LIMIT_S[entry.cost] and not self._lanes.demote(
                     entry, Cost(entry.cost + 1)
@@ -170,30 +172,34 @@ class GuardPool:
         except (EOFError, TimeoutError, Refusal):
             self._kill(worker)
 
-    def _release(self, worker: Child) -> None:
+    def _release(self, worker: Child, *, may_have_grown: bool = True) -> None:
         """Allocators keep what a large task took, so a worker that has grown is replaced."""
         if worker not in self._workers:
             return
-        if (growth := _resident_bytes(worker) - self._workers[worker]) > _MAX_GROWTH_BYTES:
+        growth = _resident_bytes(worker) - self._workers[worker] if may_have_grown else 0
+        if growth > _MAX_GROWTH_BYTES:
             log.info("guard worker replaced", pid=worker.pid, grown_mib=growth // 2**20)
             self._kill(worker)
         else:
             self._idle.put_nowait(worker)
 
-    def _kill_stopped(self) -> None:
-        """Kills idle workers that a signal has stopped. A busy one is monitored by its task."""
+    def _inspect_idle(self) -> None:
+        """Kills idle workers that have grown or were stopped by a signal. A task monitors a busy one."""
         idle = [self._idle.get_nowait() for _ in range(self._idle.qsize())]
         for worker in filter(self._workers.__contains__, reversed(idle)):
             if sample_activity([worker.pid]).is_stopped:
                 self._kill_and_log(worker, "idle")
             else:
-                self._idle.put_nowait(worker)
+                self._release(worker)
 
     async def _acquire(self) -> Child:
         while True:
             try:
-                async with asyncio.timeout(_WAIT_FOR_IDLE_S):
-                    worker = await self._idle.get()
+                if self._idle.empty():
+                    async with asyncio.timeout(_WAIT_FOR_IDLE_S):
+                        worker = await self._idle.get()
+                else:
+                    worker = self._idle.get_nowait()
             except TimeoutError:
                 self._wants_more.set()
                 continue

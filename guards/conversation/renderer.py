@@ -11,6 +11,7 @@ from collections.abc import Callable
 from itertools import combinations
 from typing import Any, NamedTuple
 
+import msgspec
 from cachetools import LRUCache
 
 from ...contract.errors import Code, Refusal, shown
@@ -121,7 +122,7 @@ class Renderer:
         return found if shows_tools(found) else found | {tools_as_text}
 
     def _rewrites_for(self, outline: Outline, options: _Options, spell_call: SpellCall) -> Rewrites | None:
-        key = hashlib.sha256(repr((outline, options)).encode()).digest()
+        key = hashlib.sha256(msgspec.msgpack.encode(outline) + repr(tuple(options)).encode()).digest()
         if key not in self._learnt:
             self._learnt[key] = self._search(outline, self._trial(outline, options, spell_call))
         return self._learnt[key]

@@ -1,5 +1,7 @@
 """One model's formats of thought and calls, with the special tokens that its tokenizer has for them."""
 
+from functools import cache
+
 import msgspec
 from tokenizers import Tokenizer
 
@@ -40,13 +42,14 @@ class ModelFormat:
             for text, token_id in self._special_ids.items()
             if token_id not in vocabulary.end_ids
         }
+        self.calls_in_text = cache(self._calls_in_text)
 
     def calls(self, *, needs_call: bool) -> CallFormat:
         if self.entry:
             return self.entry.calls
         return BARE if needs_call else HERMES
 
-    def calls_in_text(self, *, needs_call: bool) -> CallFormat:
+    def _calls_in_text(self, *, needs_call: bool) -> CallFormat:
         """How to show a call within a message, where a special token would turn into mere text."""
         calls = self.calls(needs_call=needs_call)
         for option in (calls, msgspec.structs.replace(calls, may_be_bare=True)):
