@@ -14,7 +14,7 @@ from .embeddings import EMBEDDINGS
 from .history import DOUBLE_NAN, Attempt, History, Said
 from .liveness import harmless_callers_make_progress, poison_is_convicted_soon
 
-# /health allows twice the last engine's start without one, and at least 5 s.
+# /health allows twice the last cold start without an engine, and at least 5 s.
 _STARTS_EXCUSED, _MIN_EXCUSED_OUTAGE_S = 2, 5.0
 _SAMPLING_SLACK_S = 3.0
 _MEMORY_GROWTH, _MEMORY_SLACK_BYTES = 1.1, 16 * 2**20
@@ -84,7 +84,7 @@ def health_tells_the_truth(history: History) -> Iterator[str]:
     last_up_at: float | None = None
     num_restarts = num_draining = 0
     outages_s = _outages_s(history)
-    usual_s = last_s = statistics.median_low(outages_s.values() or [0.0])
+    longest_s = statistics.median_low(outages_s.values() or [0.0])
     for sample in history.samples:
         if history.draining_at is not None and sample.at >= history.draining_at:
             num_draining += 1  # the first sample may have been requested before the signal
@@ -98,8 +98,9 @@ def health_tells_the_truth(history: History) -> Iterator[str]:
             yield f"/health/live said {sample.live} at {sample.at} s"
         if sample.health != 200 and sample.num_ready and is_open:
             yield f"/health said {sample.health} at {sample.at} s, with an engine ready"
-        last_s = outages_s.get(sample.at, last_s)
-        excused_s = max(_MIN_EXCUSED_OUTAGE_S, _STARTS_EXCUSED * max(usual_s, last_s)) + _SAMPLING_SLACK_S
+        # A takeover cannot be told from a cold start here, so the longest outage so far stands for the last.
+        longest_s = max(longest_s, outages_s.get(sample.at, 0.0))
+        excused_s = max(_MIN_EXCUSED_OUTAGE_S, _STARTS_EXCUSED * longest_s) + _SAMPLING_SLACK_S
         # An engine may have become ready just after the sample counted them.
         is_long_down = last_up_at is None or sample.at - last_up_at > excused_s
         if sample.health == 200 and is_long_down and not _is_up_soon_after(history, sample.at):

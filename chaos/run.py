@@ -18,7 +18,7 @@ from .differences import differences
 from .embeddings import EmbeddingWorkload
 from .history import Attempt, GatewayDeath, History, Sample
 from .nemesis import Nemesis
-from .server import RunAborted, ServerUnderTest
+from .server import RunAborted, ServerUnderTest, has_standbys_ready
 from .users import Users
 from .workload import TEXT, ServedModel, Workload
 
@@ -201,9 +201,10 @@ class Run:
             ):
                 return None
             await asyncio.sleep(_SAMPLE_S)
-            if _is_runnable(status["launcher_pid"]):
-                seen.clear()  # it is still loading
-            seen.append((status["engines"], status["guard_pids"], status["launcher_pid"], status["load"]))
+            if _is_runnable(status["launcher_pid"]) or not has_standbys_ready(status):
+                seen.clear()  # one of them is still loading
+            engines = [engine | {"memory_bytes": None} for engine in status["engines"]]
+            seen.append((engines, status["guard_pids"], status["launcher_pid"], status["load"]))
             return status if seen[-_SETTLED_SAMPLES:] == seen[-1:] * _SETTLED_SAMPLES else None
 
         return await self._server.until(look, "the server to be ready", self._options.timeout_s)

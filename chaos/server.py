@@ -108,7 +108,7 @@ class ServerUnderTest:
 
     async def census(self) -> Census:
         status, (_, metrics) = await self.status(), await self.ask("GET", "/metrics")
-        engine_pids = [pid for engine in status["engines"] for pid in engine["pids"]]
+        engine_pids = [pid for engine in status["engines"] for pid in engine["pids"]] + standby_pids(status)
         known = {status["launcher_pid"], *status["guard_pids"], *engine_pids}
         present = {process.pid for process in self._descendants()}
         # A connection may close between the two counts, so one reading could be off by one.
@@ -171,6 +171,15 @@ class ServerUnderTest:
     def _exit_reason(self) -> str:
         reasons = [record["reason"] for record in self._records() if record["event"] == "cannot serve"]
         return str(reasons[-1]) if reasons else f"see {self._log}"
+
+
+def standby_pids(status: dict[str, Any]) -> list[int]:
+    return [pid for engine in status["engines"] if engine["standby"] for pid in engine["standby"]["pids"]]
+
+
+def has_standbys_ready(status: dict[str, Any]) -> bool:
+    """Also true of a server that keeps none."""
+    return all(engine["standby"]["state"] == "ready" for engine in status["engines"] if engine["standby"])
 
 
 def _series(name: str, labels: dict[str, str]) -> str:

@@ -62,7 +62,9 @@ async def _serve(settings: Settings, log_writer: LogWriter) -> None:
     launcher, hosts = await place(settings)
     writer = IncidentWriter(Path(settings.incident_dir), launcher) if settings.incident_dir else None
     recovery_times = RecoveryTimes()
-    service = Service(settings, launcher, Supervisor(hosts, recovery_times, writer))
+    service = Service(
+        settings, launcher, Supervisor(hosts, recovery_times, writer, settings.max_engine_growth_bytes)
+    )
     service.metrics.registry.register(recovery_times)
     service.metrics.registry.register(log_writer.dropped_lines)
     url = network.url_of(port.listener, has_tls=tls is not None)

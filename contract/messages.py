@@ -21,12 +21,17 @@ class Baseline(msgspec.Struct, frozen=True):
 
 
 class Start(msgspec.Struct, frozen=True, tag=True):
-    """The first frame to each rank. All later frames go to rank 0."""
+    """The first frame to each rank."""
 
     slot: int  # which of this machine's devices, or which share of its cores
     rank: int
     rendezvous_path: str | None  # a file through which several ranks find each other
     baseline: Baseline | None
+    is_standby: bool = False
+
+
+class TakeOver(msgspec.Struct, frozen=True, tag=True):
+    """The second frame to each rank: the last engine is dead. All later frames go to rank 0."""
 
 
 class Submit(msgspec.Struct, frozen=True, tag=True):
@@ -46,6 +51,12 @@ class Arm(msgspec.Struct, frozen=True, tag=True):
     """Adds an injected fault, or with None removes them all."""
 
     injection: Injection | None
+
+
+class StandingBy(msgspec.Struct, frozen=True, tag=True):
+    """A standby has done all that it can before `TakeOver`."""
+
+    has_weights: bool  # and has passed its canary; on a GPU, that needs the running engine's memory
 
 
 class Ready(msgspec.Struct, frozen=True, tag=True):
@@ -108,6 +119,6 @@ class Report(msgspec.Struct, tag=True):
     next_step: PlannedStep | None = None
 
 
-ToEngine = Start | Submit | Cancel | Arm
+ToEngine = Start | TakeOver | Submit | Cancel | Arm
 # An engine sends a Fault outside a Report just before it exits.
-FromEngine = Ready | Report | Fired | Fault | CannotStart
+FromEngine = StandingBy | Ready | Report | Fired | Fault | CannotStart

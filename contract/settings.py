@@ -187,6 +187,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     hang_timeout: Annotated[
         Seconds, _about("recovery", "The fewest seconds without progress that count as a hang.")
     ] = 10
+    standby: Annotated[
+        bool | None,
+        _about(
+            "recovery",
+            "Keep a second engine ready to take over. Default: on where it shares the weights, which is the "
+            "native engine on a CPU under Linux.",
+        ),
+    ] = None
+    max_engine_growth_bytes: Annotated[
+        int,
+        Meta(ge=1),
+        _about("recovery", "Replace an engine whose host memory has grown by this much, beside its cache."),
+    ] = 4 * 2**30
     shutdown_timeout: Annotated[
         float, Meta(ge=0, le=1e7), _about("recovery", "Seconds that SIGTERM gives live requests to finish.")
     ] = 30

@@ -26,6 +26,7 @@ from .planning.config import EngineConfig
 from .planning.sizing import MIN_PAGES, capacity_within, cpu_cache_bytes, empty_capacity
 from .profiling import cuda_cache_bytes
 from .sampling.grammar import GrammarRuntime
+from .takeover import Takeover
 from .template import Template
 
 
@@ -48,10 +49,13 @@ class EngineTemplate(Template):
     def _load(self, rank: int) -> Weights:
         return Weights.load(self._config, self._checkpoint, self._draft_checkpoint, rank, self._device)
 
-    def _serve(self, channel: Channel, start: Start) -> None:
+    def _serve(self, channel: Channel, start: Start, takeover: Takeover) -> None:
         config, baseline = self._config, start.baseline
         num_ranks = config.settings.tensor_parallel_size
+        if config.device == "cuda":
+            takeover.wait_before_using_gpu()
         self._device = claim(config.device, start.slot, num_ranks * config.settings.data_parallel_size)
+        takeover.spare_cores()
         weights = self._preloaded[start.rank] if self._preloaded else self._load(start.rank)
         self._preloaded.clear()  # frees this process's references to the other ranks' shards
 
@@ -84,7 +88,7 @@ class EngineTemplate(Template):
             models = Models(models.target.with_run(ranks.lead(models.target.run)), models.draft)
         if baseline is None:
             self._check_parity(models.target)
-        self._lead(channel, start, weights, models, capacity, graphed is not None)
+        self._lead(channel, start, takeover, weights, models, capacity, graphed is not None)
 
     def _cache_bytes(self, allocate: Callable[[Capacity], Models], weights: Weights, rank: int) -> int:
         config = self._config
@@ -116,6 +120,7 @@ class EngineTemplate(Template):
         self,
         channel: Channel,
         start: Start,
+        takeover: Takeover,
         weights: Weights,
         models: Models,
         capacity: Capacity,
@@ -141,6 +146,7 @@ class EngineTemplate(Template):
         dtype = str(config.dtype).removeprefix("torch.")
         description = f"{self._device}, {dtype}, {backend}" + (", CUDA graphs" if has_graphs else "")
         baseline = Baseline(capacity, canary_logprobs, backend, has_graphs)
+        takeover.wait()
         channel.send(
             Ready(baseline, weights.num_bytes, models.cache_bytes, description, weights.matrix_kernel)
         )

@@ -13,6 +13,7 @@ from ..contract.messages import CannotStart, Start, ToEngine
 from .checks.canary import CanaryError
 from .device.diagnosis import diagnose
 from .device.ranks import RankError
+from .takeover import Takeover
 
 
 class Template(ABC):
@@ -23,7 +24,8 @@ class Template(ABC):
         channel = Channel(sock, ToEngine)
         try:
             with torch.inference_mode():
-                self._serve(channel, channel.receive())
+                start = channel.receive()
+                self._serve(channel, start, Takeover(channel, start))
         except (EOFError, ConnectionError):
             pass  # the supervisor closed the channel
         except StartupError as error:
@@ -37,4 +39,4 @@ class Template(ABC):
             channel.send(diagnose(cause, self._device))
 
     @abstractmethod
-    def _serve(self, channel: Channel, start: Start) -> None: ...
+    def _serve(self, channel: Channel, start: Start, takeover: Takeover) -> None: ...

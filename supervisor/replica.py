@@ -3,11 +3,26 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 
+import structlog
+
 from ..contract.errors import StartupError
 from ..contract.faults import Fault, FaultKind
 from ..contract.messages import Arm, Baseline, Cancel, Load, Ready, Report, Submit
-from .hosts.base import Death, EngineHandle, Event, Host
+from .hosts.base import (
+    Death,
+    EngineHandle,
+    Event,
+    Host,
+    MemoryUse,
+    StandbyLost,
+    StandbyNews,
+    StandbyReady,
+    StandbyStarted,
+)
 from .processes.launcher import LauncherError
+from .trust import Trust
+
+log = structlog.get_logger()
 
 
 class ReplicaRunner:
@@ -15,7 +30,7 @@ class ReplicaRunner:
         self,
         index: int,
         host: Host,
-        on_event: Callable[[int, Event], None],
+        on_event: Callable[[int, Event | StandbyNews], None],
         on_stopped: Callable[[int], None],
         on_error: Callable[[BaseException], None],
     ) -> None:
@@ -24,6 +39,10 @@ class ReplicaRunner:
         self.engine: EngineHandle | None = None
         self.ready: Ready | None = None  # while the engine can take requests
         self.load = Load()
+        self.standby_pids: list[int] = []
+        self.num_standbys_lost = 0
+        self.memory_bytes = 0
+        self._first_memory_bytes = 0
         self._host = host
         self._on_event = on_event
         self._on_stopped = on_stopped
@@ -35,12 +54,27 @@ class ReplicaRunner:
     def num_restarts(self) -> int:
         return max(0, self._num_starts - 1)
 
-    def start_engine(self, get_baseline: Callable[[], Awaitable[Baseline | None]]) -> None:
+    @property
+    def keeps_standby(self) -> bool:
+        return self._host.keeps_standby
+
+    @property
+    def grown_bytes(self) -> int:
+        """Since the engine got ready. A cache on a CPU takes memory only as it fills, so it is left out."""
+        has_host_cache = self.ready and self.ready.description.startswith("cpu")
+        cache_bytes = self.ready.cache_bytes if self.ready and has_host_cache else 0
+        return self.memory_bytes - self._first_memory_bytes - cache_bytes
+
+    def start_engine(self, get_baseline: Callable[[], Awaitable[Baseline | None]], trust: Trust) -> None:
         self._num_starts += 1
-        self._switch_to(self._run_engine(get_baseline))
+        self._switch_to(self._run_engine(get_baseline, trust))
+
+    def start_standby(self, baseline: Baseline) -> None:
+        self._host.start_standby(baseline, self._on_standby_news)
 
     def stop_engine(self) -> None:
         self.ready, self.load = None, Load()
+        self.memory_bytes = self._first_memory_bytes = 0
         self._switch_to(self._reap_engine())
 
     def send(self, message: Submit | Cancel | Arm) -> None:
@@ -68,18 +102,41 @@ class ReplicaRunner:
         if not task.cancelled() and (error := task.exception()):
             self._on_error(error)
 
-    async def _run_engine(self, get_baseline: Callable[[], Awaitable[Baseline | None]]) -> None:
+    def _on_standby_news(self, news: StandbyNews) -> None:
+        match news:
+            case StandbyStarted(pids):
+                self.standby_pids = pids
+            case StandbyReady():
+                log.info("standby ready", engine=self.index)
+            case StandbyLost(Death(fault, last_output)):
+                self.standby_pids = []
+                self.num_standbys_lost += 1
+                log.warning(
+                    "standby lost",
+                    engine=self.index,
+                    kind=fault.kind.value,
+                    cause=fault.cause,
+                    last_output=last_output,
+                )
+        self._on_event(self.index, news)
+
+    async def _run_engine(self, get_baseline: Callable[[], Awaitable[Baseline | None]], trust: Trust) -> None:
         try:
-            self.engine = engine = await self._host.start_engine(await get_baseline())
+            self.engine = engine = await self._host.start_engine(await get_baseline(), trust)
         except LauncherError as error:
             self._on_event(self.index, Death(Fault(FaultKind.START, str(error))))
             return
+        finally:
+            self.standby_pids = []
         while self._task is asyncio.current_task():
             event = await engine.receive()
             if isinstance(event, Report):
                 self.load = event.load
             elif isinstance(event, Ready):
                 self.ready = event
+            elif isinstance(event, MemoryUse):
+                self.memory_bytes = event.num_bytes
+                self._first_memory_bytes = self._first_memory_bytes or event.num_bytes
             self._on_event(self.index, event)
 
     async def _reap_engine(self) -> None:

@@ -9,6 +9,7 @@ from ..contract.model import Capacity
 from .evidence import Quarantined
 from .incidents.incident import Incident
 from .policy.lifecycle import ReplicaState
+from .policy.standby import StandbyState
 
 
 @dataclass
@@ -25,6 +26,16 @@ class Totals:
             setattr(self.engine, name, getattr(self.engine, name) + getattr(tally, name))
 
 
+class StandbySnapshot(NamedTuple):
+    state: StandbyState
+    pids: list[int]
+    num_lost: int
+
+    @property
+    def is_ready(self) -> bool:
+        return self.state == StandbyState.READY
+
+
 class ReplicaSnapshot(NamedTuple):
     state: ReplicaState
     pids: list[int]
@@ -33,6 +44,8 @@ class ReplicaSnapshot(NamedTuple):
     num_requests: int
     load: Load
     ready: Ready | None
+    memory_bytes: int
+    standby: StandbySnapshot | None  # None if the replica keeps no standby
 
 
 class Snapshot(NamedTuple):

@@ -7,6 +7,7 @@ requests on and off them, and `reports.py` records their tokens in the journal.
 
 import asyncio
 import copy
+import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,17 +24,26 @@ from ..contract.messages import Baseline, Fired, Ready, Report
 from ..contract.model import Capacity
 from .dispatcher import Dispatcher
 from .evidence import Evidence, Quarantined
-from .hosts.base import Death, Event, Host
+from .hosts.base import Death, Event, Host, MemoryUse, StandbyLost, StandbyNews, StandbyReady
 from .incidents.injections import Injections
 from .incidents.log import IncidentLog
 from .incidents.writer import IncidentWriter
 from .journal import JobState, RequestState
-from .policy.actions import Action, Dispatch, GiveUp, Reject, RetireEngine, StartEngine, Withdraw
+from .policy.actions import (
+    Action,
+    Dispatch,
+    GiveUp,
+    Reject,
+    RetireEngine,
+    StartEngine,
+    StartStandby,
+    Withdraw,
+)
 from .policy.lifecycle import ReplicaState
 from .policy.policy import DECIDE_INTERVAL_S, Policy
 from .replica import ReplicaRunner
 from .reports import ReportHandler
-from .snapshot import ReplicaSnapshot, Snapshot, Totals
+from .snapshot import ReplicaSnapshot, Snapshot, StandbySnapshot, Totals
 
 log = structlog.get_logger()
 
@@ -48,11 +58,16 @@ class RecoveryObserver(Protocol):
 
 class Supervisor:
     def __init__(
-        self, hosts: Sequence[Host], observer: RecoveryObserver, writer: IncidentWriter | None = None
+        self,
+        hosts: Sequence[Host],
+        observer: RecoveryObserver,
+        writer: IncidentWriter | None = None,
+        max_growth_bytes: float = math.inf,
     ) -> None:
+        self._max_growth_bytes = max_growth_bytes
         self.has_started = asyncio.Event()
         self.recovering_s = 0.0  # the total time for which faults have held requests up
-        self.start_s = 0.0  # how long the last engine took to start
+        self.start_s = 0.0  # how long the last cold start of an engine took
         self._runners = [
             ReplicaRunner(index, host, self._on_event, self._on_stopped, self._give_up)
             for index, host in enumerate(hosts)
@@ -90,6 +105,8 @@ class Supervisor:
     async def run(self) -> None:
         """Supervise until cancelled. Raises StartupError when it gives up."""
         self._is_running = True
+        if any(runner.keeps_standby for runner in self._runners):
+            self._policy.standbys_requested()
         try:
             while not self._failure.done():
                 self._act()
@@ -171,6 +188,10 @@ class Supervisor:
                 num_requests=len(replica.requests),
                 load=runner.load,
                 ready=runner.ready,
+                memory_bytes=runner.memory_bytes,
+                standby=StandbySnapshot(replica.standby.state, runner.standby_pids, runner.num_standbys_lost)
+                if self._policy.keeps_standbys
+                else None,
             )
             for runner, replica in zip(self._runners, self._policy.replicas, strict=True)
         ]
@@ -203,10 +224,16 @@ class Supervisor:
                 self._dispatcher.withdraw(request, replica)
             case Reject():
                 self._dispatcher.reject(action, self._incidents.recent[-1].cause)
-            case StartEngine(replica):
-                self._runners[replica].start_engine(partial(self._baseline_for, replica))
+            case StartEngine(replica, trust):
+                self._runners[replica].start_engine(partial(self._baseline_for, replica), trust)
                 self._check_started()
+            case StartStandby(replica):
+                assert self._baseline is not None
+                self._runners[replica].start_standby(self._baseline)
             case RetireEngine(replica, requests):
+                if self._policy.replicas[replica].has_grown:
+                    grown_mib = self._runners[replica].grown_bytes // 2**20
+                    log.warning("engine replaced", engine=replica, grown_mib=grown_mib)
                 self._dispatcher.detach_all(requests)
                 self._stop_engine(replica)
             case GiveUp():
@@ -237,7 +264,7 @@ class Supervisor:
         if not self.outage_s and all(each.ready or each.num_restarts > 0 for each in self._runners):
             self.has_started.set()
 
-    def _on_event(self, replica: int, event: Event) -> None:
+    def _on_event(self, replica: int, event: Event | StandbyNews) -> None:
         match event:
             case Report():
                 self._reports.handle(replica, event)
@@ -247,6 +274,13 @@ class Supervisor:
                 self._injections.note_fired(injection, replica)
             case Death():
                 self._on_death(replica, event)
+            case MemoryUse():
+                is_past_bound = self._runners[replica].grown_bytes > self._max_growth_bytes
+                self._policy.engine_grew(replica, is_past_bound=is_past_bound)
+            case StandbyReady(has_weights):
+                self._policy.standby_ready(replica, has_weights=has_weights)
+            case StandbyLost():
+                self._policy.standby_lost(replica, time.monotonic())
         self._act()
 
     def _on_ready(self, replica: int, ready: Ready) -> None:
@@ -255,7 +289,8 @@ class Supervisor:
         self._policy.engine_ready(replica, time.monotonic())
         self._incidents.close(replica)
         self._injections.arm(replica)
-        self.start_s = time.monotonic() - self._policy.replicas[replica].started_at
+        if self._policy.replicas[replica].has_cold_start:
+            self.start_s = time.monotonic() - self._policy.replicas[replica].started_at
         restarts = self._runners[replica].num_restarts
         log.info("engine ready", engine=replica, on=ready.description, restarts=restarts)
         self._check_started()

@@ -57,6 +57,10 @@ class Field(NamedTuple):
     description: str
 
     @property
+    def is_switch(self) -> bool:
+        return self.kind in (bool, bool | None)
+
+    @property
     def is_list(self) -> bool:
         return get_origin(self.kind) is tuple
 
@@ -228,7 +232,7 @@ def choices_of(field: Field) -> list[str]:
 
 
 def _form(field: Field) -> dict[str, Any]:
-    if field.kind is bool:
+    if field.is_switch:
         return {"action": argparse.BooleanOptionalAction}
     placeholder = _PLACEHOLDERS.get(field.name.rpartition("_")[2])
     if field.name == "engine_args":

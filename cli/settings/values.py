@@ -141,7 +141,7 @@ def _read(field: Field, value: Any) -> Any:
         return value
     if field.name == "hf_token":  # vLLM's true asks for the saved login, which is the default here
         return None if value.lower() == "true" else value.strip()
-    if field.kind is bool:
+    if field.is_switch:
         return read_switch(value)
     if field.name == "max_model_len" and value.strip().lower() == "auto":
         return AUTO

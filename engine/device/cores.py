@@ -46,11 +46,13 @@ def keep_freed_memory() -> None:
 
 class Threads:
     def __init__(self) -> None:
-        self._most = torch.get_num_threads()
+        self._most = 0
         self._since: CpuUsage | None = None
 
     def adapt(self, *, is_busy: bool) -> None:
         """Call before each step. Other programs' CPU use counts only while the engine is busy."""
+        # Not in the constructor, which a standby runs while it keeps to one thread.
+        self._most = self._most or torch.get_num_threads()
         before = self._since
         if not is_busy or self._most == 1:
             self._since = None

@@ -10,6 +10,7 @@ from ..planning.config import EngineConfig
 from ..planning.sizing import capacity_within
 from ..scheduling.base import Budget
 from ..scheduling.whole_inputs import WholeInputScheduler
+from ..takeover import Takeover
 from ..template import Template
 from .assembly import assemble_embedding
 from .encoder import Encoder
@@ -29,9 +30,12 @@ class EncoderTemplate(Template):
     def _load(self) -> Encoder:
         return Encoder(self._checkpoint, self._config.target.shape, loader_for(self._config, self._device))
 
-    def _serve(self, channel: Channel, start: Start) -> None:
+    def _serve(self, channel: Channel, start: Start, takeover: Takeover) -> None:
         config, limits = self._config, self._config.limits
+        if config.device == "cuda":
+            takeover.wait_before_using_gpu()
         self._device = claim(config.device, start.slot, config.settings.data_parallel_size)
+        takeover.spare_cores()
         encoder = self._preloaded or self._load()
         budget = Budget(limits.max_num_batched_tokens, limits.max_num_seqs)
         new_scheduler = partial(WholeInputScheduler, budget, limits.max_num_seqs)
@@ -40,5 +44,6 @@ class EncoderTemplate(Template):
         )
         description = f"{self._device}, {str(config.dtype).removeprefix('torch.')}, encoder"
         baseline = Baseline(capacity_within(config, 0), known_answer)
+        takeover.wait()
         channel.send(Ready(baseline, encoder.num_bytes, 0, description, encoder.matrix_kernel))
         loop.run()

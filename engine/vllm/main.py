@@ -36,6 +36,7 @@ from ..device.ranks import RankError
 from ..embedding.pooler import EmbeddingHead
 from ..loop import EngineLoop
 from ..sampling.grammar import GrammarRuntime
+from ..takeover import Takeover
 from .config import build_config, in_its_own_words
 from .executor import LeaderExecutor, follow
 from .fork_safety import leaves_cuda_alone
@@ -104,8 +105,11 @@ class VllmTemplate:
     def _serve(self, channel: Channel, start: Start) -> None:
         settings, config, baseline = self._settings, self._config, start.baseline
         self._is_first_start = baseline is None
+        takeover = Takeover(channel, start)
         if current_platform.is_cpu():
             _take_cores(settings, start.slot)
+        else:
+            takeover.wait_before_using_gpu()
         if baseline:
             config.cache_config.num_gpu_blocks_override = baseline.num_cache_blocks
             # Profiling encodes the largest images, to size the cache. A GPU still needs that, to compile
@@ -135,6 +139,7 @@ class VllmTemplate:
         with torch.inference_mode():
             canary.check()
             assert canary.expected is not None
+            takeover.wait()
             channel.send(_describe(core, self._weight_bytes, canary.expected))
             self._note_started()
             EngineLoop(channel, intake, scheduler, runner, canary, injector).run()

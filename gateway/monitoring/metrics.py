@@ -83,6 +83,7 @@ class Metrics:
         yield from self._load(snapshot)
         yield from self._cache_size(snapshot)
         yield from self._engines(snapshot)
+        yield from self._standbys(snapshot)
         yield from self._recovery(snapshot)
 
     def _load(self, snapshot: Snapshot) -> Iterator[Metric]:
@@ -121,11 +122,22 @@ class Metrics:
         up = GaugeMetricFamily("selfright_engine_up", "Whether the engine is ready.", labels=labels)
         restarts = CounterMetricFamily("selfright_engine_restarts", "Engines replaced.", labels=labels)
         running = GaugeMetricFamily("selfright_engine_running", "Choices that it is running.", labels=labels)
+        memory = GaugeMetricFamily("selfright_engine_memory_bytes", "Its private host memory.", labels=labels)
         for index, replica in enumerate(snapshot.replicas):
             up.add_metric([str(index)], replica.ready is not None)
             restarts.add_metric([str(index)], replica.num_restarts)
             running.add_metric([str(index)], replica.load.num_running)
-        yield from (up, restarts, running)
+            memory.add_metric([str(index)], replica.memory_bytes)
+        yield from (up, restarts, running, memory)
+
+    def _standbys(self, snapshot: Snapshot) -> Iterator[Metric]:
+        labels = ["engine"]
+        up = GaugeMetricFamily("selfright_standby_up", "Whether a standby is ready.", labels=labels)
+        lost = CounterMetricFamily("selfright_standbys_lost", "Standbys that died unused.", labels=labels)
+        for index, replica in enumerate(snapshot.replicas):
+            up.add_metric([str(index)], bool(replica.standby and replica.standby.is_ready))
+            lost.add_metric([str(index)], replica.standby.num_lost if replica.standby else 0)
+        yield from (up, lost)
 
     def _recovery(self, snapshot: Snapshot) -> Iterator[Metric]:
         faults = CounterMetricFamily("selfright_engine_faults", "Faults, cured or not.", labels=["kind"])

@@ -59,4 +59,6 @@ def _engine(replica: ReplicaSnapshot) -> dict[str, object]:
         "matrix_kernel": replica.ready and replica.ready.matrix_kernel,
         "weight_bytes": replica.ready and replica.ready.weight_bytes,
         "cache_bytes": replica.ready and replica.ready.cache_bytes,
+        "memory_bytes": replica.memory_bytes,
+        "standby": replica.standby and {"state": replica.standby.state, "pids": replica.standby.pids},
     }

@@ -1,11 +1,13 @@
 """What the supervisor needs of the place where a replica's engines run: this machine, or a Ray node."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import msgspec
 
 from ...contract.faults import Fault
 from ...contract.messages import Arm, Baseline, Cancel, Fired, Ready, Report, Submit
+from ..trust import Trust
 
 
 class Death(msgspec.Struct, frozen=True, tag=True):
@@ -14,7 +16,26 @@ class Death(msgspec.Struct, frozen=True, tag=True):
     is_hopeless: bool = False  # the engine says that no other would start either
 
 
-Event = Ready | Report | Fired | Death
+class MemoryUse(msgspec.Struct, frozen=True, tag=True):
+    num_bytes: int  # the private host memory of the engine's largest rank
+
+
+Event = Ready | Report | Fired | MemoryUse | Death
+
+
+class StandbyStarted(msgspec.Struct, frozen=True, tag=True):
+    pids: list[int]
+
+
+class StandbyReady(msgspec.Struct, frozen=True, tag=True):
+    has_weights: bool  # so that taking over is all that it has left to do
+
+
+class StandbyLost(msgspec.Struct, frozen=True, tag=True):
+    death: Death
+
+
+StandbyNews = StandbyStarted | StandbyReady | StandbyLost
 
 
 class EngineHandle(Protocol):
@@ -37,7 +58,17 @@ class EngineHandle(Protocol):
 
 
 class Host(Protocol):
-    async def start_engine(self, baseline: Baseline | None) -> EngineHandle:
-        """Raises LauncherError if no process could be made."""
+    @property
+    def keeps_standby(self) -> bool:
+        """Known once the launcher has started, since the default depends on the device."""
+
+    async def start_engine(self, baseline: Baseline | None, trust: Trust) -> EngineHandle:
+        """The standby takes over and the kept pages are used, as far as they are trusted.
+
+        The last engine must be dead. Raises LauncherError if no process could be made.
+        """
+
+    def start_standby(self, baseline: Baseline, on_news: Callable[[StandbyNews], None]) -> None:
+        """There must be no other. Its news ends before the next engine is ready."""
 
     async def close(self) -> None: ...

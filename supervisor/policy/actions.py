@@ -3,15 +3,21 @@
 from typing import NamedTuple
 
 from ...contract.faults import FaultKind
+from ..trust import Trust
 from .isolation import RejectReason
 
 
 class StartEngine(NamedTuple):
     replica: int
+    trust: Trust
+
+
+class StartStandby(NamedTuple):
+    replica: int
 
 
 class RetireEngine(NamedTuple):
-    """Stop a working engine, for a reload. Its requests will be dispatched again."""
+    """Stop a working engine, for a reload or because it has grown. Its requests will be dispatched again."""
 
     replica: int
     requests: list[int]
@@ -42,4 +48,4 @@ class GiveUp(NamedTuple):
     """Every replica has used up its restart budget."""
 
 
-Action = StartEngine | RetireEngine | Dispatch | Withdraw | Reject | GiveUp
+Action = StartEngine | StartStandby | RetireEngine | Dispatch | Withdraw | Reject | GiveUp

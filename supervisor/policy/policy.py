@@ -1,7 +1,7 @@
 """What the supervisor does, with no I/O: events and a clock go in, and `decide` gives the actions.
 
-`lifecycle.py` says when an engine starts, `isolation.py` which requests must run apart, and `routing.py`
-where a request goes. This module joins them, and alone knows which replica has which request.
+`lifecycle.py` and `standby.py` say when an engine starts, `isolation.py` which requests must run apart, and
+`routing.py` where a request goes. This module joins them, and alone knows which replica has which request.
 
 Isolation runs all use one replica, the isolation replica, so that poison cannot take down the others.
 If no other replica is ready, each failed run is followed by a cool-down that lasts as long as the run did.
@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from ...contract.faults import FaultKind
 from ..evidence import Suspected
-from .actions import Action, Dispatch, GiveUp, Reject, RetireEngine, StartEngine, Withdraw
+from .actions import Action, Dispatch, GiveUp, Reject, RetireEngine, StartEngine, StartStandby, Withdraw
 from .fault_history import ProgressKind
 from .isolation import Isolator
 from .lifecycle import Replica, ReplicaState
@@ -21,6 +21,7 @@ from .routing import Router
 
 DECIDE_INTERVAL_S = 0.05  # how often to call `decide` when no event comes, so that timers fire
 _UNTESTED_PER_RUN = 16
+_FAULTS_FOR_ISOLATION = 2
 _REPLAY_TIMEOUT_S = 30.0
 _NOT_CAUSED_BY_REQUESTS = (FaultKind.CANARY, FaultKind.NODE_LOST, FaultKind.START)
 
@@ -30,6 +31,7 @@ class _RoutingState:
     num_jobs: int
     affinity: int | None
     pinned_to: Replica | None = None  # the replica that it may have broken, which it waits for
+    last_replica: Replica | None = None  # which has its pages
     is_finished: bool = False
 
 
@@ -54,6 +56,7 @@ class _CoolDown:
 class Policy:
     def __init__(self, num_replicas: int) -> None:
         self.replicas = [Replica(index) for index in range(num_replicas)]
+        self.keeps_standbys = False
         self._requests: dict[int, _RoutingState] = {}
         self._waiting: set[int] = set()  # each request is either here or in one replica's `requests`
         self._isolator = Isolator()
@@ -75,6 +78,18 @@ class Policy:
             if request in replica.requests:
                 return replica.index
         return None
+
+    def standbys_requested(self) -> None:
+        self.keeps_standbys = True
+
+    def standby_ready(self, replica: int, *, has_weights: bool) -> None:
+        self.replicas[replica].standby.become_ready(has_weights=has_weights)
+
+    def standby_lost(self, replica: int, now: float) -> None:
+        self.replicas[replica].standby.note_lost(now)
+
+    def engine_grew(self, replica: int, *, is_past_bound: bool) -> None:
+        self.replicas[replica].has_grown = is_past_bound
 
     def arrived(
         self, request: int, fingerprint: str, now: float, num_jobs: int = 1, affinity: int | None = None
@@ -117,7 +132,8 @@ class Policy:
 
     def engine_ready(self, replica: int, now: float) -> None:
         self.replicas[replica].become_ready(now)
-        self._isolator.restart_s = now - self.replicas[replica].started_at
+        if self.replicas[replica].has_cold_start:
+            self._isolator.restart_s = now - self.replicas[replica].started_at
         if self.replicas[replica] is self._isolation_replica and self._streams_paused_at is not None:
             streams = self._harmless_streams()
             self._cool_down = _CoolDown(self._streams_paused_at, streams, now + _REPLAY_TIMEOUT_S)
@@ -161,6 +177,8 @@ class Policy:
         self._isolator.forget_abandoned()
 
     def decide(self, now: float) -> list[Action]:
+        if not self._to_replace and not self._isolator.is_active:
+            self._to_replace = [replica for replica in self.replicas if replica.is_due_for_replacement(now)]
         if self._to_replace or self._replacing:
             self._replace_next(now)
         ready = []
@@ -169,15 +187,23 @@ class Policy:
                 ready.append(replica)
             elif replica.is_due(now):
                 replica.start(now)
-                self._actions.append(StartEngine(replica.index))
+                self._actions.append(StartEngine(replica.index, replica.trust))
         self._isolator.end_if_no_suspects()
         if self._isolator.is_active:
             self._place_during_isolation(ready, now)
         else:
             self._isolation_replica = self._cool_down = self._streams_paused_at = None
             self._place(self._waiting, ready)
+        self._start_standbys(ready, now)
         actions, self._actions = self._actions, []
         return actions
+
+    def _start_standbys(self, ready: list[Replica], now: float) -> None:
+        """Not before the streams have gone on, since a start takes processor time from their replay."""
+        for replica in ready if self.keeps_standbys else ():
+            if replica.standby.is_due(now) and replica.is_settled:
+                replica.standby.start(now)
+                self._actions.append(StartStandby(replica.index))
 
     def _suspects(self, failed: Replica, kind: FaultKind) -> set[int]:
         if kind in _NOT_CAUSED_BY_REQUESTS:
@@ -198,7 +224,11 @@ class Policy:
             # A request with no output is the likeliest cause, so it is kept off the other replicas.
             if not self._isolator.health[request].has_output:
                 self._requests[request].pinned_to = failed
-        for request, reason in self._isolator.note_fault(suspects, kind, now, is_alone=is_alone).items():
+        rejected = self._isolator.note_fault(suspects, kind, now, is_alone=is_alone)
+        # Isolation runs begin now, and a kept page must not be what they convict a request for.
+        if any(self._isolator.health[request].num_faults == _FAULTS_FOR_ISOLATION for request in suspects):
+            failed.distrust_pages()
+        for request, reason in rejected.items():
             self._actions.append(Reject(request, self.replica_of(request), reason, kind))
             self._requests[request].is_finished = True
             self._forget(request, now)
@@ -272,6 +302,8 @@ class Policy:
     def _place(self, requests: set[int], ready: list[Replica]) -> None:
         for request in sorted(requests) if ready else ():
             routing = self._requests[request]
+            if routing.last_replica and routing.last_replica.is_taking_over:
+                continue  # another replica would have to compute its whole context again
             pin, incompatible = routing.pinned_to, self._isolator.incompatible_with(request)
             candidates = [
                 replica
@@ -279,11 +311,13 @@ class Policy:
                 if (pin is None or replica is pin or not pin.is_dependable)
                 and incompatible.isdisjoint(replica.requests)
             ]
-            if candidates:
+            if routing.last_replica and routing.last_replica in candidates:
+                self._dispatch(request, routing.last_replica)
+            elif candidates:
                 self._dispatch(request, self._router.choose(candidates, routing.affinity))
 
     def _replace_next(self, now: float) -> None:
-        """A reload replaces one engine at a time, so that the others serve meanwhile."""
+        """One engine is replaced at a time, so that the others serve meanwhile."""
         if self._replacing and self._replacing.state == ReplicaState.FENCED:
             self._to_replace.clear()  # new engines do not work, so the old ones stay
         elif self._replacing and self._replacing.state != ReplicaState.READY:
@@ -301,6 +335,7 @@ class Policy:
 
     def _dispatch(self, request: int, replica: Replica) -> None:
         self._waiting.remove(request)
+        self._requests[request].last_replica = None
         replica.add(request, self._requests[request].num_jobs)
         self._actions.append(Dispatch(request, replica.index))
 
@@ -313,6 +348,7 @@ class Policy:
         """Returns the requests among them that have ended."""
         leaving = set(replica.leaving)
         for request in list(replica.requests):
+            self._requests[request].last_replica = replica
             self._unplace(request)
         return leaving
 

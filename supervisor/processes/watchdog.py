@@ -33,6 +33,14 @@ def sample_activity(pids: list[int]) -> Activity:
     return Activity(cpu_s, psutil.STATUS_RUNNING in states, psutil.STATUS_STOPPED in states)
 
 
+def private_bytes(pid: int) -> int:
+    """Resident memory, less mapped files and shared memory. It is 0 for a process that has ended."""
+    with contextlib.suppress(psutil.Error):
+        memory = psutil.Process(pid).memory_info()
+        return int(memory.rss - getattr(memory, "shared", 0))
+    return 0
+
+
 class Timing(NamedTuple):
     flops: float
     seconds: float

@@ -86,6 +86,13 @@ def claim_health_while_loading(history):
     history.samples[:0] = [msgspec.structs.replace(first, at=first.at - seconds) for seconds in (2, 1)]
 
 
+def claim_health_through_an_outage(history):
+    """It lasts three times as long as the whole run."""
+    down = msgspec.structs.replace(history.samples[-1], live=200, health=200, num_ready=0)
+    history.samples += [msgspec.structs.replace(down, at=down.at * times) for times in (2, 3, 4, 5)]
+    history.draining_at = None
+
+
 def change(history, name, **changes):
     setattr(history, name, msgspec.structs.replace(getattr(history, name), **changes))
 
@@ -164,7 +171,7 @@ SPOILERS = {
     "health tells the truth": [
         lambda h: change_sample(h, live=0),
         lambda h: change_sample(h, health=503),
-        lambda h: change_samples(h, 0.5, num_ready=0, num_restarts=0, health=200),
+        claim_health_through_an_outage,
         claim_health_while_loading,
     ],
     "metrics match what happened": [

@@ -35,17 +35,19 @@ def server():
 
 @pytest.fixture
 def no_restarts(server):
-    """A context in which a dead engine stays dead, because the launcher is stopped."""
+    """A context in which a dead engine stays dead, because the launcher and the standby are stopped."""
 
     @contextlib.contextmanager
     def hold():
-        server.engine_pids()
-        launcher = server.status["launcher_pid"]
-        os.kill(launcher, signal.SIGSTOP)
+        pids = [*server.standby_pids(), server.status["launcher_pid"]]
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
         try:
             yield
         finally:
-            os.kill(launcher, signal.SIGCONT)
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):  # the server replaces a stopped standby
+                    os.kill(pid, signal.SIGCONT)
 
     return hold
 

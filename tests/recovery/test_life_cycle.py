@@ -147,7 +147,7 @@ def damage_the_embeddings(launcher):
     ("spoil", "kind"), [(damage_the_embeddings, "canary"), (leave_no_room_for_a_cache, "oom")]
 )
 def test_a_server_whose_engines_keep_dying_turns_unhealthy_answers_503_and_exits(spoil, kind):
-    flags = ["--kv-cache-memory-bytes", "512MiB"]
+    flags = ["--kv-cache-memory-bytes", "512MiB", "--no-standby"]  # one might predate the damage
     with Server(checkpoint("llama"), *flags, constants=SHORT_WAITS) as server, ThreadPoolExecutor(1) as pool:
         spoil(psutil.Process(server.status["launcher_pid"]))  # every later engine is forked from it
         server.kill_engine()

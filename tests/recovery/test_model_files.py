@@ -30,7 +30,7 @@ def reply_of(server):
 
 def children_of(server):
     """Live ones, by role."""
-    roles = {"guard": [], "engine": [], "launcher": []}
+    roles = {"guard": [], "engine": [], "standby": [], "launcher": []}
     for child in psutil.Process(server.process.pid).children(recursive=True):
         title = " ".join(child.cmdline())
         roles.get(title.removeprefix("selfright ").strip(), []).append(child.pid)
@@ -85,8 +85,10 @@ def forking(home):
 
 
 def test_the_out_of_memory_killer_takes_guards_then_engines_and_the_gateway_last(forking):
+    forking.standby_pids()
     children = children_of(forking)
-    order = [children["guard"], children["engine"], children["launcher"], [forking.process.pid]]
+    engines = children["engine"] + children["standby"]
+    order = [children["guard"], engines, children["launcher"], [forking.process.pid]]
     scores = [[int(Path(f"/proc/{pid}/oom_score").read_text()) for pid in pids] for pids in order]
     for earlier, later in pairwise(scores):
         assert min(earlier) > max(later), scores
@@ -129,9 +131,9 @@ def test_a_new_launcher_loads_the_old_files_after_all_were_replaced(forking, hom
     (home / "current").symlink_to(copy_of("qwen2", home / "v2"))
     assert any(str(home) in path for path in forking.wait_for_log("model files changed")["files"])
 
-    forking.engine_pids()
+    forking.standby_pids()
     children = children_of(forking)
-    kill(*children["launcher"], *children["engine"], *children["guard"])
+    kill(*children["launcher"], *children["standby"], *children["engine"], *children["guard"])
     assert reply_of(forking) == forking.first_reply
     assert forking.get("/v1/models").json()["data"][0]["id"] == str(home / "current")
     assert not list((home / "tmp").glob("selfright-*"))
@@ -145,8 +147,9 @@ def test_weights_overwritten_in_place_are_not_served(forking, home):
     forking.kill_engine()
     assert reply_of(forking) == forking.first_reply
 
+    forking.standby_pids()
     children = children_of(forking)
-    kill(*children["launcher"], *children["engine"])
+    kill(*children["launcher"], *children["standby"], *children["engine"])
     assert_says_that_it_changed(forking, "current/model.safetensors")
 
 

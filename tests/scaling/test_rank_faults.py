@@ -36,6 +36,7 @@ def undisturbed(server):
 
 
 def descendants(server):
+    server.standby_pids()
     return psutil.Process(server.process.pid).children(recursive=True)
 
 

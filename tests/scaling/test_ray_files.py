@@ -16,7 +16,7 @@ QUESTION = {"prompt": "Why do boats float?", "temperature": 0, "max_tokens": 12,
 
 def test_a_node_keeps_its_files_and_a_new_placement_with_others_is_refused(tmp_path):
     weights = copy_of("llama", tmp_path / "model") / "model.safetensors"
-    flags = ["--distributed-executor-backend", "ray"]
+    flags = ["--distributed-executor-backend", "ray", "--no-standby"]  # so that each engine is a new fork
     environment = {"SELFRIGHT_API_KEY": KEY, "SPT_NOENV": "1"}  # the second keeps /proc's environment whole
     with (
         RayCluster(cpus_of_nodes=(1,)) as cluster,

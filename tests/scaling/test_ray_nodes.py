@@ -59,7 +59,8 @@ def test_the_gateway_keeps_its_key_from_the_cluster_and_ray_out_of_its_log(clust
 
 def test_a_restart_on_a_live_node_is_a_fork_of_the_same_launcher(server, undisturbed):
     (old_pid,), num_placements = server.engine_pids(1), len(server.logged("replica placed"))
-    launcher_pid = psutil.Process(old_pid).ppid()
+    launcher_pid, standby = psutil.Process(old_pid).ppid(), server.standby_pids(1)
+    assert psutil.Process(*standby).ppid() == launcher_pid
     assert disturbed(server, BODIES, lambda: server.kill_engine(engine=1)) == undisturbed
     assert psutil.Process(server.engine_pids(1)[0]).ppid() == launcher_pid
     assert server.status["incidents"][-1]["kind"] == "killed"

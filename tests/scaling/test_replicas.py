@@ -75,17 +75,30 @@ def test_a_request_goes_to_the_replica_that_has_its_opening(server, opening):
     assert server.metric("vllm:prefix_cache_hits_total") > hits
 
 
-def test_streams_move_to_the_healthy_replica_without_waiting_for_the_restart(server):
+def test_a_stream_stays_with_the_replica_whose_standby_takes_over(server):
+    standby = server.standby_pids(0)
     with running(server, "One") as first, running(server, "Two") as second:
         assert (first, second) == (0, 1)
         server.kill_engine(engine=0)
-        server.engine_pids(0)
+        assert server.engine_pids(0) == standby
+        assert each_engine(server, "num_requests") == [1, 1]
+
+
+def test_a_stream_moves_to_the_healthy_replica_rather_than_wait_for_a_cold_start(server):
+    with running(server, "One") as first, running(server, "Two") as second:
+        assert (first, second) == (0, 1)
+        (pid,) = server.engine_pids(0)
+        server.inject("canary")  # on the first replica, which then finds it before it blames the poison
+        server.inject("nan", seed=667)
+        assert server.refusal(chat("Poison", seed=667), status=422)["code"] == "request_quarantined"
+        server.disarm()
+        assert server.engine_pids(0) != [pid]
         # Had the stream waited, it would now be on the new engine, which has less to do.
         assert each_engine(server, "num_requests") == [0, 2]
 
 
 @pytest.mark.parametrize("engine", [0, 1])
-def test_moved_streams_keep_their_text_and_each_replica_is_accounted_for(server, undisturbed, engine):
+def test_streams_keep_their_text_and_each_replica_is_accounted_for(server, undisturbed, engine):
     restarts, other_pids = each_engine(server, "restarts"), server.engine_pids(1 - engine)
     assert disturbed(server, BODIES, lambda: server.kill_engine(engine=engine)) == undisturbed
 

@@ -25,9 +25,14 @@ def endings(requests):
 
 
 def mixed_world(seed):
-    """Harmless requests, poison, incompatible pairs, hang-ups, retries, kills and reloads."""
+    """Harmless requests, poison, incompatible pairs, hang-ups, retries, kills, reloads and standbys."""
     chance = World(seed).random
-    world = World(seed, num_replicas=chance.choice([1, 1, 2, 3]), max_batch=chance.choice([2, 8, 64]))
+    world = World(
+        seed,
+        num_replicas=chance.choice([1, 1, 2, 3]),
+        max_batch=chance.choice([2, 8, 64]),
+        keeps_standbys=seed % 2,
+    )
     for _ in range(chance.randint(1, 24)):
         request, time = (
             Request(chance.randint(1, 25), affinity=chance.choice([None, 1, 2])),
@@ -51,6 +56,8 @@ def mixed_world(seed):
         world.at(chance.uniform(0, 6), world.kill, chance.randrange(len(world.flakiness)))
     for _ in range(chance.randint(0, 2)):
         world.at(chance.uniform(0, 6), world.policy.reload_requested)
+    for _ in range(chance.randint(0, 3)):
+        world.at(chance.uniform(0, 6), world.kill_standby, chance.randrange(len(world.flakiness)))
     return world
 
 

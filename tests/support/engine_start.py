@@ -5,7 +5,7 @@ import threading
 
 from selfright.cli.launcher.loading import facts_for
 from selfright.contract.frames import Channel
-from selfright.contract.messages import FromEngine, Start
+from selfright.contract.messages import FromEngine, Start, TakeOver
 from selfright.engine import main
 from selfright.guards.loading import load_guard
 from support.server import PATIENCE_S
@@ -21,6 +21,7 @@ def first_message(config, baseline=None):
         with ours:
             channel = Channel(ours, FromEngine)
             channel.send(Start(0, 0, None, baseline))
+            channel.send(TakeOver())
             message = channel.receive()
         engine.join(PATIENCE_S)
     return message

@@ -166,6 +166,20 @@ class Server:
 
         return wait_for(ready, "a ready engine")
 
+    def standby_pids(self, engine=0):
+        """Waits until that engine and its standby are ready. Empty if the server keeps no standby."""
+        self.engine_pids(engine)
+        if self.status["engines"][engine]["standby"] is None:
+            return []
+
+        def ready():
+            entry = self.status["engines"][engine]
+            pids = entry["standby"]["pids"]
+            is_ready = entry["state"] == entry["standby"]["state"] == "ready"
+            return is_ready and not any(map(is_gone, entry["pids"] + pids)) and pids
+
+        return wait_for(ready, "a ready standby")
+
     def kill_engine(self, number=signal.SIGKILL, engine=0, rank=0):
         pid = self.engine_pids(engine)[rank]
         with contextlib.suppress(ProcessLookupError):

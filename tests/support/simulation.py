@@ -7,13 +7,23 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from selfright.contract.faults import FaultKind
-from selfright.supervisor.policy.actions import Dispatch, GiveUp, Reject, RetireEngine, StartEngine, Withdraw
+from selfright.supervisor.policy.actions import (
+    Dispatch,
+    GiveUp,
+    Reject,
+    RetireEngine,
+    StartEngine,
+    StartStandby,
+    Withdraw,
+)
 from selfright.supervisor.policy.fault_history import ProgressKind
 from selfright.supervisor.policy.isolation import RejectReason
 from selfright.supervisor.policy.policy import DECIDE_INTERVAL_S, Policy
+from selfright.supervisor.trust import Trust
 
 STEP_S = 0.02
 START_S = 0.3
+TAKEOVER_S = 0.002
 HANG_S = 1.0
 _WAKE_S = 0.01  # until an idle engine has taken in a request
 _LONGEST_S = 3600
@@ -61,19 +71,25 @@ class Request:
 class Engine:
     is_ready: bool = False
     is_idle: bool = False
+    started_at: float = 0.0
     requests: list = field(default_factory=list)
 
 
 class World:
-    def __init__(self, seed, num_replicas=1, max_batch=64):
+    def __init__(self, seed, num_replicas=1, max_batch=64, *, keeps_standbys=False):
         self.random = random.Random(seed)
         self.policy = Policy(num_replicas)
+        if keeps_standbys:
+            self.policy.standbys_requested()
         self.now = 0.0
         self.requests = []
         self.deaths = Counter()  # by replica
         self.has_given_up = False
         self.flakiness = [0.0] * num_replicas  # the chance that any step fails, the canary's two included
         self.fewest_ready = num_replicas  # since it was last reset
+        self.do_standbys_fail, self.do_standbys_have_weights = False, True
+        self.starts, self.standby_starts = {trust: [] for trust in Trust}, []  # their times
+        self._standbys = [None] * num_replicas
         self._quarantined = set()
         self._engines = [None] * num_replicas
         self._max_batch = max_batch
@@ -132,6 +148,11 @@ class World:
             self.policy.engine_failed(replica, kind, self.now)
             self._reap(replica)
 
+    def kill_standby(self, replica):
+        if self._standbys[replica]:
+            self._standbys[replica] = None
+            self.policy.standby_lost(replica, self.now)
+
     def _is_settled(self):
         if self._num_scripted or not all(request.ending for request in reversed(self.requests)):
             return False
@@ -152,10 +173,14 @@ class World:
 
     def _perform(self, decision):
         match decision:
-            case StartEngine(replica):
-                assert self._engines[replica] is None
-                engine = self._engines[replica] = Engine()
-                self._plan(START_S, lambda: self._become_ready(replica, engine))
+            case StartEngine(replica, trust):
+                self._start_engine(replica, trust)
+            case StartStandby(replica):
+                assert self._engines[replica].is_ready
+                assert self._standbys[replica] is None
+                standby = self._standbys[replica] = Engine(started_at=self.now)
+                self.standby_starts.append(self.now)
+                self._plan(START_S, lambda: self._stand_by(replica, standby))
             case RetireEngine(replica):
                 self._reap(replica)
             case Dispatch(number, replica):
@@ -177,6 +202,22 @@ class World:
                     self._end(self.requests[number], reason)
             case GiveUp():
                 self.has_given_up = True
+
+    def _start_engine(self, replica, trust):
+        assert self._engines[replica] is None
+        standby, self._standbys[replica] = self._standbys[replica], None
+        self.starts[trust].append(self.now)
+        engine = self._engines[replica] = (trust >= Trust.STANDBY and standby) or Engine(started_at=self.now)
+        delay_s = max(TAKEOVER_S, START_S - (self.now - engine.started_at))
+        self._plan(delay_s, lambda: self._become_ready(replica, engine))
+
+    def _stand_by(self, replica, standby):
+        if self._standbys[replica] is not standby:
+            return
+        if self.do_standbys_fail or self._flakes(replica):
+            self.kill_standby(replica)
+        else:
+            self.policy.standby_ready(replica, has_weights=self.do_standbys_have_weights)
 
     def _end(self, request, ending):
         assert request.ending is None, "a request ended twice"

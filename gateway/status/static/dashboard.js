@@ -75,7 +75,8 @@ function showThroughput(status) {
 
 function drawEngine(engine) {
   const pids = engine.pids.length && `pid ${engine.pids.join(", ")}`;
-  const work = [plural(engine.num_requests, "request"), plural(engine.restarts, "restart"), pids];
+  const standby = engine.standby && (engine.standby.state === "none" ? "no standby" : `standby ${engine.standby.state}`);
+  const work = [plural(engine.num_requests, "request"), plural(engine.restarts, "restart"), pids, standby];
   const memory = engine.device && `weights ${bytes(engine.weight_bytes)} · cache ${bytes(engine.cache_bytes)}`;
   const state = withState(element("span", "state", engine.state), engine.state);
   return element("li", "",

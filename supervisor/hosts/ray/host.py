@@ -5,7 +5,7 @@ A dead engine is forked again by the launcher on its node. A lost node costs a n
 
 import asyncio
 import os
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from importlib.metadata import version
 from typing import TypeVar
 
@@ -18,7 +18,9 @@ from ....contract.model import ModelCard
 from ....contract.settings import Settings
 from ...processes.launcher import Launcher, LauncherError
 from ...processes.program import Program
-from ..base import Event
+from ...trust import Trust
+from ..base import Event, StandbyNews
+from ..local import keeps_standby
 from . import placement as ray_placement
 from .link import Link
 from .messages import (
@@ -81,12 +83,20 @@ class RayHost:
         link = self._link
         return link.node.id if link and link.node and link.loss is None else None
 
-    async def start_engine(self, baseline: Baseline | None) -> "RayEngine":
+    @property
+    def keeps_standby(self) -> bool:
+        return keeps_standby(self._cluster)
+
+    def start_standby(self, baseline: Baseline, on_news: Callable[[StandbyNews], None]) -> None:
+        assert self._link is not None
+        self._link.launch_standby(baseline, on_news)
+
+    async def start_engine(self, baseline: Baseline | None, trust: Trust) -> "RayEngine":
         try:
             if self.node_id is None:
                 await self.place(await self.connect())
             assert self._link is not None
-            self._link.send(Launch(baseline))
+            self._link.send(Launch(baseline, trust))
             return RayEngine(self._link, (await self._link.expect(Launched)).pids)
         except asyncio.CancelledError:
             await self.close()  # or the late reply would be mistaken for the next request's

@@ -3,20 +3,22 @@
 import asyncio
 import os
 import socket
+from collections.abc import Callable
 from typing import TypeVar
 
 import structlog
 
 from ....contract.faults import Fault, FaultKind
 from ....contract.frames import AsyncChannel
+from ....contract.messages import Baseline
 from ....contract.settings import Settings
 from ...processes.child import Child
 from ...processes.launcher import LauncherError
 from ...processes.program import Program
 from ...processes.secrets import child_environment
-from ..base import Death, Event
+from ..base import Death, Event, StandbyLost, StandbyNews, StandbyReady, StandbyStarted
 from . import relay_main
-from .messages import Failed, FromRelay, Logged, Node, Reply, Reserve, Reserved, ToActor
+from .messages import Failed, FromRelay, LaunchStandby, Logged, Node, Reply, Reserve, Reserved, ToActor
 
 _TICK_S = 0.25
 _SHORTEST_SILENCE_S = 3.0
@@ -36,6 +38,7 @@ class Link:
         self._relay = relay
         self._inbox: asyncio.Queue[Reply | Event] = asyncio.Queue(64)
         self._longest_silence_s = max(_SHORTEST_SILENCE_S, hang_timeout_s)
+        self._on_standby_news: Callable[[StandbyNews], None] | None = None
         self._timeout_s = _START_SILENCE_S
         self._silence_s = 0.0
         self._is_awaited = True  # false while the relay waits for the gateway, and so has nothing to say
@@ -61,6 +64,10 @@ class Link:
     def send(self, message: Reserve | ToActor) -> None:
         self._is_awaited = True
         self._relay.channel.send(message)
+
+    def launch_standby(self, baseline: Baseline, on_news: Callable[[StandbyNews], None]) -> None:
+        self._on_standby_news = on_news
+        self.send(LaunchStandby(baseline))
 
     async def next_event(self) -> Event:
         """The running engine's next event. A lost node arrives as a `Death`."""
@@ -117,6 +124,9 @@ class Link:
                 self.abandon(why)
             case Logged(is_routine, event, fields):
                 (log.info if is_routine else log.warning)(event, **fields, node=self.node and self.node.name)
+            case StandbyStarted() | StandbyReady() | StandbyLost():
+                assert self._on_standby_news is not None
+                self._on_standby_news(message)
             case _ if self.loss is None:
                 if isinstance(message, Reserved):
                     self.node = message.node

@@ -13,7 +13,8 @@ from ....contract.files import ServedFile
 from ....contract.messages import Arm, Baseline, Cancel, Submit
 from ....contract.settings import Settings
 from ...processes.program import Program
-from ..base import Event
+from ...trust import Trust
+from ..base import Event, StandbyNews
 
 Resources = dict[str, float]  # by Ray's names: CPU and GPU
 
@@ -58,6 +59,11 @@ class ModelLoaded(msgspec.Struct, frozen=True, tag=True):
 
 class Launch(msgspec.Struct, frozen=True, tag=True):
     baseline: Baseline | None
+    trust: Trust
+
+
+class LaunchStandby(msgspec.Struct, frozen=True, tag=True):
+    baseline: Baseline
 
 
 class Launched(msgspec.Struct, frozen=True, tag=True):
@@ -86,7 +92,7 @@ class Logged(msgspec.Struct, frozen=True, tag=True):
     fields: dict[str, Any]
 
 
-ToActor = LoadModel | Launch | Stop | Submit | Cancel | Arm
+ToActor = LoadModel | Launch | LaunchStandby | Stop | Submit | Cancel | Arm
 Reply = Connected | Reserved | ModelLoaded | Launched | Stopped
 # These travel in lists. An empty list is the actor's heartbeat.
-FromRelay = Reply | Failed | Logged | Event
+FromRelay = Reply | Failed | Logged | Event | StandbyNews

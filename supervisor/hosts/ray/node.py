@@ -15,13 +15,14 @@ import structlog
 from ....contract.errors import StartupError
 from ....contract.sharing import Packed, unpack
 from ...processes.launcher import Launcher, LauncherError
-from ..base import Death, EngineHandle
+from ..base import Death, EngineHandle, StandbyNews
 from ..local import LocalHost
 from .messages import (
     Failed,
     FromRelay,
     Launch,
     Launched,
+    LaunchStandby,
     LoadModel,
     Logged,
     ModelLoaded,
@@ -42,6 +43,7 @@ class ReplicaActor:
     def __init__(self) -> None:
         self._decoder = msgspec.msgpack.Decoder(list[ToActor | Packed])
         self._unread: asyncio.Queue[FromRelay] = asyncio.Queue(_MAX_UNREAD)
+        self._standby_news: list[StandbyNews] = []  # at most three for each standby
         self._running: tuple[EngineHandle, asyncio.Task[None]] | None = None
         structlog.configure([self._log])
 
@@ -59,16 +61,21 @@ class ReplicaActor:
             async with asyncio.timeout(_HEARTBEAT_S):
                 batch.append(await self._unread.get())
         batch += [self._unread.get_nowait() for _ in range(self._unread.qsize())]
-        return msgspec.msgpack.encode(batch)
+        # The news goes first, since a `Launched` in the batch means that no more of it follows.
+        news = self._standby_news.copy()
+        self._standby_news.clear()
+        return msgspec.msgpack.encode([*news, *batch])
 
     async def _handle(self, message: ToActor) -> None:
         match message:
             case LoadModel():
                 await self._unread.put(await self._load_model(message))
-            case Launch(baseline):
-                engine = await self._host.start_engine(baseline)
+            case Launch(baseline, trust):
+                engine = await self._host.start_engine(baseline, trust)
                 await self._unread.put(Launched(engine.pids))
                 self._running = engine, asyncio.create_task(self._forward_events(engine))
+            case LaunchStandby(baseline):
+                self._host.start_standby(baseline, self._standby_news.append)
             case Stop():
                 await self._unread.put(Stopped(await self._stop()))
             case _ if self._running:
