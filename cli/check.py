@@ -144,7 +144,7 @@ def _what_fits(config: EngineConfig, footprint: Footprint) -> list[str]:
     lines = [
         f"The cache holds {capacity.num_tokens} tokens, at {size_text(token_bytes)} each.",
         f"Requests of the full {length} tokens that fit at once: "
-        f"{capacity.num_pages // capacity.pages_for(length)}.",
+        f"{capacity.num_pages // capacity.pages_held(length)}.",
     ]
     if embedding := config.target.embedding:
         vectors = (

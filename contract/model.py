@@ -1,5 +1,6 @@
 """Facts about the served model that hold for the server's life."""
 
+from bisect import bisect_right
 from typing import Any, Literal
 
 import msgspec
@@ -43,6 +44,21 @@ class Limits(msgspec.Struct, frozen=True):
 Feature = Literal["generation", "embeddings", "images", "image_embeds", "prompt_logprobs"]
 
 
+class PageLayout(msgspec.Struct, frozen=True):
+    """How a model's layers use pages. By default a page holds some tokens' keys and values for them all."""
+
+    windows: tuple[int | None, ...] = (None,)  # of each group of layers. A group has pages of its own
+    layer_groups: tuple[int, ...] = ()  # each attention layer's group. If empty, all are in the first
+    lookahead: int = 0  # the most tokens that a step computes
+    max_length: int = 0  # the model's, which is the only limit where every layer has a window
+    state_pages: int = 0  # so many hold one copy of a sequence's recurrent state
+
+    @property
+    def has_one_table(self) -> bool:
+        """Whether one page holds all that the model keeps of its tokens."""
+        return len(self.windows) == 1 and not self.state_pages
+
+
 class Capacity(msgspec.Struct, frozen=True):
     """What an engine can take. The first one measures it and all later ones keep it, so admitted jobs fit."""
 
@@ -53,10 +69,26 @@ class Capacity(msgspec.Struct, frozen=True):
     limits: Limits | None = None  # from an engine that resolves its own; they replace the launcher's
     max_image_tokens: int | None = None  # the most placeholders that one image may have
     unsupported: tuple[tuple[Feature, str], ...] = ()  # what it cannot do, and why; the guards refuse these
+    layout: PageLayout = PageLayout()
 
     @property
     def num_tokens(self) -> int:
-        return self.num_pages * self.page_size
+        """The longest sequence that the cache holds."""
+        most = max(self.num_pages, self.pages_for(self.layout.max_length))
+        lengths = range(self.page_size, (most + 1) * self.page_size, self.page_size)
+        return bisect_right(lengths, self.num_pages, key=self.pages_held) * self.page_size
+
+    def pages_held(self, length: int) -> int:
+        """The most pages that a sequence of this length holds at once."""
+        count = self.pages_for(length)
+        tables = (
+            min(count, self.window_pages(window)) if window else count for window in self.layout.windows
+        )
+        return sum(tables) + 2 * self.layout.state_pages  # a step reads one state and writes the next
+
+    def window_pages(self, window: int) -> int:
+        """The most that a group holds for a sequence: its window, an unfinished page and a step's tokens."""
+        return self.pages_for(window - 1) + 1 + self.pages_for(self.layout.lookahead)
 
     def pages_for(self, num_slots: int) -> int:
         return -(-num_slots // self.page_size)

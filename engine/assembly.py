@@ -12,7 +12,7 @@ from .device.cores import Threads
 from .embedding.assembly import assemble_embedding
 from .embedding.pooler import EmbeddingHead
 from .embedding.runner import Decoder
-from .kernels.kv_pool import CANARY_PAGE, FIRST_JOB_PAGE
+from .kernels.kv_pool import FIRST_JOB_PAGE, canary_pages
 from .loop import EngineLoop
 from .models.model import LanguageModel, Models
 from .models.vision import VisionTower
@@ -52,7 +52,7 @@ def assemble(
         injector,
     )
     canary = Canary(
-        runner, partial(canary_scheduler, capacity.page_size), baseline.canary_logprobs if baseline else None
+        runner, partial(canary_scheduler, capacity), baseline.canary_logprobs if baseline else None
     )
     canary.check()
     assert canary.expected is not None
@@ -73,7 +73,7 @@ def assemble_decoder_embedding(
     """The same schedulers and cache, with pooling in place of sampling."""
     if head.config.needs_every_token:
         config = config.changed(enable_prefix_caching=False)
-    scheduler, for_canary = _job_scheduler(config, capacity, 0), partial(canary_scheduler, capacity.page_size)
+    scheduler, for_canary = _job_scheduler(config, capacity, 0), partial(canary_scheduler, capacity)
     return assemble_embedding(channel, config, Decoder(model), head, scheduler, for_canary, baseline)
 
 
@@ -90,9 +90,11 @@ def _job_scheduler(config: EngineConfig, capacity: Capacity, num_draft_tokens: i
     return Scheduler(capacity, FIRST_JOB_PAGE, budget, scheduler_config)
 
 
-def canary_scheduler(page_size: int) -> Scheduler:
-    """It has a page of its own, so the canary can run whatever the jobs hold."""
-    return Scheduler(Capacity(page_size, 1), CANARY_PAGE, Budget(page_size, 1), SchedulerConfig(1))
+def canary_scheduler(capacity: Capacity) -> Scheduler:
+    """It has pages of its own, so the canary can run whatever the jobs hold."""
+    pages = canary_pages(capacity)
+    own = Capacity(capacity.page_size, len(pages), layout=capacity.layout)
+    return Scheduler(own, pages.start, Budget(capacity.page_size, 1), SchedulerConfig(1))
 
 
 def _proposer(config: EngineConfig, draft: LanguageModel | None, vocabulary: Vocabulary) -> Proposer:

@@ -20,7 +20,17 @@ def token_ids_of(chunks: list[Chunk]) -> list[int]:
 
 
 def segments_of(chunks: list[Chunk]) -> list[Segment]:
-    return [Segment(sequence.pages, start, stop) for sequence, start, stop in chunks]
+    return [
+        Segment(
+            each.pages,
+            start,
+            stop,
+            other_pages=each.other_pages,
+            state=each.state,
+            next_state=each.next_state,
+        )
+        for each, start, stop in chunks
+    ]
 
 
 def pack(

@@ -16,6 +16,12 @@ class Segment(msgspec.Struct, frozen=True, array_like=True):
     start: int
     stop: int
     is_causal: bool = True  # if not, every row sees the keys up to `stop`. Its window begins where it would
+    other_pages: list[list[int]] = []  # `pages` are those of the first group of layers, and these the others'
+    state: list[int] = []  # the pages of its recurrent state at `start`, which are read unless that is 0
+    next_state: list[int] = []  # and those to write it to at `stop`
+
+    def in_group(self, group: int) -> "Segment":
+        return replace(self, pages=self.other_pages[group - 1]) if group else self
 
 
 class CrossSegment(msgspec.Struct, frozen=True, array_like=True):

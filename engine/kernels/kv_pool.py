@@ -1,5 +1,6 @@
 """The KV cache's storage: pages of keys and values for each layer. `attention.py` has the arithmetic."""
 
+from collections import Counter
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ...contract.model import Capacity, PageLayout
 from ..device.forward_batch import Segment
 from ..device.tensors import upload
 
@@ -33,6 +35,7 @@ class CacheSpec(NamedTuple):
     sinks: tuple[float, ...] | None = None  # for each head, a score that joins the softmax but has no value
     value_dim: int | None = None  # if a value is not as wide as a key
     shares: int | None = None  # the earlier layer whose keys and values it reads, in place of any of its own
+    group: int = 0  # each group has its own pages, so the groups' blocks lie over each other
     has_bidirectional_images: bool = False  # it attends by `ForwardBatch.split_segments`
 
     @property
@@ -45,19 +48,41 @@ class CacheSpec(NamedTuple):
         return self.num_kv_heads * (self.head_dim + self.value_width) if self.shares is None else 0
 
 
+def in_groups(specs: list[CacheSpec], layout: PageLayout) -> list[CacheSpec]:
+    groups = layout.layer_groups or [0] * len(specs)
+    for spec, group in zip(specs, groups, strict=True):
+        kept = layout.windows[group]
+        assert kept is None or (spec.window and spec.window <= kept), (
+            "it would read pages that were given back"
+        )
+    return [spec._replace(group=group) for spec, group in zip(specs, groups, strict=True)]
+
+
+def canary_pages(capacity: Capacity) -> range:
+    """Room for one page of tokens. If that takes several pages, they follow those of the jobs."""
+    first = CANARY_PAGE if capacity.layout.has_one_table else FIRST_JOB_PAGE + capacity.num_pages
+    return range(first, first + capacity.pages_held(1))
+
+
+def num_pool_pages(capacity: Capacity) -> int:
+    """With those that no job gets."""
+    return max(FIRST_JOB_PAGE + capacity.num_pages, canary_pages(capacity).stop)
+
+
 def layer_starts(specs: list[CacheSpec], page_size: int) -> list[int]:
     """Where in a page each layer's keys begin. Its values follow them."""
     starts: list[int] = []
-    used = 0
+    used: Counter[int] = Counter()
     for spec in specs:
-        starts.append(used if spec.shares is None else starts[spec.shares])
-        used += page_size * spec.token_elements
+        starts.append(used[spec.group] if spec.shares is None else starts[spec.shares])
+        used[spec.group] += page_size * spec.token_elements
     return starts
 
 
 def page_elements(specs: list[CacheSpec], page_size: int) -> int:
     """How many numbers a page holds."""
-    return page_size * sum(spec.token_elements for spec in specs)
+    starts = zip(layer_starts(specs, page_size), specs, strict=True)
+    return max((start + page_size * spec.token_elements for start, spec in starts), default=0)
 
 
 def private_memory(num_pages: int, num_elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -66,7 +91,7 @@ def private_memory(num_pages: int, num_elements: int, dtype: torch.dtype, device
 
 
 class KVPool:
-    """A page is one contiguous row of `storage`, with a block of keys and one of values for each layer."""
+    """A page is one row of `storage`, with a block of keys and one of values for each layer of a group."""
 
     def __init__(
         self,

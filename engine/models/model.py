@@ -8,7 +8,7 @@ from torch import Tensor
 from ...contract.model import Capacity
 from ..device.ranks import Run
 from ..kernels.attention import AttentionBackend
-from ..kernels.kv_pool import FIRST_CROSS_PAGE, FIRST_JOB_PAGE, NULL_PAGE, CacheSpec
+from ..kernels.kv_pool import FIRST_CROSS_PAGE, NULL_PAGE, CacheSpec, in_groups, num_pool_pages
 from .backbone import AllReduce, Backbone, KVCache
 from .weights import Weights
 
@@ -70,6 +70,6 @@ def _new_cache(backbone: Backbone, backend: type[AttentionBackend], capacity: Ca
 
     cross_specs = backbone.cross_cache_specs
     return KVCache(
-        over(backbone.cache_specs, FIRST_JOB_PAGE + capacity.num_pages),
+        over(in_groups(backbone.cache_specs, capacity.layout), num_pool_pages(capacity)),
         over(cross_specs, FIRST_CROSS_PAGE + capacity.num_cross_pages) if cross_specs else None,
     )

@@ -1,6 +1,8 @@
 """How large the cache is."""
 
-from ...contract.model import Capacity
+from msgspec.structs import replace
+
+from ...contract.model import Capacity, PageLayout
 from ...contract.resources import usable_memory_bytes
 from .config import EngineConfig
 from .shape import DecoderShape, Shard
@@ -30,14 +32,23 @@ def bytes_per_slot(config: EngineConfig, rank: int = 0) -> tuple[int, int]:
 
 
 def empty_capacity(config: EngineConfig) -> Capacity:
-    return Capacity(config.page_size, 0, 0, config.cross_slots_per_image)
+    return Capacity(config.page_size, 0, 0, config.cross_slots_per_image, layout=page_layout(config))
+
+
+def page_layout(config: EngineConfig) -> PageLayout:
+    text_config, limits = config.target.text_config, config.limits
+    window = text_config.sliding_window if text_config.model_type == "mistral" else None
+    # A draft model's cache uses the same page numbers, and has windows of its own or none.
+    if not window or window >= limits.max_model_len or config.draft or config.target.embedding:
+        return PageLayout()
+    return PageLayout((window,), lookahead=limits.max_num_batched_tokens, max_length=limits.max_model_len)
 
 
 def bytes_for_one_request(config: EngineConfig) -> int:
     """The least cache that holds a request of full length, with an image if there is a pool for them."""
     empty = empty_capacity(config)
     token_bytes, image_row_bytes = bytes_per_slot(config)
-    num_pages = max(MIN_PAGES, empty.pages_for(config.limits.max_model_len))
+    num_pages = max(MIN_PAGES, empty.pages_held(config.limits.max_model_len))
     num_cross_pages = empty.cross_pages_for(1) if config.takes_images else 0
     return config.page_size * (num_pages * token_bytes + num_cross_pages * image_row_bytes)
 
@@ -59,4 +70,4 @@ def capacity_within(config: EngineConfig, num_bytes: int) -> Capacity:
         if (spare_bytes := num_bytes - bytes_for_one_request(config)) >= 0:
             num_cross_pages = min(num_cross_pages, one_image + spare_bytes // cross_page_bytes)
     num_pages = min((num_bytes - num_cross_pages * cross_page_bytes) // page_bytes, most_pages)
-    return Capacity(page_size, max(0, num_pages), num_cross_pages, config.cross_slots_per_image)
+    return replace(empty, num_pages=max(0, num_pages), num_cross_pages=num_cross_pages)

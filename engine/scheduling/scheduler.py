@@ -11,6 +11,7 @@ from ...contract.messages import Load
 from ...contract.model import Capacity
 from ..sampling.outcomes import SamplingError
 from .base import BaseScheduler, Budget
+from .page_tables import PageTables
 from .pages import PagePool
 from .sequence import Sequence
 from .step import Chunk, Result, Step
@@ -32,6 +33,7 @@ class Scheduler(BaseScheduler):
         self._capacity = capacity
         self._config = config
         self._pages = PagePool(range(first_page, first_page + capacity.num_pages))
+        self._tables = PageTables(capacity, self._pages, config.num_draft_tokens)
         self._cross_pages = PagePool(range(1, 1 + capacity.num_cross_pages))
         self._num_steps = 0
 
@@ -66,18 +68,10 @@ class Scheduler(BaseScheduler):
         errors = super().update(result)
         if result.step.chunks:
             self._fresh_pages.clear()
-        for chunk in result.step.chunks:
-            if chunk.sequence not in errors:
-                self._publish_full_pages(chunk.sequence)
+        for sequence, start, stop in result.step.chunks:
+            if sequence not in errors:
+                self._tables.advance(sequence, start, stop, publishes=self._config.caches_prefixes)
         return errors
-
-    def _publish_full_pages(self, sequence: Sequence) -> None:
-        num_full = sequence.num_computed_tokens // self._capacity.page_size
-        if self._config.caches_prefixes and num_full > sequence.num_published_pages:
-            digests = sequence.digests(num_full, self._capacity.page_size)
-            for index in range(sequence.num_published_pages, num_full):
-                self._pages.publish(sequence.pages[index], digests[index])
-            sequence.num_published_pages = num_full
 
     def _priority(self, sequence: Sequence) -> tuple[bool, int]:
         # Decoding goes first. If a step cannot hold every sequence, the longest waiting go first.
@@ -95,26 +89,18 @@ class Scheduler(BaseScheduler):
     def _has_room(self, step: Step) -> bool:
         return step.num_tokens < self.budget.num_tokens and len(step.sequences) < self.budget.num_sequences
 
-    def _pages_missing(self, sequence: Sequence) -> int:
-        # Room to verify this step's drafts and to compute the next step's.
-        length = min(len(sequence) + 2 * self._config.num_draft_tokens, sequence.job.max_length)
-        return self._capacity.pages_for(length) - len(sequence.pages)
-
-    def _allocate(self, sequence: Sequence) -> None:
-        pages = self._pages.allocate(self._pages_missing(sequence))
-        sequence.pages += pages
-        self._fresh_pages += pages
-
     def _grow_running(self) -> None:
         """Give each running sequence its next page, preempting the youngest when there is none."""
         index = 0
         while index < len(self._running):
             sequence = self._running[index]
-            if self._pages_missing(sequence) > self._pages.num_free:
+            num_missing = self._tables.num_missing(sequence)
+            if num_missing > self._pages.num_free:
                 self._requeue(self._running[-1])
                 self.tally.preemptions += 1
                 continue
-            self._allocate(sequence)
+            if num_missing:
+                self._fresh_pages += self._tables.allocate(sequence)
             index += 1
 
     def _admit(self, sequence: Sequence, step: Step) -> bool:
@@ -124,18 +110,16 @@ class Scheduler(BaseScheduler):
         num_images = len(sequence.job.image_spans) if sequence.cross_attends else 0
         num_cross_pages = self._capacity.cross_pages_for(num_images)
         digests = self._reusable_digests(sequence)
-        known = self._pages.find(digests)
+        prefix = self._tables.find(digests)
+        shared = prefix.num_shared_pages
         if (
             num_cross_pages > self._cross_pages.num_free
-            or not self._pages.can_supply(known, self._pages_missing(sequence) - len(known))
-            or (len(known) < len(digests) and self._is_computing(step, len(known), digests[len(known)]))
+            or not self._tables.can_admit(sequence, prefix)
+            or (shared < len(digests) and self._is_computing(step, shared, digests[shared]))
         ):
             return False
-        self._pages.hold(known)
-        sequence.pages = known
-        sequence.num_published_pages = len(known)
-        sequence.num_computed_tokens = len(known) * self._capacity.page_size
-        self._allocate(sequence)
+        self._tables.admit(sequence, prefix)
+        self._fresh_pages += self._tables.allocate(sequence)
         sequence.cross_pages = self._cross_pages.allocate(num_cross_pages)
         if self._config.caches_prefixes and sequence.num_output_tokens == 0:
             sequence.num_cached_tokens = sequence.num_computed_tokens
@@ -183,7 +167,10 @@ class Scheduler(BaseScheduler):
             return
         start = sequence.num_computed_tokens
         num_images = len(step.images)
-        stop = self._whole_image_stop(step, sequence, start + min(gap + len(sequence.draft_ids), room))
+        stop = start + min(gap + len(sequence.draft_ids), room)
+        if self._config.caches_prefixes and self._config.splits_prompts:
+            stop = self._tables.checkpoint_stop(sequence, stop)
+        stop = self._whole_image_stop(step, sequence, stop)
         if stop == start:
             return
         stop = self._add_images(step, sequence, start, stop)
@@ -221,9 +208,9 @@ class Scheduler(BaseScheduler):
         return stop
 
     def _forget_pages(self, sequence: Sequence) -> None:
-        self._pages.forget(sequence.pages)
+        self._tables.forget(sequence)
 
     def _free_pages(self, sequence: Sequence) -> None:
-        self._pages.release(sequence.pages)
+        self._tables.release(sequence)
         self._cross_pages.release(sequence.cross_pages)
-        sequence.pages, sequence.cross_pages, sequence.has_cross_states = [], [], False
+        sequence.cross_pages, sequence.has_cross_states = [], False

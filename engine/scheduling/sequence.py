@@ -47,7 +47,13 @@ class Sequence(SamplingState):
         self.finish_reason: FinishReason | None = None
 
         self.is_running = False
-        self.pages: list[int] = []
+        self.pages: list[int] = []  # of the first group of layers. `page_tables.py` manages all these
+        self.other_pages: list[list[int]] = []  # of each later group
+        self.state: list[int] = []  # the pages of its recurrent state after the computed tokens
+        self.next_state: list[int] = []  # where its next step writes that state
+        self.is_at_checkpoint = False  # if so, others may read `state`
+        self.reply_checkpoint: bytes | None = None  # the digest of the latest one past its prompt
+        self.num_shared_tokens = 0  # where it parts from the sequences in the prefix cache
         self.cross_pages: list[int] = []
         self.num_computed_tokens = 0
         self.num_cached_tokens = 0
@@ -58,6 +64,10 @@ class Sequence(SamplingState):
 
         self._digests: list[bytes] = []
         self._unreported = Output(job_id, 0)
+
+    @property
+    def tables(self) -> list[list[int]]:
+        return [self.pages, *self.other_pages]
 
     @property
     def num_uncomputed_tokens(self) -> int:

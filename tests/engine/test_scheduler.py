@@ -3,9 +3,13 @@
 import random
 from collections import Counter
 
+import pytest
+from msgspec.structs import replace
+
 from selfright.contract.jobs import Job
 from selfright.contract.messages import Load
-from selfright.contract.model import Capacity
+from selfright.contract.model import Capacity, PageLayout
+from selfright.engine.batch import segments_of
 from selfright.engine.sampling.outcomes import Sampled
 from selfright.engine.scheduling.base import Budget
 from selfright.engine.scheduling.scheduler import Scheduler, SchedulerConfig
@@ -15,13 +19,28 @@ from selfright.engine.scheduling.step import ChunkResult, Result
 PAGE = 4
 
 
-def compute(cache, chunk):
-    sequence, start, stop = chunk
-    for position in range(stop):
-        slot, prefix = (sequence.pages[position // PAGE], position % PAGE), sequence.token_ids[: position + 1]
-        if position >= start:
-            cache[slot] = prefix
-        assert cache[slot] == prefix, "a sequence would read another's keys"
+LAYOUTS = {
+    "plain": PageLayout(),
+    "a window": PageLayout((6,)),
+    "several windows": PageLayout((5, None, 5, 1)),
+    "a recurrent state": PageLayout(state_pages=3),
+    "both": PageLayout((None, 9), state_pages=1),
+}
+
+
+def compute(cache, layout, chunk):
+    """`cache` has what each page holds: keys by their offset, or a part of a state."""
+    (segment,), token_ids, (_, start, stop) = segments_of([chunk]), chunk.sequence.token_ids, chunk
+    for group, window in enumerate(layout.windows):
+        for position in range(max(0, start + 1 - (window or stop)), stop):
+            page, keys = segment.in_group(group).pages[position // PAGE], (group, token_ids[: position + 1])
+            if position >= start:
+                cache[page][position % PAGE] = keys
+            assert cache[page][position % PAGE] == keys, "a sequence would read another's keys"
+    assert len(segment.state) == len(segment.next_state) == layout.state_pages
+    for part, (read, written) in enumerate(zip(segment.state, segment.next_state, strict=True)):
+        assert start == 0 or cache[read] == (part, token_ids[:start]), "it would go on from a wrong state"
+        cache[written] = part, token_ids[:stop]
 
 
 def finish(scheduler, step):
@@ -29,11 +48,14 @@ def finish(scheduler, step):
     scheduler.update(Result(step, [ChunkResult(tokens=each) for each in tokens]))
 
 
-def run(seed):
+def run(seed, layout):
     chance = random.Random(seed)
     budget = Budget(chance.choice([3, 16, 64]), 6)
     config = SchedulerConfig(6, splits_prompts=chance.random() < 0.8, caches_prefixes=chance.random() < 0.8)
-    scheduler, cache, live = Scheduler(Capacity(PAGE, chance.choice([10, 16, 64])), 2, budget, config), {}, []
+    layout = replace(layout, lookahead=budget.num_tokens)
+    least = Capacity(PAGE, 0, layout=layout).pages_held(40)
+    capacity = Capacity(PAGE, chance.choice([least, least + 6, 6 * least]), layout=layout)
+    scheduler, cache, live = Scheduler(capacity, 2, budget, config), {}, []
     to_come = [
         [0] * chance.choice([0, 12]) + chance.choices(range(3), k=chance.randint(1, 12)) for _ in range(20)
     ]
@@ -46,9 +68,12 @@ def run(seed):
             scheduler.remove(live.pop(chance.randrange(len(live))))
         step = scheduler.schedule()
         assert step.num_tokens <= budget.num_tokens
-        cache = {slot: held for slot, held in cache.items() if slot[0] not in step.fresh_pages}
+        cache |= {page: {} for page in step.fresh_pages}
         for chunk in step.chunks:
-            compute(cache, chunk)
+            compute(cache, layout, chunk)
+        if chance.random() < 0.05:  # out of memory, after the layers have written
+            scheduler.abandon(step)
+            continue
         finish(scheduler, step)
         for chunk in step.chunks:
             if chunk.sequence.finish_reason:
@@ -59,11 +84,50 @@ def run(seed):
     raise AssertionError(f"with seed {seed}, some sequences never finished")
 
 
-def test_every_sequence_finishes_reads_only_its_own_prefix_and_gives_its_pages_back():
-    schedulers = [run(seed) for seed in range(200)]
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_sequence_finishes_reads_only_its_own_prefix_and_gives_its_pages_back(layout):
+    schedulers = [run(seed, LAYOUTS[layout]) for seed in range(100 if layout == "plain" else 50)]
     assert all(scheduler.load == Load() for scheduler in schedulers)
-    assert sum(scheduler.tally.preemptions for scheduler in schedulers) > 100
-    assert sum(scheduler.tally.prefix_hits for scheduler in schedulers) > 1000
+    assert sum(scheduler.tally.preemptions for scheduler in schedulers) > len(schedulers) / 2
+    assert sum(scheduler.tally.prefix_hits for scheduler in schedulers) > 5 * len(schedulers)
+
+
+def answer(scheduler, prompt_ids, max_tokens=1):
+    """The finished sequence, and the highest share of the cache that was in use."""
+    sequence, usage = Sequence(0, Job(prompt_ids=prompt_ids, seed=0, max_tokens=max_tokens)), 0
+    scheduler.add(sequence)
+    while not sequence.finish_reason:
+        step = scheduler.schedule()
+        usage = max(usage, scheduler.load.cache_usage)
+        finish(scheduler, step)
+    scheduler.remove(sequence)
+    return sequence, usage
+
+
+def caching_scheduler(num_pages, layout):
+    capacity = Capacity(PAGE, num_pages, layout=replace(layout, lookahead=16, max_length=1000))
+    return Scheduler(capacity, 2, Budget(16, 8), SchedulerConfig(8, caches_prefixes=True)), capacity
+
+
+def test_windowed_layers_hold_only_their_windows_and_the_next_turn_still_finds_its_prefix():
+    scheduler, capacity = caching_scheduler(130, PageLayout((None, 8, 8, 8)))
+    assert capacity.num_tokens == (130 - 3 * 7) * PAGE
+    first, usage = answer(scheduler, [1] * 200, max_tokens=201)
+    assert round(usage * 130) == 100 + 3 * 3
+    assert answer(scheduler, [*first.token_ids, 2])[0].num_cached_tokens == 400
+
+
+def test_a_model_with_only_windowed_layers_serves_its_whole_context_from_a_small_cache():
+    scheduler, capacity = caching_scheduler(7, PageLayout((8,)))
+    assert capacity.num_tokens == len(answer(scheduler, [1] * 500, max_tokens=500)[0]) == 1000
+
+
+def test_a_recurrent_state_is_reused_at_a_prompts_end_a_replys_end_and_where_prompts_have_parted():
+    scheduler, _ = caching_scheduler(200, PageLayout(state_pages=3))
+    system = [1] * 26
+    first, _ = answer(scheduler, system + [0] * 17, max_tokens=20)
+    prompts = [system + [0] * 17 + [5], [*first.token_ids, 5], system + [6] * 9, system + [7] * 9]
+    assert [answer(scheduler, prompt)[0].num_cached_tokens for prompt in prompts] == [40, 60, 16, 24]
 
 
 def scheduler_with(lengths, config):

@@ -84,7 +84,7 @@ def test_loaded_weights_do_not_change_with_the_file(tmp_path, name, dtype):
         runner = Runner(ours, ours.num_logits, weights.tower, config.cross_slots_per_image)
 
         def answers():
-            canary = Canary(runner, lambda: canary_scheduler(256), None)
+            canary = Canary(runner, lambda: canary_scheduler(Capacity(256, 0)), None)
             canary.check()
             units = family.lay_out(picture(64, 48), cheapest=True).units if family else []
             return canary.expected, [each.tolist() for unit in units for each in weights.tower.encode([unit])]
