@@ -14,6 +14,8 @@ from ..device.tensors import upload
 from .kv_pool import Allocate, CacheSpec, KVPool, private_memory
 from .pointwise import Pointwise
 
+_MAX_SCORES = 2**24
+
 
 class GatheredSegment(NamedTuple):
     """A segment whose pages are copied out of the pool for SDPA."""
@@ -93,7 +95,9 @@ class AttentionBackend:
         wanted = slice(slots.start - first * size, slots.stop - first * size)
         keys, values = pool.gather(layer, pages[first : -(-slots.stop // size)])
         if spec.soft_cap or spec.sinks:
-            return _attend_by_formula(spec, queries, keys[wanted], values[wanted], mask, causal)
+            if causal:
+                mask = queries.new_ones(len(queries), len(slots), dtype=torch.bool).tril_()
+            return _attend_by_formula(spec, queries, keys[wanted].float(), values[wanted].float(), mask)
         if queries.is_cuda and len(queries) > 1:
             # Only CUDA's flash kernel is sure to take grouped heads. Without it, or with a mask, SDPA could
             # fall back to holding every score in memory.
@@ -130,20 +134,21 @@ class AttentionBackend:
 
 
 def _attend_by_formula(
-    spec: CacheSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, causal: bool
+    spec: CacheSpec, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
 ) -> Tensor:
-    """SDPA has neither soft caps nor sinks. This holds every score in memory."""
+    """SDPA has neither soft caps nor sinks. This holds the scores in memory, so many rows go in halves."""
+    if len(queries) > 1 and len(queries) * spec.num_heads * len(keys) > _MAX_SCORES:
+        halves = zip(queries.chunk(2), [None, None] if mask is None else mask.chunk(2), strict=True)
+        return torch.cat([_attend_by_formula(spec, rows, keys, values, own) for rows, own in halves])
     grouped = queries.float().unflatten(1, (spec.num_kv_heads, -1))
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys.float()) * spec.scale
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, keys) * spec.scale
     if spec.soft_cap:
         scores = (scores / spec.soft_cap).tanh() * spec.soft_cap
-    if causal:
-        mask = queries.new_ones(len(queries), len(keys), dtype=torch.bool).tril_()
     if mask is not None:
         scores.masked_fill_(~mask, -torch.inf)
     log_mass = scores.logsumexp(-1, keepdim=True)
     if spec.sinks:
         sinks = upload(np.array(spec.sinks, np.float32), queries.device)
         log_mass = log_mass.logaddexp(sinks.view(spec.num_kv_heads, -1, 1, 1))
-    attended = torch.einsum("hgqk,khd->qhgd", (scores - log_mass).exp(), values.float())
+    attended = torch.einsum("hgqk,khd->qhgd", (scores - log_mass).exp(), values)
     return attended.flatten(1, 2).to(queries.dtype)

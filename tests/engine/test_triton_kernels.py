@@ -21,7 +21,15 @@ from selfright.engine.kernels.cuda.pointwise import TritonPointwise
 from selfright.engine.kernels.kv_pool import KVPool
 from selfright.engine.kernels.pointwise import HeadNorms, Pointwise
 from support.decoders import CPU, load, spec_of
-from support.kernel_checks import PagedSequence, check_attention, check_linear, check_replay_is_exact, noise
+from support.kernel_checks import (
+    UNLIKE_LAYERS,
+    PagedSequence,
+    check_attention,
+    check_linear,
+    check_replay_is_exact,
+    check_unlike_layers,
+    noise,
+)
 from support.pretend_gpu import cuda_paths
 from support.triton_on_cpu import compiling_for, interpreting, recording_variants, spilled_bytes
 
@@ -31,6 +39,7 @@ LAYERS = {
     "ungrouped and narrow": spec_of(2, 2, 8),
     "a group of 7, 80 wide": spec_of(7, 1, 80),
     "256 wide": spec_of(2, 1, 256),
+    "512 wide": spec_of(8, 1, 512),
     "a window of 1": spec_of(4, 1, 16, window=1),
     "a window across splits": spec_of(4, 1, 16, window=75),
     "a soft cap": spec_of(4, 1, 16)._replace(soft_cap=1.5),
@@ -63,9 +72,14 @@ def test_a_decode_has_the_same_bits_whether_or_not_it_is_split(interpreted, monk
 
 
 @pytest.mark.parametrize("layer", ["a soft cap", "sinks"])
-def test_the_reference_has_soft_caps_and_sinks(layer):
+def test_the_reference_has_soft_caps_and_sinks(layer, monkeypatch):
+    monkeypatch.setattr("selfright.engine.kernels.attention._MAX_SCORES", 2000)
     sequence = PagedSequence(AttentionBackend, LAYERS[layer], 90, 32, torch.float32, CPU)
     assert sequence.error(sequence.attend(range(9), range(89, 90), range(50, 70))) < 1e-5
+
+
+def test_one_step_serves_layers_that_differ_in_every_way(interpreted):
+    check_unlike_layers(TritonAttention, UNLIKE_LAYERS, torch.float32, CPU)
 
 
 def test_cross_attention_sees_only_its_slots(interpreted):
@@ -161,10 +175,14 @@ def launch_attention(spec):
 
 
 @pytest.mark.parametrize(
-    ("capability", "other"), [(80, spec_of(8, 4, 256)._replace(soft_cap=50.0)), (90, spec_of(28, 4, 80))]
+    ("capability", "others"),
+    [
+        (80, [spec_of(8, 4, 256)._replace(soft_cap=50.0), spec_of(8, 1, 512)]),
+        (90, [spec_of(28, 4, 80), spec_of(16, 16, 192)._replace(value_dim=128)]),
+    ],
 )
 def test_the_kernels_compile_within_a_small_cards_limits_and_only_once(
-    capability, other, tmp_path, monkeypatch
+    capability, others, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     was_cached = []
@@ -177,20 +195,21 @@ def test_the_kernels_compile_within_a_small_cards_limits_and_only_once(
         with compiling_for(capability) as kernels:
             launch_attention(spec_of(32, 8, 128))
             linear.INVARIANT.prepare(noise(64, 4096).bfloat16(), noise(64).bfloat16())
-            launch_attention(other)
+            for spec in others:
+                launch_attention(spec)
             pointwise_results(TritonPointwise(), 2, 4096, spec_of(32, 8, 128), torch.bfloat16)
         return kernels
 
     kernels = start()
-    assert was_cached == [False] * 8
+    assert was_cached == [False] * 9
     for kernel in kernels:
         assert kernel.metadata.shared <= SHARED_MEMORY_BYTES, kernel.name
         assert spilled_bytes(kernel) <= 128, kernel.name
-    for kernel in kernels[:3]:
+    for kernel in kernels[:4]:
         assert "mma" in kernel.asm["ptx"], "it should use tensor cores"
         assert "cp.async" in kernel.asm["ptx"], "it should load the next tile while it computes"
     start()
-    assert was_cached == [True] * 8
+    assert was_cached == [True] * 9
 
 
 @pytest.mark.parametrize("is_taken", [False, True])

@@ -23,10 +23,12 @@ from selfright.engine.models.graphs import DecodeGraphs
 from support.decoders import BATCHES, PAGE, decode_steps, error_against_sdpa, load, spec_of
 from support.kernel_checks import (
     TOLERANCES,
+    UNLIKE_LAYERS,
     PagedSequence,
     check_attention,
     check_linear,
     check_replay_is_exact,
+    check_unlike_layers,
 )
 from support.pretend_gpu import cuda_paths
 
@@ -41,6 +43,7 @@ LAYERS = [
     ((28, 4, 128), torch.bfloat16),
     ((4, 4, 80), torch.bfloat16),
     ((8, 4, 256), torch.bfloat16),
+    ((8, 1, 512), torch.bfloat16),
 ]
 
 
@@ -81,6 +84,11 @@ def test_soft_caps_and_sinks(cuda):
     require(cuda, is_small=True)
     spec = spec_of(*SMALL)._replace(soft_cap=1.5, sinks=(3.0, -1.0, 8.0))
     check_attention(spec, 150 if cuda.type == "cpu" else 700, 32, torch.float16, cuda)
+
+
+def test_layers_that_differ_in_every_way(cuda):
+    require(cuda)
+    check_unlike_layers(TritonAttention, UNLIKE_LAYERS, torch.float16, cuda)
 
 
 def test_programs_that_share_a_decode_never_read_a_stale_split(cuda):

@@ -7,13 +7,22 @@ import torch.nn.functional as F
 
 from selfright.engine.device.forward_batch import CrossSegment, ForwardBatch, Segment
 from selfright.engine.kernels.attention_check import relative_error
+from selfright.engine.kernels.attention_step import AttentionStep
 from selfright.engine.kernels.checks import KernelChecks
 from selfright.engine.kernels.cuda.attention import TritonAttention
 from selfright.engine.kernels.cuda.linear import INVARIANT
 from selfright.engine.models.graphs import DecodeGraphs
-from support.decoders import load
+from support.decoders import load, spec_of
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 0.003, torch.bfloat16: 0.02}
+UNLIKE_LAYERS = [
+    spec_of(4, 2, 16, window=20)._replace(group=1),
+    spec_of(8, 1, 32),
+    spec_of(4, 4, 24)._replace(value_dim=16),
+    spec_of(4, 2, 16, window=20)._replace(shares=0, group=1),
+    spec_of(4, 2, 16)._replace(soft_cap=0.5),
+    spec_of(2, 1, 8, window=9)._replace(sinks=(1.0, 2.0), group=1),
+]
 
 
 def noise(*sizes, seed=0):
@@ -74,6 +83,30 @@ def check_attention(spec, length, page_size, dtype, device):
     again = sequence.attend(range(1), range(end, length), range(middle - 1, middle + 1), range(end - 6, end))
     for at in mixed.keys() & again.keys():
         assert torch.equal(mixed[at], again[at]), f"position {at} depends on its step"
+
+
+def check_unlike_layers(backend, specs, dtype, device):
+    """Two chunks and a decode. By then the group with windows has given back its first page."""
+    attention, pages, length = backend.with_new_pool(specs, 7, 32, dtype, device), [3, 1, 2], 70
+    attention.pool.storage.fill_(torch.nan)
+    layers = [
+        (
+            noise(length, spec.num_heads, spec.head_dim, seed=layer).to(dtype),
+            noise(length, spec.num_kv_heads, spec.head_dim, seed=layer + 10).to(dtype),
+            noise(length, spec.num_kv_heads, spec.value_width, seed=layer + 20).to(dtype),
+        )
+        for layer, spec in enumerate(specs)
+    ]
+    for start, stop, windowed in ((0, 40, [6, 4, 5]), (40, 69, [6, 4, 5]), (69, 70, [0, 4, 5])):
+        segment = Segment(pages, start, stop, other_pages=[windowed])
+        step = AttentionStep(attention, ForwardBatch([segment], [], [] if start else pages + windowed))
+        for layer, spec in enumerate(specs):
+            got = step.attend(layer, *(each[start:stop].to(device) for each in layers[layer]))
+            _, keys, values = layers[layer if spec.shares is None else spec.shares]
+            for at in range(start, stop):
+                seen = slice(max(0, at + 1 - (spec.window or length)), at + 1)
+                wanted = attention_by_definition(spec, layers[layer][0][at], keys[seen], values[seen])
+                assert relative_error(got[at - start], wanted) < TOLERANCES[dtype]
 
 
 def check_linear(num_rows, num_inputs, num_outputs, dtype, device):

@@ -23,7 +23,27 @@ _CHUNK_TILES = 8
 _NUM_SPLITS = 16
 
 _MAX_SPLIT_HEADS = 256  # KV heads of all the decodes that are split. So many fill a card without it
+_MAX_WIDTH = 512  # of a head. Wider tiles would not fit a small card's shared memory
 _NO_WINDOW = 2**30
+
+
+class _Tiling(NamedTuple):
+    """The sizes of one layer's operands in the kernel. `tl.dot` takes powers of two from 16."""
+
+    head_dim: int
+    value_dim: int
+    group_size: int  # query heads for each KV head
+    num_lanes: int
+    num_keys: int
+
+    @classmethod
+    def of(cls, spec: CacheSpec, page_size: int) -> "_Tiling":
+        head_dim, value_dim = (max(16, next_power_of_2(width)) for width in (spec.head_dim, spec.value_width))
+        widest, group_size = max(head_dim, value_dim), spec.num_heads // spec.num_kv_heads
+        num_lanes = max(min(64, 8192 // widest), next_power_of_2(group_size))
+        num_keys = min(_TILE, 8192 // widest, page_size)
+        assert page_size % num_keys == 0
+        return cls(head_dim, value_dim, group_size, num_lanes, num_keys)
 
 
 class Block(NamedTuple):
@@ -54,22 +74,20 @@ class TritonAttention(GraphableAttention):
 
     def __init__(self, pool: KVPool) -> None:
         super().__init__(pool)
-        self._tile = min(_TILE, pool.page_size)
-        assert pool.page_size % self._tile == 0
-        first = pool.specs[0]
-        self._num_heads, self._num_kv_heads = first.num_heads, first.num_kv_heads
-        self._group_size = self._num_heads // self._num_kv_heads
-        self._padded_dim = max(16, next_power_of_2(first.head_dim))  # the least that `tl.dot` takes
-        self._num_lanes = max(64 if self._padded_dim <= 128 else 32, next_power_of_2(self._group_size))
-        self._block_rows = self._num_lanes // self._group_size
-        sinks = [spec.sinks or [-np.inf] * self._num_heads for spec in pool.specs]
-        self._sinks = list(upload(np.array(sinks, np.float32), pool.device))
+        self._tilings = [_Tiling.of(spec, pool.page_size) for spec in pool.specs]
+        # All layers share a step's blocks and scratch space, so these suit the most demanding layer.
+        pairs = list(zip(pool.specs, self._tilings, strict=True))
+        self._block_rows = min(tiling.num_lanes // tiling.group_size for tiling in self._tilings)
+        self._max_kv_heads = max(spec.num_kv_heads for spec in pool.specs)
+        self._split_floats = max(spec.num_heads * (tiling.value_dim + 2) for spec, tiling in pairs)
+        self._sinks = [
+            upload(np.array(spec.sinks or [-np.inf] * spec.num_heads, np.float32), pool.device)
+            for spec in pool.specs
+        ]
 
     @classmethod
     def serves(cls, specs: list[CacheSpec]) -> bool:
-        """All layers share a step's blocks, which are cut for one shape of heads."""
-        shapes = {(spec.num_heads, spec.num_kv_heads, spec.head_dim) for spec in specs}
-        return len(shapes) == 1 and all(spec.value_width == spec.head_dim for spec in specs)
+        return all(max(spec.head_dim, spec.value_width) <= _MAX_WIDTH for spec in specs)
 
     def metadata(self, segments: list[Segment], max_keys: int | None = None) -> PackedMetadata:
         pool = self.pool
@@ -81,12 +99,12 @@ class TritonAttention(GraphableAttention):
 
     def attend(self, layer: int, metadata: AttentionMetadata, queries: Tensor) -> Tensor:
         assert isinstance(metadata, _BlockMetadata)
-        pool, spec = self.pool, self.pool.specs[layer]
+        pool, spec, tiling = self.pool, self.pool.specs[layer], self._tilings[layer]
         queries = queries.contiguous()
-        output = torch.empty_like(queries)
+        output = queries.new_empty(*queries.shape[:2], spec.value_width)
         num_split_blocks = len(metadata.arrivals)
         num_tasks = len(metadata.blocks) + num_split_blocks * (_NUM_SPLITS - 1)
-        paged_attention[(num_tasks * self._num_kv_heads,)](
+        paged_attention[(num_tasks * spec.num_kv_heads,)](
             output,
             queries,
             pool.keys[layer],
@@ -100,14 +118,16 @@ class TritonAttention(GraphableAttention):
             min(spec.window or _NO_WINDOW, _NO_WINDOW),
             float(spec.scale),
             SOFT_CAP=float(spec.soft_cap or 0),
-            NUM_KV_HEADS=self._num_kv_heads,
-            GROUP_SIZE=self._group_size,
+            NUM_KV_HEADS=spec.num_kv_heads,
+            GROUP_SIZE=tiling.group_size,
             HEAD_DIM=spec.head_dim,
-            PADDED_DIM=self._padded_dim,
+            PADDED_HEAD_DIM=tiling.head_dim,
+            VALUE_DIM=spec.value_width,
+            PADDED_DIM=tiling.value_dim,
             PAGE_SIZE=pool.page_size,
             PAGE_STRIDE=pool.keys[layer].stride(0),
-            LANES=self._num_lanes,
-            TILE=self._tile,
+            LANES=tiling.num_lanes,
+            TILE=tiling.num_keys,
             CHUNK_TILES=_CHUNK_TILES,
             NUM_SPLITS=_NUM_SPLITS,
             num_warps=4,
@@ -128,7 +148,7 @@ class TritonAttention(GraphableAttention):
 
     def _num_split_blocks(self, segments: list[Segment]) -> int:
         num_decodes = sum(segment.stop - segment.start == 1 for segment in segments)
-        return min(num_decodes, max(1, _MAX_SPLIT_HEADS // self._num_kv_heads))
+        return min(num_decodes, max(1, _MAX_SPLIT_HEADS // self._max_kv_heads))
 
     def _pack(self, segments: list[Segment], max_keys: int) -> NDArray[np.int32]:
         """The arrival counters, the blocks, and then the pages in use, with no padding."""
@@ -148,17 +168,16 @@ class TritonAttention(GraphableAttention):
             row += stop - start
         # The longest decodes are the ones to split, and long work that starts first ends sooner.
         blocks.sort(key=lambda block: (block.num_rows > 1, -block.last_key))
-        arrivals = [0] * (self._num_split_blocks(segments) * self._num_kv_heads)
+        arrivals = [0] * (self._num_split_blocks(segments) * self._max_kv_heads)
         return np.array(arrivals + [field for block in blocks for field in block] + pages, np.int32)
 
     def _upload(
         self, values: NDArray[np.int32], num_split_blocks: int, num_blocks: int, max_keys: int
     ) -> _BlockMetadata:
         packed = upload(values, self.pool.device)
-        num_kv_heads, num_fields = self._num_kv_heads, len(Block._fields)
+        num_kv_heads, num_fields = self._max_kv_heads, len(Block._fields)
         sizes = [num_split_blocks * num_kv_heads, num_blocks * num_fields]
         arrivals, blocks, page_table = packed.split([*sizes, len(values) - sum(sizes)])
-        num_states = num_split_blocks * _NUM_SPLITS * self._num_heads
         return _BlockMetadata(
             gathered=[],
             packed=packed,
@@ -166,5 +185,7 @@ class TritonAttention(GraphableAttention):
             arrivals=arrivals.view(num_split_blocks, num_kv_heads),
             blocks=blocks.view(num_blocks, num_fields),
             page_table=page_table,
-            partials=packed.new_empty(num_states, self._padded_dim + 2, dtype=torch.float32),
+            partials=packed.new_empty(
+                num_split_blocks * _NUM_SPLITS, self._split_floats, dtype=torch.float32
+            ),
         )

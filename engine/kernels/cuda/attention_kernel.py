@@ -19,10 +19,10 @@ _NO_SCORE = tl.constexpr(-1e30)  # finite, so that the difference of two is not 
 # Triton would otherwise compile again when an integer is 1 or a multiple of 16, or a pointer less aligned.
 @triton.jit(do_not_specialize=["blocks", "page_table", "arrivals", "sinks", "num_split_blocks", "window"])
 def paged_attention(
-    output: tl.tensor,  # [rows, heads, HEAD_DIM], as are the queries
-    queries: tl.tensor,
-    keys: tl.tensor,  # [pages, PAGE_SIZE, NUM_KV_HEADS, HEAD_DIM], as are the values
-    values: tl.tensor,
+    output: tl.tensor,  # [rows, heads, VALUE_DIM]
+    queries: tl.tensor,  # [rows, heads, HEAD_DIM]
+    keys: tl.tensor,  # [pages, PAGE_SIZE, NUM_KV_HEADS, HEAD_DIM]
+    values: tl.tensor,  # [pages, PAGE_SIZE, NUM_KV_HEADS, VALUE_DIM]
     blocks: tl.tensor,  # the fields of each `Block`
     page_table: tl.tensor,
     arrivals: tl.tensor,  # [num_split_blocks, NUM_KV_HEADS], zero before and after a launch
@@ -35,7 +35,9 @@ def paged_attention(
     NUM_KV_HEADS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
+    PADDED_HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,  # of a value
     PAGE_SIZE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,  # from a page's keys to the next page's
     LANES: tl.constexpr,  # a lane is one query head of one row
@@ -63,14 +65,18 @@ def paged_attention(
         return
 
     lanes = tl.arange(0, LANES)
-    channels = tl.arange(0, PADDED_DIM)
+    key_channels, channels = tl.arange(0, PADDED_HEAD_DIM), tl.arange(0, PADDED_DIM)
+    is_key_channel, is_channel = (key_channels < HEAD_DIM)[None, :], (channels < VALUE_DIM)[None, :]
     rows = lanes // GROUP_SIZE
     heads = kv_head * GROUP_SIZE + lanes % GROUP_SIZE
     is_live = rows < num_rows
-    mask = is_live[:, None] & (channels < HEAD_DIM)[None, :]
-    base = first_row.to(tl.int64) * (NUM_KV_HEADS * GROUP_SIZE * HEAD_DIM)
-    offsets = (rows * (NUM_KV_HEADS * GROUP_SIZE) + heads)[:, None] * HEAD_DIM + channels[None, :]
-    query = tl.load(queries + base + offsets, mask=mask, other=0.0)
+    mask = is_live[:, None] & is_channel
+    first_head = first_row.to(tl.int64) * (NUM_KV_HEADS * GROUP_SIZE)
+    lane_heads = (rows * (NUM_KV_HEADS * GROUP_SIZE) + heads)[:, None]
+    query_offsets = lane_heads * HEAD_DIM + key_channels[None, :]
+    query = tl.load(
+        queries + first_head * HEAD_DIM + query_offsets, mask=is_live[:, None] & is_key_channel, other=0.0
+    )
     last_keys = last_key + rows * is_causal
     first_keys = tl.maximum(first_key, position + rows - window + 1)
 
@@ -84,14 +90,16 @@ def paged_attention(
                 (index // CHUNK_TILES * NUM_SPLITS + split) * CHUNK_TILES + index % CHUNK_TILES
             ) * TILE
             page = tl.load(pages + tile_start // PAGE_SIZE).to(tl.int64)
-            tile_base = page * PAGE_STRIDE + (tile_start % PAGE_SIZE * NUM_KV_HEADS + kv_head) * HEAD_DIM
-            tile_offsets = tl.arange(0, TILE)[:, None] * (NUM_KV_HEADS * HEAD_DIM) + channels[None, :]
+            tile_head = tile_start % PAGE_SIZE * NUM_KV_HEADS + kv_head
+            tile_keys = keys + (page * PAGE_STRIDE + tile_head * HEAD_DIM)
+            tile_values = values + (page * PAGE_STRIDE + tile_head * VALUE_DIM)
+            key_offsets = tl.arange(0, TILE)[:, None] * (NUM_KV_HEADS * HEAD_DIM) + key_channels[None, :]
+            value_offsets = tl.arange(0, TILE)[:, None] * (NUM_KV_HEADS * VALUE_DIM) + channels[None, :]
             positions = tile_start + tl.arange(0, TILE)
             # The other slots may hold NaN, which a weight of zero would not cancel.
             is_read = (positions >= key_start) & (positions < key_stop)
-            tile_mask = is_read[:, None] & (channels < HEAD_DIM)[None, :]
-            key = tl.load(keys + tile_base + tile_offsets, mask=tile_mask, other=0.0)
-            value = tl.load(values + tile_base + tile_offsets, mask=tile_mask, other=0.0)
+            key = tl.load(tile_keys + key_offsets, mask=is_read[:, None] & is_key_channel, other=0.0)
+            value = tl.load(tile_values + value_offsets, mask=is_read[:, None] & is_channel, other=0.0)
 
             scores = tl.dot(query, tl.trans(key))
             if SOFT_CAP > 0:
@@ -129,7 +137,8 @@ def paged_attention(
     new_peak = tl.maximum(peak, sink)
     decay = tl.exp2(peak - new_peak)
     factor = decay / (mass * decay + tl.exp2(sink - new_peak))
-    tl.store(output + base + offsets, (total * factor[:, None]).to(output.dtype.element_ty), mask=mask)
+    outputs = output + first_head * VALUE_DIM + (lane_heads * VALUE_DIM + channels[None, :])
+    tl.store(outputs, (total * factor[:, None]).to(output.dtype.element_ty), mask=mask)
 
 
 @triton.jit
