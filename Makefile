@@ -20,7 +20,7 @@ VLLM_TESTS := tests/vllm tests/recovery/test_faults.py tests/recovery/test_blame
 	$(patsubst %,tests/api/test_%.py,logprobs resuming sampling structured_output slow_grammar)
 PACKAGES := chaos cli contract engine gateway guards supervisor
 
-.PHONY: serve test test-vllm vllm-env lint types layers test-gpu gpu-kit format
+.PHONY: serve test test-vllm vllm-env lint types layers sweep test-gpu gpu-kit format
 
 # Not echoed, since ARGS may hold a key.
 serve: $(VENV)/.installed
@@ -40,6 +40,10 @@ $(VLLM_VENV)/.installed: tests/vllm/install.sh
 	$(PYTHON) -m venv --clear $(VLLM_VENV)
 	TORCH_INDEX_URL="$(TORCH_INDEX_URL)" tests/vllm/install.sh $(VLLM_VENV)
 	@touch $@
+
+# Tries every decoder architecture in transformers, and writes docs/architectures.md.
+sweep: $(VENV)/.installed-dev
+	PYTHONPATH=tests $(BIN)/python -m support.sweep $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)

@@ -63,7 +63,8 @@ def _check_native(console: Console, settings: Settings, gpu_memory: str | None) 
 
     dtype = str(config.dtype).removeprefix("torch.")
     model_type = config.target.family.config.model_type
-    console.print(f"{settings.model}: {model_type} on {config.device} in {dtype}", soft_wrap=True)
+    backbone = ", by the general backbone" if config.target.trace else ""
+    console.print(f"{settings.model}: {model_type} on {config.device} in {dtype}{backbone}", soft_wrap=True)
     if divides_heads(config):
         footprint = Footprint.of(config)
         console.print(_memory_table(config, footprint))

@@ -40,6 +40,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         Literal["auto", "generate", "pooling"],
         _about("model", "generate serves text, and pooling serves embeddings. auto reads the model's files."),
     ] = "auto"
+    model_impl: Annotated[
+        Literal["auto", "transformers", "vllm"],
+        _about("model", "transformers runs its own modules even where the engine has faster ones."),
+    ] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "float", "float16", "half", "bfloat16"],
         _about("model", "Precision. auto computes in float32 on CPU and in 16 bits on CUDA."),

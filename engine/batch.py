@@ -38,7 +38,8 @@ def pack(
 ) -> tuple[ForwardBatch, Tensor, Tensor | None]:
     """The arguments of `LanguageModel.run`. `on_device` has the features of recently encoded images."""
     chunks = step.chunks
-    inputs = model.embed(token_ids_of(chunks))
+    token_ids = token_ids_of(chunks)
+    inputs = model.embed(token_ids)
     cross: list[CrossSegment] = []
     image_segments: list[Segment] = []
     image_states: list[Tensor] = []
@@ -75,6 +76,7 @@ def pack(
         cross,
         image_segments,
         bidirectional_rows=bidirectional_rows,
+        token_ids=token_ids,
     )
     states = torch.cat([part.to(inputs.dtype) for part in image_states]) if image_segments else None
     return batch, inputs, states

@@ -113,7 +113,7 @@ class EngineTemplate(Template):
         except ParityError as error:
             raise StartupError(
                 f"Selfright cannot run this {type(self._checkpoint).__name__} correctly: {error}. "
-                "Try --dtype float32, or choose a model from docs/models.md."
+                f"{'Use' if model.dtype.itemsize == 4 else 'Try --dtype float32, or use'} --engine vllm."
             ) from error
 
     def _lead(

@@ -83,5 +83,6 @@ class DraftProposer(Proposer):
     def _run(self, segments: list[Segment], token_ids: list[int], fresh_pages: list[int]) -> Tensor:
         positions = [position for segment in segments for position in range(segment.start, segment.stop)]
         # The draft model reads no images, and an image placeholder's id may be beyond its vocabulary.
-        inputs = self._model.embed([min(token_id, self._model.num_embeddings - 1) for token_id in token_ids])
-        return self._model.run(ForwardBatch(segments, [positions], fresh_pages), inputs, None)
+        token_ids = [min(token_id, self._model.num_embeddings - 1) for token_id in token_ids]
+        batch = ForwardBatch(segments, [positions], fresh_pages, token_ids=token_ids)
+        return self._model.run(batch, self._model.embed(token_ids), None)

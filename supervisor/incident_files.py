@@ -21,6 +21,7 @@ _REPLAYED_SETTINGS = (
     "model",
     "revision",
     "runner",
+    "model_impl",
     "dtype",
     "device",
     "max_model_len",

@@ -9,6 +9,7 @@ import torch
 
 from ...contract.errors import shown
 from ...contract.settings import AUTO
+from ...engine.families import name_of
 from ...engine.planning.config import EngineConfig, ModelConfig
 from ...engine.planning.footprint import Footprint
 from ...guards.model_facts import ModelFacts, load_tokenizer
@@ -22,7 +23,16 @@ class Conflict(NamedTuple):
 
 
 def find_conflicts(facts: ModelFacts, config: EngineConfig) -> list[Conflict]:
-    checks = [_embedding, _ranks, _draft, _precision, _invariance, _step_budget, _image_context]
+    checks = [
+        _embedding,
+        _general_backbone,
+        _ranks,
+        _draft,
+        _precision,
+        _invariance,
+        _step_budget,
+        _image_context,
+    ]
     if config.gpus is not None:
         checks += [_cards, _memory]
     return model_conflicts(facts) + [conflict for check in checks for conflict in check(config)]
@@ -73,8 +83,39 @@ def _embedding(config: EngineConfig) -> Iterator[Conflict]:
         yield Conflict("An encoder is not split among devices; pass --data-parallel-size instead.")
 
 
+def _general_backbone(config: EngineConfig) -> Iterator[Conflict]:
+    settings, target = config.settings, config.target
+    if target.embedding and not target.is_encoder and settings.model_impl == "transformers":
+        yield Conflict("The general backbone serves no embeddings; drop --model-impl.")
+    if not target.trace:
+        return
+    subject = f"{name_of(target.family.config)} runs on the general backbone"
+    if settings.tensor_parallel_size > 1:
+        yield Conflict(
+            f"{subject}, which has no --tensor-parallel-size; "
+            "pass --data-parallel-size, or use --engine vllm."
+        )
+    if settings.batch_invariant and config.device == "cuda":
+        yield Conflict(f"{subject}, which has no --batch-invariant; leave it out, or use --engine vllm.")
+    threshold, asked = target.longrope_threshold, settings.max_model_len
+    if threshold and threshold < (
+        asked if asked and asked != AUTO else target.text_config.max_position_embeddings
+    ):
+        yield Conflict(
+            f"Past {threshold} tokens, longrope scaling changes keys that are in the cache already, "
+            f"so that is the longest context; pass --max-model-len {threshold}, or use --engine vllm.",
+            is_fatal=asked not in (None, AUTO),
+        )
+    if hasattr(target.family.config, "vision_config") and not target.vision and settings.max_images:
+        yield Conflict(
+            f"{subject} as a text model, so images will be refused; pass --language-model-only, "
+            "or use --engine vllm.",
+            is_fatal=False,
+        )
+
+
 def _ranks(config: EngineConfig) -> Iterator[Conflict]:
-    if not divides_heads(config):
+    if not divides_heads(config) and not config.target.trace:
         yield Conflict(
             f"--tensor-parallel-size {config.settings.tensor_parallel_size} does not divide the model's "
             f"{config.target.shape.num_heads} attention heads; "

@@ -31,6 +31,8 @@ def fits(config: EngineConfig) -> bool:
 
 
 def tensor_parallel_sizes(config: EngineConfig) -> list[int]:
+    if config.target.trace:  # the general backbone is not split
+        return [1]
     num_heads = config.target.shape.num_heads
     return [size for size in range(1, num_heads + 1) if num_heads % size == 0]
 

@@ -125,5 +125,8 @@ def facts_for(config: EngineConfig) -> ModelFacts:
 
 def _start_allowance_s(config: EngineConfig) -> float:
     """Generous: on CUDA, a start is a new context, a copy of the weights from disk, and graph capture."""
-    num_bytes = config.target.shape.num_weights * config.dtype.itemsize
+    target = config.target
+    num_bytes = (
+        target.trace.counts.matrices if target.trace else target.shape.num_weights
+    ) * config.dtype.itemsize
     return 10 + num_bytes / 200e6 if config.limits.device == "cpu" else 300 + num_bytes / 50e6

@@ -113,7 +113,6 @@ _UNSUPPORTED_VALUES: dict[str, tuple[tuple[str, ...], str]] = {
     "max_num_queued_reqs": ((), "use --max-queued-requests"),
     "media_io_kwargs": (("{}",), "images are decoded one way, and there is no video"),
     "middleware": ((), "put that work in a proxy in front of the server"),
-    "model_impl": (("auto", "vllm"), "choose a model from docs/models.md"),
     "nnodes": (("1",), "use --distributed-executor-backend ray"),
     "otlp_traces_endpoint": ((), "follow a request through the logs by its X-Request-Id"),
     "override_generation_config": (("{}",), "edit generation_config.json in a copy of the model's folder"),

@@ -1,20 +1,28 @@
-"""The check, at first start, that our paged forward pass gives the same answer as transformers'."""
+"""The check, at first start, that our paged forward pass gives transformers' logits for the same ids."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..device.forward_batch import CrossSegment, ForwardBatch, Segment
 from ..kernels.attention_check import relative_error
 from ..kernels.kv_pool import CANARY_PAGE, FIRST_CROSS_PAGE, FIRST_JOB_PAGE
+from ..kernels.linear import Linear
 from ..models.model import LanguageModel
+from ..planning.module_copy import Function, ModuleCopier, decoder_of, first_layers, layers_of
 
-_DEPTH = 4  # reaches Llama 3.2 Vision's first cross-attention layer
+_MIN_DEPTH = 4
+_NUM_COMPARED_ROWS = 32
+_MAX_CHUNK_ROWS = 512
+_MAX_FLOPS = 1.5e12  # for a prompt that is longer than a window: about ten seconds of two cores
 _NUM_IMAGE_SLOTS = 8
+_BLOCK_ROWS = 4096  # of a matrix, converted at a time
+_LAYER_NUMBER = re.compile(r"idx|index|(layer|block)_(id|num)")
 
 
 class ParityError(Exception):
@@ -22,16 +30,83 @@ class ParityError(Exception):
 
 
 def check_parity(model: LanguageModel, checkpoint: Any) -> None:
-    """Compare on a prompt that crosses a page, computed as two chunks and then a single token."""
-    length = model.page_size + 12
-    inputs = model.embed([(100 + 37 * index) % model.num_logits for index in range(length)])
+    """Compare on a prompt that crosses a page and a window, computed in chunks and then as a single token."""
+    depth = _depth(checkpoint)
+    length = _length(model, checkpoint, depth)
+    try:
+        _compare(model, checkpoint, _prompt(model, checkpoint, length, seed=0), depth)
+    except ParityError:
+        # Rounding can tip a near-tie between two experts. A mistake shows on any prompt.
+        _compare(model, checkpoint, _prompt(model, checkpoint, length, seed=1), depth)
+
+
+def _compare(model: LanguageModel, checkpoint: Any, token_ids: list[int], depth: int) -> None:
     cross = model.cache.cross_attention
     has_images = cross is not None and cross.pool.num_pages > FIRST_CROSS_PAGE
-    image_states = inputs[:_NUM_IMAGE_SLOTS].flip(1) if has_images else None
+    image_states = model.embed(token_ids[:_NUM_IMAGE_SLOTS]).flip(1) if has_images else None
+    ours = _paged(model, token_ids, image_states, depth)[-_NUM_COMPARED_ROWS:]
+    has_head = checkpoint.get_output_embeddings() is not None  # an embedding model has none
+    ours = _centred(model.logits(ours)) if has_head else ours
 
-    pages, image_pages = [FIRST_JOB_PAGE, CANARY_PAGE], [FIRST_CROSS_PAGE]
+    # SDPA, which is transformers' default, leaves out a soft cap.
+    attention = "eager" if any(spec.soft_cap for spec in model.backbone.cache_specs) else None
+    reference = partial(_reference, checkpoint, token_ids, image_states, depth, attention)
+    exact = reference(torch.float32)
+    error = relative_error(ours, exact)
+    if error <= (1e-3 if model.dtype == torch.float32 else 0.1):
+        return
+    # Huge attention scores, or a change of experts, take transformers' own half precision past that too.
+    if not error <= 2 * relative_error(reference(model.dtype), exact):
+        raise ParityError(
+            f"its {'logits' if has_head else 'outputs'} differ from transformers' by {error:.2%}"
+        )
+
+
+def _depth(checkpoint: Any) -> int:
+    """How many layers it takes to meet one of each kind."""
+    kinds = [_kind_of(layer) for layer in layers_of(decoder_of(checkpoint))]
+    layer_types = getattr(checkpoint.config.get_text_config(), "layer_types", None) or []
+    return max(_MIN_DEPTH, *(1 + each.index(kind) for each in (kinds, layer_types) for kind in set(each)))
+
+
+def _kind_of(layer: nn.Module) -> str:
+    """Its modules, their weights' shapes, and options such as a window or whether RoPE is used."""
+    options = [
+        (type(module).__name__, name, value)
+        for module in layer.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, int | str) and not name.startswith("_") and not _LAYER_NUMBER.search(name)
+    ]
+    return repr((options, [weight.shape for weight in layer.parameters()]))
+
+
+def _length(model: LanguageModel, checkpoint: Any, depth: int) -> int:
+    """Past the longest window that the cache, the context and the time allow."""
+    num_layers = len(layers_of(decoder_of(checkpoint)))
+    most = min(
+        (model.cache.attention.pool.num_pages - FIRST_JOB_PAGE) * model.page_size,
+        checkpoint.config.get_text_config().max_position_embeddings,
+        _MAX_FLOPS / (2 * model.shape.num_weights * min(1, depth / num_layers)),
+    )
+    lengths = [spec.window + _NUM_COMPARED_ROWS for spec in model.backbone.cache_specs if spec.window]
+    return max([model.page_size + 12, *(length for length in lengths if length <= most)])
+
+
+def _prompt(model: LanguageModel, checkpoint: Any, length: int, seed: int) -> list[int]:
+    """It has no image placeholders and no padding, which some models treat apart."""
+    options = [*vars(checkpoint.config).items(), *vars(checkpoint.config.get_text_config()).items()]
+    special = [value for name, value in options if name.endswith(("_token_id", "_token_index"))]
+    drawn = torch.randint(model.num_logits, [2 * length], generator=torch.Generator().manual_seed(seed))
+    return [token_id for token_id in drawn.tolist() if token_id not in special][:length]
+
+
+def _paged(model: LanguageModel, token_ids: list[int], image_states: Tensor | None, depth: int) -> Tensor:
+    length, has_images = len(token_ids), image_states is not None
+    num_pages = -(-length // model.page_size)
+    pages = [*range(FIRST_JOB_PAGE, FIRST_JOB_PAGE + num_pages - 1), CANARY_PAGE]
+    image_pages = [FIRST_CROSS_PAGE]
     parts = []
-    for start, stop in ((0, length - 15), (length - 15, length - 1), (length - 1, length)):
+    for start, stop in pairwise([*range(0, length - 15, _MAX_CHUNK_ROWS), length - 15, length - 1, length]):
         is_first = start == 0
         batch = ForwardBatch(
             segments=[Segment(pages, start, stop)],
@@ -41,56 +116,62 @@ def check_parity(model: LanguageModel, checkpoint: Any) -> None:
             if has_images
             else [],
             image_segments=[Segment(image_pages, 0, _NUM_IMAGE_SLOTS)] if has_images and is_first else [],
-            depth=_DEPTH,
+            depth=depth,
+            token_ids=token_ids[start:stop],
         )
-        parts.append(model.run(batch, inputs[start:stop], image_states if is_first else None))
-
-    reference = partial(_reference, checkpoint.get_decoder(), inputs, image_states)
-    exact = reference(torch.float32)
-    error = relative_error(torch.cat(parts), exact)
-    if error <= (1e-3 if model.dtype == torch.float32 else 0.1):
-        return
-    # Where attention scores are huge, transformers' own half-precision error exceeds that tolerance.
-    if not error <= 2 * relative_error(reference(model.dtype), exact):
-        raise ParityError(f"hidden states differ from transformers' by {error:.2%}")
+        parts.append(model.run(batch, model.embed(batch.token_ids), image_states if is_first else None))
+    return torch.cat(parts)
 
 
-def _reference(text_model: Any, inputs: Tensor, image_states: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """transformers' answer, on the CPU."""
-    extra = {}
+def _reference(
+    checkpoint: Any,
+    token_ids: list[int],
+    image_states: Tensor | None,
+    depth: int,
+    attention: str | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """transformers' answer for the last rows, in one pass on the CPU."""
+    copier, decoder = _LazyCopier(attention, torch.device("cpu"), dtype), decoder_of(checkpoint)
+    if checkpoint.config.get_text_config() is not checkpoint.config:
+        for part in checkpoint.base_model.children():
+            if part is not decoder:
+                copier.substitute(part, part)  # a tower, which a text prompt does not reach
+    model, decoder = copier.copy(checkpoint), copier.copy(decoder)
     if image_states is not None:
         # Without a mask, transformers' SDPA would attend to the image causally.
-        mask = torch.zeros(1, 1, len(inputs), len(image_states), dtype=dtype)
+        mask = torch.zeros(1, 1, len(token_ids), len(image_states), dtype=dtype)
         extra = {"cross_attention_states": image_states.to("cpu", dtype)[None], "cross_attention_mask": mask}
-    with _first_layers_in(dtype, text_model):
-        output = text_model(inputs_embeds=inputs.to("cpu", dtype)[None], use_cache=False, **extra)
-    hidden: Tensor = output.last_hidden_state[0]
-    return hidden
+        decoder.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | extra), with_kwargs=True)
+    if head := model.get_output_embeddings():
+        head.register_forward_pre_hook(lambda _, args: args[0][:, -_NUM_COMPARED_ROWS:])
+    with first_layers(layers_of(decoder), depth):
+        output: Tensor = model(input_ids=torch.tensor([token_ids]), use_cache=False)[0]
+    return _centred(output[0]) if head else output[0, -_NUM_COMPARED_ROWS:]
 
 
-@contextmanager
-def _first_layers_in(dtype: torch.dtype, text_model: Any) -> Iterator[None]:
-    """Convert each layer only while it runs, so that there is never a second copy of the model."""
-    originals: dict[nn.Parameter, Tensor] = {}
+def _centred(logits: Tensor) -> Tensor:
+    """An offset that all logits share means nothing, and a large one would hide an error."""
+    return logits.float() - logits.float().mean(-1, keepdim=True)
 
-    def convert(module: nn.Module, _: object) -> None:
-        for parameter in module.parameters():
-            originals[parameter] = parameter.data
-            parameter.data = parameter.data.to(dtype)
 
-    def restore(*_: object) -> None:
-        while originals:
-            parameter, data = originals.popitem()
-            parameter.data = data
+class _LazyCopier(ModuleCopier):
+    """Converts a matrix only while it is used, so that there is never a second copy of the model."""
 
-    layers = text_model.layers
-    text_model.layers = layers[:_DEPTH]
-    modules = [*text_model.layers, text_model.norm]
-    hooks = [module.register_forward_pre_hook(convert) for module in modules]
-    hooks += [module.register_forward_hook(restore) for module in modules]
-    try:
-        yield
-    finally:
-        text_model.layers = layers
-        for hook in hooks:
-            hook.remove()
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        def multiply(rows: Tensor) -> Tensor:
+            product = torch.cat(
+                [F.linear(rows, part.to(self.dtype)) for part in weight.split(_BLOCK_ROWS)], 1
+            )
+            return product if bias is None else product + self.tensor(bias)
+
+        return multiply
+
+    def table(self, weight: Tensor) -> Tensor:
+        return weight
+
+    def experts(self, module: Any) -> nn.Module:
+        return Function(lambda *args, **kwargs: self.clone(module, self.tensor)(*args, **kwargs))
+
+    def tensor(self, weight: Tensor) -> Tensor:
+        return weight.to(self.dtype) if weight.is_floating_point() else weight

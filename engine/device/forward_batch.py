@@ -43,6 +43,7 @@ class ForwardBatch(msgspec.Struct, frozen=True):
     image_segments: list[Segment] = []  # where this batch's image states go in the cross-attention pool
     depth: int | None = None  # stop after so many layers
     bidirectional_rows: list[tuple[int, int]] = []  # each such image's first row, and its last + 1
+    token_ids: list[int] = []  # for a model whose layers read more of a token than its embedding
 
     def split_segments(self) -> list[Segment]:
         """The same rows for a layer in which images are bidirectional: each image is a segment of its own."""

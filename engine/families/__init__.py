@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import PIL.Image
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from ...contract.embedding import EmbeddingConfig
 from ...contract.errors import StartupError
@@ -19,20 +20,18 @@ _TEXT_TYPES = [model_type for model_type, family in FAMILIES.items() if family i
 _LENGTH_DEPENDENT_ROPES = ("dynamic", "longrope")
 
 
+def name_of(config: Any) -> str:
+    return f"{(config.architectures or [type(config).__name__])[0]} (model type {config.model_type})"
+
+
 def family_for(folder: Path, config: Any, processor_kwargs: dict[str, Any]) -> Family:
-    name = f"{(config.architectures or [type(config).__name__])[0]} (model type {config.model_type})"
-    if config.model_type not in FAMILIES:
+    """A model without a family of its own is served as a text model."""
+    if config.model_type not in FAMILIES and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise StartupError(
-            f"{name} is not supported. Use --engine vllm, or a model of type {', '.join(FAMILIES)}."
+            f"{name_of(config)} is not one of transformers' causal language models; "
+            "use --engine vllm, or choose a model from docs/models.md."
         )
-    decoder_type = config.get_text_config().model_type
-    if decoder_type not in (*_TEXT_TYPES, FAMILIES[config.model_type].own_decoder_type):
-        raise StartupError(
-            f"{name} has a language model of type {decoder_type}, which is not supported. "
-            f"Use --engine vllm, or a model built on {', '.join(_TEXT_TYPES)}."
-        )
-    _check_decoder(name, config.get_text_config())
-    family = FAMILIES[config.model_type](folder, config, processor_kwargs)
+    family = FAMILIES.get(config.model_type, Family)(folder, config, processor_kwargs)
     if processor_kwargs and isinstance(family, VisionFamily):
         _try_settings(family, processor_kwargs)
     return family
@@ -40,23 +39,29 @@ def family_for(folder: Path, config: Any, processor_kwargs: dict[str, Any]) -> F
 
 def family_for_embedding(folder: Path, config: Any, embedding: EmbeddingConfig) -> Family:
     family = embedding_family_for(folder, config, embedding, _TEXT_TYPES)
-    if embedding.is_causal:
-        _check_decoder(f"This {config.model_type} model", config)
+    if embedding.is_causal and (variation := _unfused_variation(config)):
+        raise StartupError(
+            f"This {config.model_type} model cannot embed with {variation}; use --engine vllm."
+        )
     return family
 
 
-def _check_decoder(name: str, text_config: Any) -> None:
-    """Refuse the variations that our layers lack. The parity check's short prompt would miss some."""
+def fits_fused_decoder(family: Family) -> bool:
+    text_config = family.config.get_text_config()
+    is_llama_type = text_config.model_type in (*_TEXT_TYPES, family.own_decoder_type)
+    return is_llama_type and family.config.model_type in FAMILIES and not _unfused_variation(text_config)
+
+
+def _unfused_variation(text_config: Any) -> str | None:
+    """What a Llama-type decoder has that the fused layers lack."""
     rope = text_config.rope_parameters
     if rope["rope_type"] in _LENGTH_DEPENDENT_ROPES:
-        reason = f"{rope['rope_type']} rotary scaling, which makes cached keys depend on the text's length"
-    elif rope.get("partial_rotary_factor", 1) != 1:
-        reason = "a partial_rotary_factor, which rotates only part of each head"
-    elif text_config.hidden_act not in ("silu", "swish"):
-        reason = f"the activation {text_config.hidden_act} instead of silu"
-    else:
-        return
-    raise StartupError(f"{name} is not supported with {reason}; use --engine vllm, or see docs/models.md.")
+        return f"{rope['rope_type']} rotary scaling"
+    if rope.get("partial_rotary_factor", 1) != 1:
+        return "a partial_rotary_factor"
+    if text_config.hidden_act not in ("silu", "swish"):
+        return f"the activation {text_config.hidden_act}"
+    return None
 
 
 def _try_settings(family: VisionFamily, processor_kwargs: dict[str, Any]) -> None:

@@ -1,1 +1,1 @@
-"""Runs a model. Start at `backbone.py`, the interface, and `fused_decoder.py`, which implements it."""
+"""Runs a model. Start at `backbone.py`, the interface, which `fused_decoder.py` and `general/` implement."""

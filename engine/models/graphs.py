@@ -42,6 +42,8 @@ def capture_graphs(
     target, draft = models
     if config.settings.enforce_eager or not isinstance(target.cache.attention, GraphableAttention):
         return None
+    if not all(isinstance(model.backbone, FusedDecoder) for model in models if model):
+        return None  # transformers' modules may wait for the device, which a graph cannot hold
     if baseline and not baseline.has_cuda_graphs:
         return None
     max_keys = min(config.limits.max_model_len, capacity.num_tokens)

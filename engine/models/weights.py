@@ -13,6 +13,7 @@ from ..planning.config import EngineConfig
 from ..planning.shape import Shard
 from .backbone import Backbone
 from .fused_decoder import FusedDecoder
+from .general.decoder import GeneralDecoder
 from .loader import WeightLoader
 from .vision import VisionTower
 
@@ -60,13 +61,20 @@ class Weights:
     ) -> "Weights":
         loader = loader_for(config, device)
         shard = Shard(config.target.shape, rank, config.settings.tensor_parallel_size)
-        target = FusedDecoder(checkpoint, shard, loader)
-        draft = tower = None
+        target: Backbone
+        draft: Backbone | None = None
+        if config.target.trace:
+            target = GeneralDecoder(checkpoint, loader)
+        else:
+            target = FusedDecoder(checkpoint, shard, loader)
+        tower = None
         if rank == 0 and config.target.vision and config.takes_images:
             tower = VisionTower(
                 config.target.vision, checkpoint, loader, is_batch_invariant=config.settings.batch_invariant
             )
-        if rank == 0 and config.draft:
+        if rank == 0 and config.draft and config.draft.trace:
+            draft = GeneralDecoder(draft_checkpoint, loader)
+        elif rank == 0 and config.draft:
             draft = FusedDecoder(draft_checkpoint, Shard(config.draft.shape), loader, sees_images=False)
         return cls(target, draft, tower, loader.num_bytes, loader.matrix_kernel)
 

@@ -17,11 +17,13 @@ from ...contract.model import Limits, context_length_of
 from ...contract.settings import AUTO, Settings
 from ..device.diagnosis import first_line
 from ..device.probe import Device, Gpus, choose_device, find_gpus, presume_device
-from ..families import family_for, family_for_embedding
+from ..families import family_for, family_for_embedding, fits_fused_decoder, name_of
 from ..families.base import Family, VisionFamily
 from ..kernels.choice import choose_page_size, has_float16_linear
 from .files import find_config_files
+from .module_copy import decoder_of
 from .shape import DecoderShape
+from .tracing import Trace, UnsupportedModelError, trace_model
 
 _DTYPES = {
     "float": torch.float32,
@@ -55,6 +57,7 @@ class ModelConfig:
     folder: Path
     family: Family
     embedding: EmbeddingConfig | None = None  # None for a model that generates text
+    trace: Trace | None = None  # None unless the general backbone runs it
 
     @classmethod
     def read(
@@ -74,7 +77,16 @@ class ModelConfig:
             )
         if not is_draft and (embedding := read_embedding_config(folder, config, settings)):
             return cls(folder, family_for_embedding(folder, config, embedding), embedding)
-        return cls(folder, family_for(folder, config, {} if is_draft else settings.mm_processor_kwargs))
+        family = family_for(folder, config, {} if is_draft else settings.mm_processor_kwargs)
+        if settings.model_impl != "transformers" and fits_fused_decoder(family):
+            return cls(folder, family)
+        try:
+            return cls(folder, family, trace=trace_model(_skeleton_of(family)))
+        except UnsupportedModelError as error:
+            cure = "drop --model-impl" if fits_fused_decoder(family) else "use --engine vllm"
+            raise StartupError(
+                f"{name_of(config)} {error}, so the general backbone cannot run it; {cure}."
+            ) from error
 
     @property
     def text_config(self) -> Any:
@@ -90,13 +102,11 @@ class ModelConfig:
 
     @cached_property
     def shape(self) -> DecoderShape:
-        return DecoderShape.of(self.text_config)
+        return self.trace.shape if self.trace else DecoderShape.of(self.text_config)
 
     @cached_property
     def skeleton(self) -> Any:
-        """transformers' model with shapes but no weights."""
-        with torch.device("meta"):
-            return self.family.auto_class.from_config(copy.deepcopy(self.family.config))
+        return _skeleton_of(self.family)
 
     @cached_property
     def counts(self) -> ParameterCounts:
@@ -106,7 +116,7 @@ class ModelConfig:
             return ParameterCounts(table.numel(), 0, False, 0, 0)
         head = skeleton.get_output_embeddings().weight
         tower = set(self.vision.tower(skeleton).modules()) if self.vision else set()
-        tower -= set(skeleton.get_decoder().modules())
+        tower -= set(decoder_of(skeleton).modules())
         matrices = sum(module.weight.numel() for module in tower if type(module) is torch.nn.Linear)
         whole = sum(weight.numel() for module in tower for weight in module.parameters(recurse=False))
         return ParameterCounts(table.numel(), head.numel(), head is table, matrices, whole - matrices)
@@ -127,13 +137,35 @@ class ModelConfig:
     def context_length(self) -> int:
         length = context_length_of(self.text_config)
         assert length is not None
-        return length
+        return min(length, self.longrope_threshold or length)
+
+    @property
+    def longrope_threshold(self) -> int | None:
+        """Past this length LongRoPE changes the angles of all tokens, whose keys are in the cache by then."""
+        rope = getattr(self.text_config, "rope_parameters", None) or {}
+        ropes = [each for each in (rope, *rope.values()) if isinstance(each, dict)]  # one for each layer type
+        lengths = [
+            each["original_max_position_embeddings"] for each in ropes if each.get("rope_type") == "longrope"
+        ]
+        return min(lengths, default=None)
 
     @property
     def default_length(self) -> int:
         """An embedding model may have been trained on fewer positions than it has."""
         trained = self.embedding.max_seq_length if self.embedding else None
         return min(self.context_length, trained or self.context_length)
+
+
+def _skeleton_of(family: Family) -> Any:
+    """transformers' model with shapes but no weights."""
+    try:
+        with torch.device("meta"):
+            return family.auto_class.from_config(copy.deepcopy(family.config))
+    except Exception as error:  # a missing package, or sizes that do not agree
+        raise StartupError(
+            f"transformers cannot build {name_of(family.config)} ({first_line(error)}); "
+            "check its config.json, or use --engine vllm."
+        ) from error
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 Weights and pages are counted. Working memory is an estimate, which a CUDA engine replaces by a measurement.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import nn
@@ -94,9 +94,8 @@ def _rank(config: EngineConfig, capacity: Capacity, rank: int) -> RankBytes:
     target, draft = config.target, config.draft
     shard = Shard(target.shape, rank, config.settings.tensor_parallel_size)
     token_bytes, image_row_bytes = bytes_per_slot(config, rank)
-    num_layers = target.shape.num_layers + target.shape.num_cross_layers
     follower = RankBytes(
-        layers=_layer_bytes(config, target, shard) * num_layers,
+        layers=_layer_bytes(config, target, shard),
         embeddings=0,
         tower=0,
         draft=0,
@@ -121,16 +120,23 @@ def _matrix_itemsize(config: EngineConfig, model: ModelConfig) -> int:
 
 
 def _layer_bytes(config: EngineConfig, model: ModelConfig, shard: Shard) -> int:
+    if model.trace:
+        matrices, _, others = model.trace.counts
+        return (matrices - model.counts.head) * _matrix_itemsize(
+            config, model
+        ) + others * config.dtype.itemsize
     norms = 2 * model.shape.hidden_size * config.dtype.itemsize
-    return shard.num_layer_weights * _matrix_itemsize(config, model) + norms
+    one_layer = shard.num_layer_weights * _matrix_itemsize(config, model) + norms
+    return one_layer * (shard.shape.num_layers + shard.shape.num_cross_layers)
 
 
 def _embedding_bytes(config: EngineConfig, model: ModelConfig) -> int:
     counts = model.counts
     head = counts.head * _matrix_itemsize(config, model)
+    tables = model.trace.counts.tables if model.trace else counts.embeddings
     if config.device == "cpu":
-        return counts.embeddings * model.stored_dtype.itemsize + head
-    return counts.embeddings * config.dtype.itemsize + (0 if counts.is_tied else head)
+        return tables * model.stored_dtype.itemsize + head
+    return tables * config.dtype.itemsize + (0 if counts.is_tied else head)
 
 
 def _encoder_bytes(config: EngineConfig) -> int:
@@ -148,8 +154,8 @@ def _tower_bytes(config: EngineConfig, model: ModelConfig) -> int:
 
 def _draft_bytes(config: EngineConfig, draft: ModelConfig) -> int:
     """A draft reads no images, so neither its tower nor its cross-attention layers are loaded."""
-    layers = _layer_bytes(config, draft, Shard(draft.shape)) * draft.shape.num_layers
-    return layers + _embedding_bytes(config, draft)
+    shape = replace(draft.shape, num_cross_layers=0)
+    return _layer_bytes(config, draft, Shard(shape)) + _embedding_bytes(config, draft)
 
 
 def _working_bytes(config: EngineConfig, shard: Shard) -> int:

@@ -14,6 +14,7 @@ class DecoderShape:
     head_dim: int
     num_layers: int  # with self-attention
     num_cross_layers: int
+    num_traced_weights: int | None = None  # if the layers are not Llama's
 
     @classmethod
     def of(cls, text_config: Any) -> "DecoderShape":
@@ -31,8 +32,9 @@ class DecoderShape:
 
     @property
     def num_weights(self) -> int:
-        """How many weights the layers' matrices have."""
-        return Shard(self).num_layer_weights * (self.num_layers + self.num_cross_layers)
+        """How many weights of the layers' matrices a token meets."""
+        num_layers = self.num_layers + self.num_cross_layers
+        return self.num_traced_weights or Shard(self).num_layer_weights * num_layers
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from ...contract.model import Capacity, PageLayout
 from ...contract.resources import usable_memory_bytes
-from .config import EngineConfig
-from .shape import DecoderShape, Shard
+from .config import EngineConfig, ModelConfig
+from .shape import Shard
 
 MIN_PAGES = 2  # the parity check crosses from one page to another
 _CPU_CACHE_CAP_BYTES = 2 * 2**30
@@ -22,13 +22,18 @@ def bytes_per_slot(config: EngineConfig, rank: int = 0) -> tuple[int, int]:
     if config.target.is_encoder:
         return 0, 0
 
-    def per_layer(shape: DecoderShape, num_ranks: int) -> int:
-        return 2 * len(Shard(shape, 0, num_ranks).kv_heads) * shape.head_dim * config.dtype.itemsize
+    def layer_elements(model: ModelConfig, num_ranks: int) -> int:
+        return 2 * len(Shard(model.shape, 0, num_ranks).kv_heads) * model.shape.head_dim
 
-    shape, draft = config.target.shape, config.draft
-    layer = per_layer(shape, config.settings.tensor_parallel_size)
-    drafting = per_layer(draft.shape, 1) * draft.shape.num_layers if draft and rank == 0 else 0
-    return layer * shape.num_layers + drafting, layer * shape.num_cross_layers
+    def token_elements(model: ModelConfig, num_ranks: int) -> int:
+        if model.trace:
+            return sum(spec.token_elements for spec in model.trace.cache_specs)
+        return layer_elements(model, num_ranks) * model.shape.num_layers
+
+    target, draft, num_ranks = config.target, config.draft, config.settings.tensor_parallel_size
+    token = token_elements(target, num_ranks) + (token_elements(draft, 1) if draft and rank == 0 else 0)
+    image_row = layer_elements(target, num_ranks) * target.shape.num_cross_layers
+    return token * config.dtype.itemsize, image_row * config.dtype.itemsize
 
 
 def empty_capacity(config: EngineConfig) -> Capacity:

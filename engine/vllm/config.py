@@ -86,6 +86,7 @@ def _arguments(settings: Settings) -> list[str]:
     """Where a setting is left at its default, vLLM's own default holds."""
     values: dict[str, Any] = {
         "model": settings.model,
+        "model-impl": settings.model_impl,
         "dtype": settings.dtype,
         "max-model-len": settings.max_model_len,
         "max-num-seqs": settings.max_num_seqs,

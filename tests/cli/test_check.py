@@ -251,11 +251,8 @@ LONGROPE = {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "original_max_p
 @pytest.mark.parametrize(
     ("name", "changes", "words"),
     [
-        ("gemma", {}, "GemmaForCausalLM (model type gemma) is not supported"),
-        ("llama", {"hidden_act": "gelu"}, "the activation gelu"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic rotary scaling"),
-        ("llama", {"rope_parameters": {"rope_type": "longrope", **LONGROPE}}, "longrope rotary scaling"),
-        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("bloom", {}, "BloomForCausalLM (model type bloom) does not"),
+        ("gpt_oss", {"is_causal": False}, "has attention that is neither causal nor"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "is quantised"),
     ],
 )
@@ -263,6 +260,34 @@ def test_architectures_are_refused_by_name(check, refusal_of_serve, tmp_path, na
     folder = described(name, tmp_path, **changes)
     assert words in refusal_of_serve(folder)
     assert check(folder) == (1, f"selfright check: {refusal_of_serve(folder)}\n")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"hidden_act": "gelu"},
+        {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+        {"rope_parameters": {"rope_type": "longrope", **LONGROPE}},
+    ],
+)
+def test_a_llama_that_the_fused_layers_do_not_fit_gets_the_general_backbone(check, tmp_path, changes):
+    report = check(described("llama", tmp_path, **changes))
+    assert (report.exit_code, "by the general backbone" in report.text) == (0, True)
+
+
+def test_longrope_is_served_only_while_it_leaves_cached_keys_alone(check, refusal_of_serve, tmp_path):
+    folder = described("llama", tmp_path, rope_parameters={"rope_type": "longrope", **LONGROPE})
+    report = check(folder)
+    assert "of the full 4096 tokens" in report.text
+    assert "longrope" in report.said("Warning")[0]
+    assert "pass --max-model-len 4096" in refusal_of_serve(folder, "--max-model-len", 4097)
+
+
+def test_the_general_backbone_refuses_ranks_by_name(refusal_of_serve):
+    for model in ([checkpoint("gpt_oss")], [checkpoint("llama"), "--model-impl", "transformers"]):
+        refusal = refusal_of_serve(*model, "-tp", 2)
+        assert "has no --tensor-parallel-size" in refusal
+        assert "--engine vllm" in refusal
 
 
 def test_an_automatic_length_is_the_models_or_the_caches(check, llama_90b):

@@ -20,7 +20,7 @@ from selfright.contract.errors import StartupError
 from selfright.contract.images import ImageSpan
 from selfright.engine.device.tensors import to_array, to_tensor
 from selfright.engine.families import family_for
-from selfright.engine.families.base import FAMILIES, Family
+from selfright.engine.families.base import Family
 from support import oracle
 from support.checkpoints import TEXT_MODELS, VISION_MODELS, checkpoint
 from support.pictures import picture
@@ -345,17 +345,16 @@ def test_text_models_need_no_family_of_their_own(name):
     assert type(family_of(name)) is Family
 
 
-def test_an_unknown_architecture_is_refused_by_name():
-    with pytest.raises(StartupError, match="GemmaForCausalLM") as refusal:
-        family_of("gemma")
-    assert all(model_type in str(refusal.value) for model_type in FAMILIES)
+def test_an_architecture_that_is_no_causal_language_model_is_refused_by_name(tmp_path):
+    AutoConfig.for_model("t5", architectures=["T5ForConditionalGeneration"]).save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match=r"T5ForConditionalGeneration \(model type t5\).*--engine vllm"):
+        family_at(tmp_path)
 
 
-@pytest.mark.parametrize(("part", "model_type"), [("text_config", "gemma"), ("vision_config", "pixtral")])
-def test_a_known_architecture_with_an_unknown_part_is_refused_by_name(tmp_path, part, model_type):
-    replacement = {part: {"model_type": model_type}}
+def test_a_known_architecture_with_an_unknown_tower_is_refused_by_name(tmp_path):
+    replacement = {"vision_config": {"model_type": "pixtral"}}
     folder = edited_copy("llava", tmp_path, "config.json", lambda file: file.update(replacement))
-    with pytest.raises(StartupError, match=f"of type {model_type}"):
+    with pytest.raises(StartupError, match="of type pixtral"):
         family_at(folder)
 
 

@@ -16,10 +16,12 @@ from selfright.engine.checks.canary import Canary
 from selfright.engine.kernels.attention import AttentionBackend
 from selfright.engine.kernels.attention_check import relative_error
 from selfright.engine.models import fused_decoder
+from selfright.engine.models.general import decoder
 from selfright.engine.models.model import Models
 from selfright.engine.models.weights import Weights, map_checkpoint
 from selfright.engine.planning.files import fetch_weights
 from selfright.engine.planning.footprint import Footprint
+from selfright.engine.planning.tracing import trace_model
 from selfright.engine.runner import Runner
 from support.checkpoints import VISION_MODELS
 from support.decoders import CPU, config_of
@@ -38,11 +40,26 @@ def no_rotation(self, positions):
     return torch.ones(len(positions[0]), 1, self.shape.head_dim // 2, dtype=torch.complex64)
 
 
+def shifted_embeddings(self, token_ids):
+    return self._model.embed(torch.tensor(token_ids) // 2)
+
+
+def trace_without(**changes):
+    def trace(checkpoint):
+        true = trace_model(checkpoint)
+        return true._replace(cache_specs=[spec._replace(**changes) for spec in true.cache_specs])
+
+    return trace
+
+
 @pytest.mark.parametrize(
     ("name", "module", "part", "mistake"),
     [
         ("llama", fused_decoder.FusedDecoder, "rotation", no_rotation),
-        ("mistral", fused_decoder, "_window", lambda attention, config: None),
+        ("mistral", fused_decoder, "_window", lambda attention, config: 8),
+        ("llama", fused_decoder.FusedDecoder, "logits", lambda self, hidden: 2 * self._head(hidden).float()),
+        ("gpt_oss", decoder, "trace_model", trace_without(window=None)),
+        ("gpt_oss", decoder.GeneralDecoder, "embed", shifted_embeddings),
         ("mllama", fused_decoder, "cross_context", lambda attention, segments: None),
     ],
 )
@@ -71,7 +88,7 @@ def test_rounding_that_transformers_suffers_too_is_no_mistake():
     assert min(errors) > 0.1, "the bias is too small to prove anything"
 
 
-@pytest.mark.parametrize("name", ["qwen2", *VISION_MODELS])
+@pytest.mark.parametrize("name", ["qwen2", "gpt_oss", *VISION_MODELS])
 @pytest.mark.parametrize("dtype", ["auto", "float32", "bfloat16"])
 def test_loaded_weights_do_not_change_with_the_file(tmp_path, name, dtype):
     config, folder = config_of(name, dtype=dtype), copy_of(name, tmp_path / "model")
@@ -121,6 +138,8 @@ def test_a_later_engine_is_held_to_the_first():
     ("name", "settings"),
     [
         ("qwen3", {}),
+        ("gpt_oss", {"kv_cache_memory_bytes": 2**22}),
+        ("qwen3_vl", {"model_impl": "transformers", "dtype": "bfloat16"}),
         ("qwen2", {"kv_cache_memory_bytes": 2**20}),
         ("llava_next", {"dtype": "bfloat16"}),
         ("qwen3_vl", {"dtype": "float16"}),

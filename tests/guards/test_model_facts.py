@@ -29,30 +29,30 @@ def check(facts, **fields):
 
 
 @pytest.fixture(scope="module")
-def gemma():
-    return facts_of("gemma")
+def bloom():
+    return facts_of("bloom")
 
 
-def test_requests_are_checked_for_a_model_that_the_native_engine_refuses(gemma):
-    with pytest.raises(StartupError, match="GemmaForCausalLM"):
-        EngineConfig.read(gemma.settings, is_local=False)
-    (job,) = check(gemma, guided_json={"type": "object"}).jobs
-    tokenizer = oracle.load_tokenizer(gemma.folder)
+def test_requests_are_checked_for_a_model_that_the_native_engine_refuses(bloom):
+    with pytest.raises(StartupError, match="BloomForCausalLM"):
+        EngineConfig.read(bloom.settings, is_local=False)
+    (job,) = check(bloom, guided_json={"type": "object"}).jobs
+    tokenizer = oracle.load_tokenizer(bloom.folder)
     assert job.prompt_ids == tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
-    assert job.max_length == gemma.config.max_position_embeddings
+    assert job.max_length == bloom.config.max_position_embeddings
     assert tokenizer.eos_token_id in job.stop_token_ids
     assert job.grammar is not None
 
 
-def test_the_limits_of_such_a_model_are_enforced(gemma):
-    size, length = gemma.config.vocab_size, gemma.config.max_position_embeddings
-    assert check(gemma, logit_bias={size - 1: 1}).jobs[0].sampling.logit_bias == {size - 1: 1}
+def test_the_limits_of_such_a_model_are_enforced(bloom):
+    size, length = bloom.config.vocab_size, bloom.config.max_position_embeddings
+    assert check(bloom, logit_bias={size - 1: 1}).jobs[0].sampling.logit_bias == {size - 1: 1}
     for fields, code in [
         ({"logit_bias": {size: 1}}, Code.TOKEN_ID_OUT_OF_RANGE),
         ({"max_tokens": length}, Code.CONTEXT_LENGTH_EXCEEDED),
     ]:
         with pytest.raises(Refusal) as refusal:
-            check(gemma, **fields)
+            check(bloom, **fields)
         assert refusal.value.problem.code == code
 
 

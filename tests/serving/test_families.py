@@ -3,7 +3,7 @@
 import pytest
 
 from support import oracle
-from support.checkpoints import TEXT_MODELS, VISION_MODELS, checkpoint, copy_in_bfloat16
+from support.checkpoints import GENERAL_MODELS, TEXT_MODELS, VISION_MODELS, checkpoint, copy_in_bfloat16
 from support.pictures import image_part, picture
 from support.replies import chat, disturbed, outcome_of, text_part, together
 from support.server import Server
@@ -16,7 +16,7 @@ LONG_TEXT = "A self-righting boat capsizes and comes back up with its crew still
 
 def conversations(name):
     texts = [chat("Why do boats float?"), chat(LONG_TEXT)]
-    if name in TEXT_MODELS:
+    if name not in VISION_MODELS:
         return [each["messages"] for each in texts]
     first, second = image_part(picture(300, 200)), image_part(picture(90, 260, seed=1))
     between_turns = [
@@ -28,7 +28,7 @@ def conversations(name):
     return [*(each["messages"] for each in texts + pictured), between_turns]
 
 
-@pytest.fixture(scope="module", params=TEXT_MODELS + VISION_MODELS)
+@pytest.fixture(scope="module", params=TEXT_MODELS + GENERAL_MODELS + VISION_MODELS)
 def name(request):
     return request.param
 

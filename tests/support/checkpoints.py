@@ -14,11 +14,12 @@ import pytest
 from support.engines import IS_VLLM
 
 TEXT_MODELS = ("llama", "mistral", "qwen2", "qwen3")
+GENERAL_MODELS = ("gpt_oss",)  # text models that only the general backbone runs
 VISION_MODELS = ("idefics3", "llava", "llava_next", "mllama", "qwen2_5_vl", "qwen3_vl")
 
 
 def checkpoint(name: str) -> Path:
-    """The folder of a model in the two lists above, "llama-draft", "mllama-draft" or "gemma". Read only."""
+    """The folder of a model in the lists above, "llama-draft", "mllama-draft" or "bloom". Read only."""
     if IS_VLLM and name.startswith(("mllama", "llava")):
         pytest.skip("vLLM has no Llama 3.2 Vision, and its CPU build lacks torchvision for LLaVA")
     folder = _cache() / name

@@ -117,9 +117,20 @@ def _qwen3() -> Recipe:
     return Recipe(config, tokenizer, "chatml", sampling_defaults=sampling)
 
 
-def _gemma() -> Recipe:
+def _gpt_oss() -> Recipe:
+    """For the general backbone: experts, sinks, YaRN, and a window in every other layer."""
     tokenizer = vocabularies.sentencepiece(["[INST]", "[/INST]"])
-    return Recipe(hf.GemmaConfig(**_decoder(tokenizer, head_dim=8)), tokenizer, "mistral")
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32}
+    decoder = _decoder(tokenizer, head_dim=16, sliding_window=24, max_position_embeddings=131072, **experts)
+    return Recipe(hf.GptOssConfig(**decoder), tokenizer, "mistral")
+
+
+def _bloom() -> Recipe:
+    """The native engine refuses it."""
+    tokenizer = vocabularies.sentencepiece(["[INST]", "[/INST]"])
+    return Recipe(
+        hf.BloomConfig(vocab_size=len(tokenizer), max_position_embeddings=4096), tokenizer, "mistral"
+    )
 
 
 def _idefics3() -> Recipe:
@@ -253,7 +264,8 @@ _RECIPES: dict[str, Callable[[], Recipe]] = {
     "mistral": _mistral,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
-    "gemma": _gemma,
+    "gpt_oss": _gpt_oss,
+    "bloom": _bloom,
     "idefics3": _idefics3,
     "llava": partial(_llava, tiled=False),
     "llava_next": partial(_llava, tiled=True),

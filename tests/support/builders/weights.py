@@ -23,8 +23,9 @@ def randomise(model: Any, tokenizer: Any, seed: int) -> None:
     head = model.get_output_embeddings().weight
     if head is model.get_input_embeddings().weight:
         # With tied weights a token votes for itself, unless the final norm flips half of it.
-        model.get_decoder().norm.weight[::2] *= -1
-        model.get_decoder().norm.weight *= _LOGIT_SPREAD / head.shape[1] ** 0.5
+        norm = getattr(model.get_decoder(), "norm", None) or model.get_decoder().ln_f
+        norm.weight[::2] *= -1
+        norm.weight *= _LOGIT_SPREAD / head.shape[1] ** 0.5
     # A row near zero is never the greedy choice and is seldom drawn, so replies run to their length limit.
     for token, token_id in tokenizer.get_vocab().items():
         if token_id < len(head) and (token_id in tokenizer.added_tokens_decoder or token.startswith("<0x")):
@@ -32,6 +33,8 @@ def randomise(model: Any, tokenizer: Any, seed: int) -> None:
 
 
 def _scaled(noise: Tensor, module_name: str, module: nn.Module, name: str) -> Tensor:
+    if "experts" in module_name:
+        return noise / noise.shape[1] ** 0.5
     if "gate" in name:
         return 0.8 + 0.15 * noise
     if name == "bias":

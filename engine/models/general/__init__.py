@@ -1,0 +1,1 @@
+"""The backbone for any other decoder: transformers' own modules. Start at `decoder.py`."""

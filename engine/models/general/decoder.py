@@ -1,0 +1,57 @@
+"""Runs transformers' own model on one packed row of tokens, with our attention and matrix products."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...device.forward_batch import ForwardBatch
+from ...device.tensors import upload
+from ...kernels.attention_step import AttentionStep
+from ...planning.module_copy import SplitModel, first_layers, layers_of
+from ...planning.tracing import trace_model
+from ..backbone import AllReduce, Backbone, KVCache
+from ..loader import WeightLoader
+from .attention import forward_pass
+from .loading import LoadingCopier
+
+
+class GeneralDecoder(Backbone):
+    def __init__(self, checkpoint: Any, loader: WeightLoader) -> None:
+        self.device, self.dtype = loader.device, loader.dtype
+        trace = trace_model(checkpoint)  # again, since the skeleton had no values for the sinks
+        self.shape, self.cache_specs, self.cross_cache_specs = trace.shape, trace.cache_specs, []
+        self._model = SplitModel(checkpoint, LoadingCopier(checkpoint, loader))
+        self._layers = layers_of(self._model.decoder)
+        self.num_embeddings, self._input_width = checkpoint.get_input_embeddings().weight.shape
+        self.num_logits = len(checkpoint.get_output_embeddings().weight)
+
+    def embed(self, token_ids: list[int]) -> Tensor:
+        inputs: Tensor = self._model.embed(upload(np.array(token_ids), self.device))
+        return inputs
+
+    def run(
+        self,
+        cache: KVCache,
+        all_reduce: AllReduce,
+        batch: ForwardBatch,
+        inputs: Tensor,
+        image_states: Tensor | None,
+    ) -> Tensor:
+        token_ids = upload(np.array(batch.token_ids or [0] * len(inputs)), self.device)
+        positions = upload(np.array(batch.positions), self.device)
+        position_ids = positions if len(positions) == 1 else positions[:, None]
+        inputs, *layer_inputs = inputs.split(self._input_width, dim=1)
+        arguments: dict[str, Any] = {}
+        if layer_inputs:  # under the names that Qwen3-VL gave them
+            every_row = torch.ones(1, len(inputs), dtype=torch.bool, device=self.device)
+            arguments = {"deepstack_visual_embeds": layer_inputs, "visual_pos_masks": every_row}
+        with (
+            forward_pass(batch, AttentionStep(cache.attention, batch)),
+            first_layers(self._layers, batch.depth),
+        ):
+            return self._model.run(token_ids, inputs, position_ids, **arguments)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._model.logits(hidden).to(torch.float32)

@@ -1,0 +1,1 @@
+"""Tries transformers' decoder architectures on the general backbone. Start at `trial.py`."""
