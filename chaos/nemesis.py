@@ -103,11 +103,11 @@ class Nemesis:
         return {}
 
     async def _inject(self, kind: FaultKind) -> Causes:
-        await self._wait_for_affected(kind)
+        await self._wait_for_affected(kind.counted_as)
         status = await self._when(_is_ready, "the engines to be ready")
         await self._arm(kind)
         await self._noticed(status, kind)
-        return {kind: _ONCE}
+        return {kind.counted_as: _ONCE}
 
     async def _wait_for_affected(self, cause: str) -> None:
         """Wait for the end of the requests that met the last fault of this name or kind.
@@ -139,7 +139,7 @@ class Nemesis:
     async def _poison(
         self, workload: Workload, kind: FaultKind, *, in_decode: bool = False, is_patient: bool = True
     ) -> Causes:
-        await self._wait_for_affected(kind)
+        await self._wait_for_affected(kind.counted_as)
         number = self._history.add_case(case := workload.poison())
         await self._arm(kind, seed=case.body["seed"], **({"phase": "decode"} if in_decode else {}))
         if is_patient:
@@ -148,7 +148,7 @@ class Nemesis:
             await self._send_impatiently(number)
         await self._client.send(number, "retry", "whole", POISON_LANE)
         await self._server.ask("DELETE", "/admin/faults")
-        return {kind: _PER_POISON}
+        return {kind.counted_as: _PER_POISON}
 
     async def _send_impatiently(self, case: int) -> None:
         """Give up after about one or two faults and send it again, until it gets an answer."""
@@ -166,7 +166,7 @@ class Nemesis:
                 return
 
     async def _damage(self, workload: Workload) -> Causes:
-        """A busy engine runs its canary only before it blames a request, so a poison request follows."""
+        """An engine runs its canary before it blames a request, so poison follows and saves the wait."""
         await self._when(_is_ready, "the engines to be ready")
         await self._arm(FaultKind.CANARY)
         return await self._poison(workload, FaultKind.NAN) | {FaultKind.CANARY: (0, 1)}

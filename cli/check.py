@@ -135,6 +135,19 @@ def _memory_table(config: EngineConfig, footprint: Footprint) -> Table:
     return table
 
 
+def _kept_pages(config: EngineConfig, footprint: Footprint) -> str:
+    if not config.settings.keeps_pages:
+        return "No pages are kept, so a fault empties the cache."
+    if not footprint.kept_copy_bytes:
+        return "The cache is kept through a fault, and that takes no more memory."
+    leader = footprint.ranks[0]
+    share = footprint.kept_copy_bytes / (leader.cache + leader.image_cache)
+    return (
+        f"Kept pages take up to {size_text(footprint.kept_copy_bytes)} of the host's memory for each rank, "
+        f"which holds {share:.0%} of the cache through a fault."
+    )
+
+
 def _what_fits(config: EngineConfig, footprint: Footprint) -> list[str]:
     capacity = footprint.capacity
     # An empty cache would leave an automatic length of 0.
@@ -146,6 +159,7 @@ def _what_fits(config: EngineConfig, footprint: Footprint) -> list[str]:
         f"The cache holds {capacity.num_tokens} tokens, at {size_text(token_bytes)} each.",
         f"Requests of the full {length} tokens that fit at once: "
         f"{capacity.num_pages // capacity.pages_held(length)}.",
+        _kept_pages(config, footprint),
     ]
     if embedding := config.target.embedding:
         vectors = (

@@ -23,6 +23,7 @@ class FaultTraits(NamedTuple):
     injectable: bool = False  # by the module of the same name in engine/checks/faults/
     cuda_code: int | None = None  # the error that means this kind, and leaves the device unusable
     signals: tuple[int, ...] = ()  # an engine that one of these ends has had this kind
+    looks_like: str | None = None  # the kind that it is diagnosed as, if it can only be injected
 
 
 class FaultKind(StrEnum):
@@ -33,6 +34,10 @@ class FaultKind(StrEnum):
         kind._value_, kind.traits = value, traits or FaultTraits()
         return kind
 
+    @property
+    def counted_as(self) -> "FaultKind":
+        return FaultKind(self.traits.looks_like or self)
+
     ILLEGAL_ADDRESS = "illegal_address", FaultTraits(injectable=True, cuda_code=700)
     DEVICE_ASSERT = "device_assert", FaultTraits(injectable=True, cuda_code=710)
     DEVICE_ERROR = "device_error"  # any other error after which the device fails its probe
@@ -41,6 +46,7 @@ class FaultKind(StrEnum):
     ABORT = "abort", FaultTraits(injectable=True, signals=(SIGABRT,))
     NAN = "nan", FaultTraits(Symptom.FAILED_STEP, injectable=True)
     SEGFAULT = "segfault", FaultTraits(injectable=True, signals=(SIGSEGV, SIGBUS, SIGILL, SIGFPE))
+    SCRIBBLE = "scribble", FaultTraits(injectable=True, looks_like="segfault")
     KILLED = "killed"  # by any other signal
     CANARY = "canary", FaultTraits(Symptom.WRONG_ANSWER, injectable=True)
     EXCEPTION = "exception"
@@ -49,6 +55,7 @@ class FaultKind(StrEnum):
 
 
 INJECTABLE_KINDS = tuple(kind for kind in FaultKind if kind.traits.injectable)
+DIAGNOSED_KINDS = tuple(kind for kind in FaultKind if not kind.traits.looks_like)
 KIND_OF_CUDA_CODE = {kind.traits.cuda_code: kind for kind in FaultKind if kind.traits.cuda_code}
 KIND_OF_SIGNAL = {number: kind for kind in FaultKind for number in kind.traits.signals}
 

@@ -28,6 +28,7 @@ class Start(msgspec.Struct, frozen=True, tag=True):
     rendezvous_path: str | None  # a file through which several ranks find each other
     baseline: Baseline | None
     is_standby: bool = False
+    kept_path: str | None = None  # the file in which this rank's engines keep their pages for the next
 
 
 class TakeOver(msgspec.Struct, frozen=True, tag=True):
@@ -67,6 +68,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     cache_bytes: int
     description: str
     matrix_kernel: str = ""  # the kernel that runs the model's linear layers
+    is_cache_shared: bool = False  # it lies in the kept pages' file, and not in the engine's own memory
 
 
 class Fired(msgspec.Struct, frozen=True, tag=True):
@@ -94,6 +96,8 @@ class Tally(msgspec.Struct, array_like=True):
     prefix_hits: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    adopted_pages: int = 0  # kept by an earlier engine, and found intact
+    damaged_pages: int = 0
 
 
 class Load(msgspec.Struct, frozen=True, array_like=True):

@@ -1,6 +1,7 @@
 """Every setting of a server, once. Flags, environment variables and config files are derived from this."""
 
 import re
+import sys
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -204,6 +205,22 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         Meta(ge=1),
         _about("recovery", "Replace an engine whose host memory has grown by this much, beside its cache."),
     ] = 4 * 2**30
+    keep_pages: Annotated[
+        bool | None,
+        _about(
+            "recovery",
+            "Keep the KV cache through a fault, so that streams need not compute it again. Default: on for "
+            "the native engine under Linux.",
+        ),
+    ] = None
+    kept_pages_memory_bytes: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        _about(
+            "recovery",
+            "Keep each rank's pages in a copy of at most this size. Default: no copy on CPU; on CUDA, the "
+            "ranks share a quarter of the host's memory.",
+        ),
+    ] = None
     shutdown_timeout: Annotated[
         float, Meta(ge=0, le=1e7), _about("recovery", "Seconds that SIGTERM gives live requests to finish.")
     ] = 30
@@ -236,6 +253,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     @property
     def model_names(self) -> tuple[str, ...]:
         return self.served_model_name or (self.model,)
+
+    @property
+    def keeps_pages(self) -> bool:
+        return self.keep_pages is not False and self.engine == "native" and sys.platform == "linux"
 
     @property
     def num_ranks(self) -> int:

@@ -12,6 +12,7 @@ from .device.cores import Threads
 from .embedding.assembly import assemble_embedding
 from .embedding.pooler import EmbeddingHead
 from .embedding.runner import Decoder
+from .kept.keeper import Keeper
 from .kernels.kv_pool import FIRST_JOB_PAGE, canary_pages
 from .loop import EngineLoop
 from .models.model import LanguageModel, Models
@@ -31,6 +32,7 @@ def assemble(
     models: Models,
     tower: VisionTower | None,
     capacity: Capacity,
+    keepers: list[Keeper],
     vocabulary: Vocabulary,
     grammars: GrammarRuntime | None,
     baseline: Baseline | None,
@@ -39,7 +41,7 @@ def assemble(
     settings = config.settings
     proposer = _proposer(config, models.draft, vocabulary)
     injector = (
-        Injector(lambda injection: channel.send(Fired(injection)))
+        Injector(lambda injection: channel.send(Fired(injection)), keepers[0].scribble if keepers else None)
         if settings.enable_fault_injection
         else None
     )
@@ -57,7 +59,7 @@ def assemble(
     canary.check()
     assert canary.expected is not None
 
-    scheduler = _job_scheduler(config, capacity, proposer.num_tokens)
+    scheduler = _job_scheduler(config, capacity, keepers, proposer.num_tokens)
     intake = JobIntake(config.target.family.positions, grammars, config.cross_slots_per_image > 0)
     return EngineLoop(channel, intake, scheduler, runner, canary, injector, Threads()), canary.expected
 
@@ -68,16 +70,19 @@ def assemble_decoder_embedding(
     model: LanguageModel,
     head: EmbeddingHead,
     capacity: Capacity,
+    keepers: list[Keeper],
     baseline: Baseline | None,
 ) -> tuple[EngineLoop, list[float]]:
     """The same schedulers and cache, with pooling in place of sampling."""
     if head.config.needs_every_token:
-        config = config.changed(enable_prefix_caching=False)
-    scheduler, for_canary = _job_scheduler(config, capacity, 0), partial(canary_scheduler, capacity)
+        config, keepers = config.changed(enable_prefix_caching=False), []
+    scheduler, for_canary = _job_scheduler(config, capacity, keepers, 0), partial(canary_scheduler, capacity)
     return assemble_embedding(channel, config, Decoder(model), head, scheduler, for_canary, baseline)
 
 
-def _job_scheduler(config: EngineConfig, capacity: Capacity, num_draft_tokens: int) -> Scheduler:
+def _job_scheduler(
+    config: EngineConfig, capacity: Capacity, keepers: list[Keeper], num_draft_tokens: int
+) -> Scheduler:
     settings, limits = config.settings, config.limits
     scheduler_config = SchedulerConfig(
         max_num_seqs=limits.max_num_seqs,
@@ -87,7 +92,7 @@ def _job_scheduler(config: EngineConfig, capacity: Capacity, num_draft_tokens: i
         num_draft_tokens=num_draft_tokens,
     )
     budget = Budget(limits.max_num_batched_tokens, limits.max_num_seqs)
-    return Scheduler(capacity, FIRST_JOB_PAGE, budget, scheduler_config)
+    return Scheduler(capacity, FIRST_JOB_PAGE, budget, scheduler_config, *keepers)
 
 
 def canary_scheduler(capacity: Capacity) -> Scheduler:

@@ -21,7 +21,7 @@ from .sampling.grammar import GrammarError
 from .sampling.outcomes import NoToken, SamplingError
 from .scheduling.base import BaseScheduler
 from .scheduling.intake import JobIntake
-from .scheduling.sequence import Sequence
+from .scheduling.sequence import CANARY_JOB_ID, Sequence
 from .scheduling.step import Step, StepRunner
 
 _IDLE_REPORT_S = 1.0
@@ -61,6 +61,7 @@ class EngineLoop:
         self._threads = threads
 
     def run(self) -> None:
+        self._scheduler.inherit_pages(heartbeat=lambda: self._send(None))
         try:
             self._loop()
         except _FatalFault as error:
@@ -69,6 +70,7 @@ class EngineLoop:
     def _loop(self) -> None:
         while True:
             self._receive()
+            self._add_canary_if_due()
             step = self._scheduler.schedule()
             job_ids = [sequence.id for sequence in step.sequences]
             self._send(PlannedStep(job_ids, self._runner.flops(step)) if job_ids else None)
@@ -102,11 +104,21 @@ class EngineLoop:
             else:
                 self._scheduler.add(sequence)
 
+    def _add_canary_if_due(self) -> None:
+        """Some damage shows only in a batch, and a busy engine may never be idle."""
+        if self._sequences and CANARY_JOB_ID not in self._sequences and time.monotonic() >= self._canary_due:
+            self._sequences[CANARY_JOB_ID] = self._canary.question()
+            self._scheduler.add(self._sequences[CANARY_JOB_ID])
+
     def _send(self, next_step: PlannedStep | None) -> None:
         report, self._report = self._report, Report()
         report.tally = self._scheduler.take_tally()
         load = self._scheduler.load
-        report.load = Load(load.num_running, load.num_waiting + len(self._intake), load.cache_usage)
+        num_running, num_waiting = load.num_running, load.num_waiting + len(self._intake)
+        if canary := self._sequences.get(CANARY_JOB_ID):  # the gauges count only callers' jobs
+            is_running = canary.is_running and num_running > 0
+            num_running, num_waiting = num_running - is_running, max(0, num_waiting - (not is_running))
+        report.load = Load(num_running, num_waiting, load.cache_usage)
         report.next_step = next_step
         self._channel.send(report)
 
@@ -169,7 +181,11 @@ class EngineLoop:
         self._scheduler.set_drafts(self._runner.propose(decoding))
 
     def _report_progress(self, sequence: Sequence) -> None:
-        self._report.outputs.append(sequence.take_output())
+        if not sequence.is_canary:
+            self._report.outputs.append(sequence.take_output())
+        elif sequence.finish_reason:
+            self._canary.judge(sequence)  # if this raises, no token of this step is sent
+            self._canary_due = time.monotonic() + _CANARY_INTERVAL_S
         if sequence.finish_reason:
             self._end(sequence)
 

@@ -17,13 +17,15 @@ from .checks.parity import ParityError, check_parity
 from .device.probe import claim
 from .device.ranks import Ranks
 from .embedding.pooler import EmbeddingHead
+from .kept.keeper import Keeper
+from .kept.memory import KeptMemory
 from .kernels.checks import KernelChecks
 from .kernels.choice import choose_backend, fast_backends
 from .models.graphs import capture_graphs
 from .models.model import LanguageModel, Models
 from .models.weights import Weights, map_checkpoint
 from .planning.config import EngineConfig
-from .planning.sizing import MIN_PAGES, capacity_within, cpu_cache_bytes, empty_capacity
+from .planning.sizing import MIN_PAGES, capacity_within, cpu_cache_bytes, empty_capacity, kept_copy_bytes
 from .profiling import cuda_cache_bytes
 from .sampling.grammar import GrammarRuntime
 from .takeover import Takeover
@@ -80,15 +82,18 @@ class EngineTemplate(Template):
         # Graphs are for decode steps, which an embedding model does not have.
         graphed = None if self._head else capture_graphs(config, eager, capacity, checks, baseline)
         models = graphed or eager
+        path = start.kept_path
+        kept = KeptMemory(path, models.pool_groups, kept_copy_bytes(config), ranks) if path else None
 
         if ranks and start.rank > 0:
-            ranks.follow(models.target.run, config.dtype)
+            ranks.follow(models.target.run, config.dtype, kept.follow if kept else None)
             return
         if ranks:
             models = Models(models.target.with_run(ranks.lead(models.target.run)), models.draft)
         if baseline is None:
             self._check_parity(models.target)
-        self._lead(channel, start, takeover, weights, models, capacity, graphed is not None)
+        keepers = [Keeper(kept, store) for store in range(len(kept.stores))] if kept else []
+        self._lead(channel, start, takeover, weights, models, capacity, keepers, graphed is not None)
 
     def _cache_bytes(self, allocate: Callable[[Capacity], Models], weights: Weights, rank: int) -> int:
         config = self._config
@@ -124,12 +129,13 @@ class EngineTemplate(Template):
         weights: Weights,
         models: Models,
         capacity: Capacity,
+        keepers: list[Keeper],
         has_graphs: bool,
     ) -> None:
         config = self._config
         if self._head:
             loop, canary_logprobs = assemble_decoder_embedding(
-                channel, config, models.target, self._head, capacity, start.baseline
+                channel, config, models.target, self._head, capacity, keepers, start.baseline
             )
         else:
             loop, canary_logprobs = assemble(
@@ -138,6 +144,7 @@ class EngineTemplate(Template):
                 models,
                 weights.tower,
                 capacity,
+                keepers,
                 self._vocabulary,
                 self._grammars,
                 start.baseline,
@@ -148,6 +155,13 @@ class EngineTemplate(Template):
         baseline = Baseline(capacity, canary_logprobs, backend, has_graphs)
         takeover.wait()
         channel.send(
-            Ready(baseline, weights.num_bytes, models.cache_bytes, description, weights.matrix_kernel)
+            Ready(
+                baseline,
+                weights.num_bytes,
+                models.cache_bytes,
+                description,
+                weights.matrix_kernel,
+                is_cache_shared=bool(keepers) and kept_copy_bytes(config) is None,
+            )
         )
         loop.run()

@@ -4,7 +4,8 @@ Out of memory: the step is repeated with half the budget, which grows back after
 A sequence is blamed only if it fails several times in a row, alone in the smallest possible step.
 
 NaN: the sequence is computed again in clean pages. It is blamed if it fails again at the same place, or
-keeps failing a few tokens on. If a whole step of several requests fails twice, the engine is blamed.
+keeps failing a few tokens on. If a whole step of several requests fails, no cached page is trusted any more,
+and the second time the engine is blamed.
 
 The policy steers the scheduler. All else that has to be done, it returns to the loop as a `Remedy`.
 """
@@ -129,6 +130,8 @@ class RecoveryPolicy:
             return Remedy(
                 fatal=Fault(FaultKind.NAN, "logits were not finite twice, in every request of a step")
             )
+        if is_shared:
+            self._scheduler.forget_all_pages()
         remedy = Remedy(Fault(FaultKind.NAN, "logits were not finite", tuple(c.sequence.id for c in failed)))
         for (sequence, _, stop), record in zip(failed, records, strict=True):
             self._scheduler.recompute(sequence)

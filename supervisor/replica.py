@@ -61,7 +61,9 @@ class ReplicaRunner:
     @property
     def grown_bytes(self) -> int:
         """Since the engine got ready. A cache on a CPU takes memory only as it fills, so it is left out."""
-        has_host_cache = self.ready and self.ready.description.startswith("cpu")
+        has_host_cache = (
+            self.ready and self.ready.description.startswith("cpu") and not self.ready.is_cache_shared
+        )
         cache_bytes = self.ready.cache_bytes if self.ready and has_host_cache else 0
         return self.memory_bytes - self._first_memory_bytes - cache_bytes
 

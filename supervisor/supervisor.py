@@ -18,7 +18,7 @@ from msgspec import UNSET
 
 from ..contract.checks import Checked
 from ..contract.errors import Code, Problem, Refusal, StartupError, shown
-from ..contract.faults import RESTART_BUDGET, FaultKind, Injection
+from ..contract.faults import DIAGNOSED_KINDS, RESTART_BUDGET, FaultKind, Injection
 from ..contract.jobs import Output
 from ..contract.messages import Baseline, Fired, Ready, Report
 from ..contract.model import Capacity
@@ -201,7 +201,7 @@ class Supervisor:
             num_requests=len(self._journal.requests),
             num_unfinished_jobs=sum(len(request.live_jobs) for request in self._journal.requests.values()),
             totals=copy.deepcopy(self._totals),
-            fault_counts={kind: self._incidents.counts[kind] for kind in FaultKind},
+            fault_counts={kind: self._incidents.counts[kind] for kind in DIAGNOSED_KINDS},
             incidents=list(self._incidents.recent),
             quarantined=self._dispatcher.quarantine.entries,
         )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ...contract.errors import shown
+from ...contract.resources import usable_memory_bytes
 from ...contract.settings import AUTO
 from ...engine.families import name_of
 from ...engine.planning.config import EngineConfig, ModelConfig
@@ -34,13 +35,13 @@ def find_conflicts(facts: ModelFacts, config: EngineConfig) -> list[Conflict]:
         _image_context,
     ]
     if config.gpus is not None:
-        checks += [_cards, _memory]
+        checks += [_cards, _memory, _kept_copy]
     return model_conflicts(facts) + [conflict for check in checks for conflict in check(config)]
 
 
 def model_conflicts(facts: ModelFacts) -> list[Conflict]:
     """Those that hold whichever engine runs the model."""
-    return [*_context(facts), *template_conflicts(facts), *speculation_conflicts(facts)]
+    return [*_context(facts), *template_conflicts(facts), *speculation_conflicts(facts), *_kept_pages(facts)]
 
 
 def divides_heads(config: EngineConfig) -> bool:
@@ -65,6 +66,15 @@ def _context(facts: ModelFacts) -> Iterator[Conflict]:
 def speculation_conflicts(facts: ModelFacts) -> Iterator[Conflict]:
     if facts.embedding and facts.settings.speculative_model:
         yield Conflict("An embedding model generates no tokens to guess; drop --speculative-model.")
+
+
+def _kept_pages(facts: ModelFacts) -> Iterator[Conflict]:
+    settings, size = facts.settings, facts.settings.kept_pages_memory_bytes
+    if size and settings.keep_pages is False:
+        yield Conflict("--kept-pages-memory-bytes sizes what --no-keep-pages turns off; drop one of them.")
+    elif (size or settings.keep_pages) and not settings.keeps_pages:
+        flag = "--kept-pages-memory-bytes" if size else "--keep-pages"
+        yield Conflict(f"Only the native engine under Linux keeps its pages through a fault; drop {flag}.")
 
 
 def template_conflicts(facts: ModelFacts) -> Iterator[Conflict]:
@@ -201,6 +211,17 @@ def _cards(config: EngineConfig) -> Iterator[Conflict]:
         yield Conflict(
             f"--tensor-parallel-size and --data-parallel-size need {needed} GPUs, and this machine shows "
             f"{present}; lower them until their product is at most {present}, or check CUDA_VISIBLE_DEVICES."
+        )
+
+
+def _kept_copy(config: EngineConfig) -> Iterator[Conflict]:
+    if not config.settings.kept_pages_memory_bytes or config.device == "cpu" or not divides_heads(config):
+        return  # on a CPU the copy counts against the headroom
+    needed, present = Footprint.of(config).kept_copy_bytes * config.num_local_ranks, usable_memory_bytes()
+    if needed > present:
+        yield Conflict(
+            f"The kept pages would take {size_text(needed)} of the host's {size_text(present)}; "
+            "lower --kept-pages-memory-bytes, which is for each rank."
         )
 
 

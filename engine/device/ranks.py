@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 
 import msgspec
@@ -21,7 +21,7 @@ _FIRST_BROADCAST_BYTES = 4096
 
 
 class RankError(Exception):
-    """A forward pass failed, and left the ranks out of step. They must all be restarted."""
+    """Work that they share failed, and left the ranks out of step. They must all be restarted."""
 
 
 class _Command(msgspec.Struct, array_like=True):
@@ -51,31 +51,42 @@ class Ranks:
         return part
 
     def minimum(self, number: int) -> int:
-        numbers = torch.tensor(number)
-        dist.all_reduce(numbers, dist.ReduceOp.MIN)
-        return int(numbers)
+        return self.minima([number])[0]
+
+    def minima(self, numbers: Sequence[int]) -> list[int]:
+        least = torch.tensor(numbers)
+        dist.all_reduce(least, dist.ReduceOp.MIN)
+        return least.tolist()
+
+    @contextlib.contextmanager
+    def together(self, command: _Command | bytes) -> Iterator[None]:
+        """The other ranks carry out the command while the leader runs this block."""
+        try:
+            self._broadcast(msgspec.msgpack.encode(command))
+            yield
+        except Exception as error:
+            raise RankError from error
 
     def lead(self, run: Run) -> Run:
         """`run`, with the other ranks running it too."""
 
         def run_together(batch: ForwardBatch, inputs: Tensor, image_states: Tensor | None) -> Tensor:
             tensors = [tensor.contiguous() for tensor in (inputs, image_states) if tensor is not None]
-            try:
-                self._broadcast(
-                    msgspec.msgpack.encode(_Command(batch, [(len(t), t.shape[1]) for t in tensors]))
-                )
+            with self.together(_Command(batch, [(len(t), t.shape[1]) for t in tensors])):
                 for tensor in tensors:
                     dist.broadcast(tensor, 0)
                 return run(batch, inputs, image_states)
-            except Exception as error:
-                raise RankError from error
 
         return run_together
 
-    def follow(self, run: Run, dtype: torch.dtype) -> None:
-        """Run what the leader runs, for as long as it lives."""
+    def follow(self, run: Run, dtype: torch.dtype, on_message: Callable[[bytes], None] | None) -> None:
+        """Run what the leader runs, for as long as it lives. `on_message` gets any other command."""
         while True:
-            command = msgspec.msgpack.decode(self._broadcast(b""), type=_Command)
+            command = msgspec.msgpack.decode(self._broadcast(b""), type=_Command | bytes)
+            if isinstance(command, bytes):
+                assert on_message is not None
+                on_message(command)
+                continue
             tensors = [torch.empty(shape, dtype=dtype, device=self._device) for shape in command.shapes]
             for tensor in tensors:
                 dist.broadcast(tensor, 0)

@@ -136,6 +136,10 @@ class KVPool:
         if pages:
             self.storage.index_fill_(0, upload(np.array(pages), self.device), 0)
 
+    def clear_from(self, page: int, first_token: int) -> None:
+        for block in (*self.keys, *self.values):
+            block[page, first_token:] = 0
+
     def locate(self, segments: list[Segment]) -> Tensor:
         """`slots_of`, on the device."""
         return upload(self.slots_of(segments), self.device)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ...contract.model import Capacity
+from ..device.memory import mappable_memory
 from ..device.ranks import Run
 from ..kernels.attention import AttentionBackend
-from ..kernels.kv_pool import FIRST_CROSS_PAGE, NULL_PAGE, CacheSpec, in_groups, num_pool_pages
+from ..kernels.kv_pool import FIRST_CROSS_PAGE, NULL_PAGE, CacheSpec, KVPool, in_groups, num_pool_pages
 from .backbone import AllReduce, Backbone, KVCache
 from .weights import Weights
 
@@ -56,6 +57,12 @@ class Models(NamedTuple):
         )
 
     @property
+    def pool_groups(self) -> list[list[KVPool]]:
+        """Pools that share their page numbers: first those for tokens, and then any for cross-attention."""
+        cross = self.target.cache.cross_attention
+        return [[model.cache.attention.pool for model in self if model], *([[cross.pool]] if cross else [])]
+
+    @property
     def cache_bytes(self) -> int:
         return sum(model.cache.num_bytes for model in self if model)
 
@@ -63,7 +70,7 @@ class Models(NamedTuple):
 def _new_cache(backbone: Backbone, backend: type[AttentionBackend], capacity: Capacity) -> KVCache:
     def over(specs: list[CacheSpec], num_pages: int) -> AttentionBackend:
         attention = backend.with_new_pool(
-            specs, num_pages, capacity.page_size, backbone.dtype, backbone.device
+            specs, num_pages, capacity.page_size, backbone.dtype, backbone.device, mappable_memory
         )
         attention.pool.clear([NULL_PAGE])
         return attention

@@ -13,7 +13,7 @@ from ...contract.resources import usable_memory_bytes
 from ..kernels.kv_pool import FIRST_CROSS_PAGE, FIRST_JOB_PAGE
 from .config import EngineConfig, ModelConfig
 from .shape import Shard
-from .sizing import bytes_per_slot, capacity_within, cpu_cache_bytes, empty_capacity
+from .sizing import bytes_per_slot, capacity_within, cpu_cache_bytes, empty_capacity, kept_copy_bytes
 
 _MIB = 2**20
 _CONTEXT_BYTES = 768 * _MIB  # the CUDA context, with cuBLAS and the kernels that it has loaded
@@ -43,6 +43,7 @@ class Footprint:
     ranks: list[RankBytes]  # rank 0, and the largest of the other ranks if there are any
     memory_bytes: int  # of each card, or of the machine
     headroom_bytes: list[int]  # on the cards of `ranks`, or on the machine
+    kept_copy_bytes: int  # of the host's memory, for a rank's copy of its kept pages
 
     @classmethod
     def of(cls, config: EngineConfig) -> "Footprint":
@@ -65,7 +66,8 @@ def _on_cuda(config: EngineConfig) -> Footprint:
     left_bytes = int(card_bytes * config.settings.gpu_memory_utilization) - sum(leader)
     capacity = capacity_within(config, config.settings.kv_cache_memory_bytes or left_bytes)
     ranks = _ranks(config, capacity)
-    return Footprint(capacity, ranks, card_bytes, [card_bytes - sum(rank) for rank in ranks])
+    headroom_bytes = [card_bytes - sum(rank) for rank in ranks]
+    return Footprint(capacity, ranks, card_bytes, headroom_bytes, _kept_copy(config, ranks[0]))
 
 
 def _on_cpu(config: EngineConfig) -> Footprint:
@@ -79,10 +81,16 @@ def _on_cpu(config: EngineConfig) -> Footprint:
     cache_bytes = config.settings.kv_cache_memory_bytes or cpu_cache_bytes(config, weight_bytes)
     capacity = capacity_within(config, cache_bytes)
     ranks = _ranks(config, capacity)
-    own_bytes = one_replica([sum(rank) - rank.weights for rank in ranks])
+    own_bytes = one_replica([sum(rank) - rank.weights + _kept_copy(config, rank) for rank in ranks])
     memory_bytes = usable_memory_bytes()
     headroom_bytes = memory_bytes - weight_bytes - own_bytes * (config.num_local_ranks // num_ranks)
-    return Footprint(capacity, ranks, memory_bytes, [headroom_bytes])
+    return Footprint(capacity, ranks, memory_bytes, [headroom_bytes], _kept_copy(config, ranks[0]))
+
+
+def _kept_copy(config: EngineConfig, rank: RankBytes) -> int:
+    return (
+        min(kept_copy_bytes(config) or 0, rank.cache + rank.image_cache) if config.settings.keeps_pages else 0
+    )
 
 
 def _ranks(config: EngineConfig, capacity: Capacity) -> list[RankBytes]:

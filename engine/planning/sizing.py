@@ -17,6 +17,13 @@ def cpu_cache_bytes(config: EngineConfig, weight_bytes: int) -> int:
     return whole // config.num_local_ranks
 
 
+def kept_copy_bytes(config: EngineConfig) -> int | None:
+    """The most host memory for one rank's copy of its kept pages. None if they are kept in place."""
+    if asked := config.settings.kept_pages_memory_bytes:
+        return asked
+    return None if config.device == "cpu" else usable_memory_bytes() // 4 // config.num_local_ranks
+
+
 def bytes_per_slot(config: EngineConfig, rank: int = 0) -> tuple[int, int]:
     """A rank's cache bytes for one token, and for one image row. Rank 0's include the draft model's."""
     if config.target.is_encoder:

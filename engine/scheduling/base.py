@@ -4,6 +4,7 @@ import bisect
 import math
 from abc import ABC, abstractmethod
 from collections import Counter, deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ...contract.messages import Load, Tally
@@ -47,6 +48,15 @@ class BaseScheduler(ABC):
     @abstractmethod
     def _free_pages(self, sequence: Sequence) -> None: ...
 
+    def inherit_pages(self, heartbeat: Callable[[], None]) -> None:  # noqa: B027
+        """Take in the pages that earlier engines have kept, if any. The last of them must be dead.
+
+        `schedule` checks them when they are wanted, and calls `heartbeat` so as not to seem hung.
+        """
+
+    def forget_all_pages(self) -> None:  # noqa: B027
+        """Let neither a later sequence nor a later engine reuse what has been computed so far."""
+
     @property
     def is_idle(self) -> bool:
         return not self._running and not self._waiting
@@ -60,10 +70,12 @@ class BaseScheduler(ABC):
         return tally
 
     def add(self, sequence: Sequence) -> None:
-        """Replies that a restart interrupted go before new prompts, the shortest first."""
-        bisect.insort(
-            self._waiting, sequence, key=lambda each: len(each) if each.num_output_tokens else math.inf
-        )
+        """The canary and the replies that a restart interrupted go before new prompts, the shortest first."""
+
+        def rank(each: Sequence) -> float:
+            return len(each) if each.num_output_tokens or each.is_canary else math.inf
+
+        bisect.insort(self._waiting, sequence, key=rank)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self._running:

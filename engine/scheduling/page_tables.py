@@ -17,6 +17,9 @@ from ..kernels.kv_pool import NULL_PAGE
 from .pages import PagePool
 from .sequence import Sequence
 
+# A page that is still filling is kept this often, since computing all of it takes several decode steps' time.
+_TOKENS_BETWEEN_KEEPS = 4
+
 
 class Prefix(NamedTuple):
     """What the cache has of a sequence."""
@@ -37,6 +40,8 @@ class PageTables:
         self._page_size = capacity.page_size
         self._windows, self._state_pages = capacity.layout.windows, capacity.layout.state_pages
         self._num_draft_tokens = num_draft_tokens
+        # Rejected drafts leave their keys in the rest of the page, which must be zero.
+        self._keeps_parts = pool.keeper.keeps_parts and capacity.layout.has_one_table and not num_draft_tokens
 
     def find(self, digests: list[bytes]) -> Prefix:
         """The longest prefix for which every layer has what it needs to go on."""
@@ -74,6 +79,8 @@ class PageTables:
         sequence.num_published_pages = prefix.num_pages
         sequence.num_computed_tokens = prefix.num_pages * self._page_size
         sequence.num_shared_tokens = prefix.num_shared_pages * self._page_size
+        if self._keeps_parts and sequence.job.output_ids and sequence.may_reuse_pages:
+            self._adopt_part(sequence)
 
     def num_missing(self, sequence: Sequence) -> int:
         num_state_pages = 2 * self._state_pages - len(sequence.state) - len(sequence.next_state)
@@ -110,6 +117,8 @@ class PageTables:
         """After a step has computed these positions."""
         if self._state_pages:
             self._swap_states(sequence, start)
+        if self._keeps_parts and not stop % _TOKENS_BETWEEN_KEEPS and sequence.is_decoding:
+            self._keep_part(sequence, stop)
         num_full = sequence.num_computed_tokens // self._page_size
         if num_full == start // self._page_size:
             return
@@ -175,6 +184,23 @@ class PageTables:
             for page, digest in zip(sequence.state, self._state_digests(digests[-1]), strict=True):
                 self._pool.publish(page, digest)
             sequence.is_at_checkpoint = True
+
+    def _keep_part(self, sequence: Sequence, stop: int) -> None:
+        index, num_tokens = divmod(stop, self._page_size)
+        if num_tokens:
+            self._pool.keeper.keep(
+                sequence.pages[index], sequence.digest_up_to(stop, self._page_size), num_tokens
+            )
+
+    def _adopt_part(self, sequence: Sequence) -> None:
+        """Give a replay the page that it was filling when its engine died."""
+        start, size = sequence.num_computed_tokens, self._page_size
+        stops = range(start + _TOKENS_BETWEEN_KEEPS, min(start + size, len(sequence)), _TOKENS_BETWEEN_KEEPS)
+        for stop in reversed(stops):
+            if (page := self._pool.take_part(sequence.digest_up_to(stop, size))) is not None:
+                sequence.pages.append(page)
+                sequence.num_computed_tokens = stop
+                return
 
     def _swap_states(self, sequence: Sequence, start: int) -> None:
         sequence.state, sequence.next_state = sequence.next_state, sequence.state

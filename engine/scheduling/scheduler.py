@@ -4,6 +4,7 @@ There is no prefill or decode phase. A step spends one token budget closing the 
 computed and known tokens, so chunking, prefix hits, speculation, preemption and replay share one path.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -12,7 +13,7 @@ from ...contract.model import Capacity
 from ..sampling.outcomes import SamplingError
 from .base import BaseScheduler, Budget
 from .page_tables import PageTables
-from .pages import PagePool
+from .pages import PageKeeper, PagePool
 from .sequence import Sequence
 from .step import Chunk, Result, Step
 
@@ -27,19 +28,53 @@ class SchedulerConfig:
 
 
 class Scheduler(BaseScheduler):
-    def __init__(self, capacity: Capacity, first_page: int, budget: Budget, config: SchedulerConfig) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        first_page: int,
+        budget: Budget,
+        config: SchedulerConfig,
+        keeper: PageKeeper | None = None,
+        cross_keeper: PageKeeper | None = None,
+    ) -> None:
         super().__init__(budget, config.max_num_seqs)
         self._fresh_pages: list[int] = []  # allocated since the last forward pass
         self._capacity = capacity
         self._config = config
-        self._pages = PagePool(range(first_page, first_page + capacity.num_pages))
+        self._pages = PagePool(range(first_page, first_page + capacity.num_pages), keeper)
         self._tables = PageTables(capacity, self._pages, config.num_draft_tokens)
-        self._cross_pages = PagePool(range(1, 1 + capacity.num_cross_pages))
+        self._cross_pages = PagePool(range(1, 1 + capacity.num_cross_pages), cross_keeper)
+        self._publishes = config.caches_prefixes or keeper is not None
         self._num_steps = 0
 
     @property
     def load(self) -> Load:
         return Load(len(self._running), len(self._waiting), max(self._pages.usage, self._cross_pages.usage))
+
+    def inherit_pages(self, heartbeat: Callable[[], None]) -> None:
+        def count(num_intact: int, num_damaged: int) -> None:
+            self.tally.adopted_pages += num_intact
+            self.tally.damaged_pages += num_damaged
+            heartbeat()
+
+        self._pages.inherit(count)
+        self._cross_pages.inherit(count)
+
+    def forget_all_pages(self) -> None:
+        self._pages.forget_all()
+        self._cross_pages.forget_all()
+
+    def add(self, sequence: Sequence) -> None:
+        if not self._config.caches_prefixes:
+            # Its pages are published only for its own replay.
+            job = sequence.job
+            sequence.cache_salt = repr((sequence.request, job.seed, job.choice_index, job.cache_salt))
+        super().add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.is_running and not self._config.caches_prefixes:
+            self._forget_pages(sequence)
+        super().remove(sequence)
 
     def schedule(self) -> Step:
         self._num_steps += 1
@@ -65,12 +100,22 @@ class Scheduler(BaseScheduler):
         return step
 
     def update(self, result: Result) -> dict[Sequence, SamplingError]:
+        with_new_images = [
+            each for each, _, _ in result.step.chunks if each.cross_pages and not each.has_cross_states
+        ]
         errors = super().update(result)
         if result.step.chunks:
             self._fresh_pages.clear()
         for sequence, start, stop in result.step.chunks:
             if sequence not in errors:
-                self._tables.advance(sequence, start, stop, publishes=self._config.caches_prefixes)
+                self._tables.advance(sequence, start, stop, publishes=self._publishes)
+        for sequence in with_new_images:
+            if self._publishes and sequence not in errors:
+                pages = sequence.cross_pages
+                for page, digest in zip(pages, sequence.cross_digests(len(pages)), strict=True):
+                    self._cross_pages.publish(page, digest)
+        self._pages.keeper.commit()
+        self._cross_pages.keeper.commit()
         return errors
 
     def _priority(self, sequence: Sequence) -> tuple[bool, int]:
@@ -109,19 +154,22 @@ class Scheduler(BaseScheduler):
             return False
         num_images = len(sequence.job.image_spans) if sequence.cross_attends else 0
         num_cross_pages = self._capacity.cross_pages_for(num_images)
+        known_cross = self._find_cross_pages(sequence, num_cross_pages)
         digests = self._reusable_digests(sequence)
         prefix = self._tables.find(digests)
         shared = prefix.num_shared_pages
         if (
-            num_cross_pages > self._cross_pages.num_free
+            not self._cross_pages.can_supply(known_cross, num_cross_pages - len(known_cross))
             or not self._tables.can_admit(sequence, prefix)
             or (shared < len(digests) and self._is_computing(step, shared, digests[shared]))
         ):
             return False
         self._tables.admit(sequence, prefix)
         self._fresh_pages += self._tables.allocate(sequence)
-        sequence.cross_pages = self._cross_pages.allocate(num_cross_pages)
-        if self._config.caches_prefixes and sequence.num_output_tokens == 0:
+        self._cross_pages.hold(known_cross)
+        sequence.cross_pages = known_cross or self._cross_pages.allocate(num_cross_pages)
+        sequence.has_cross_states = bool(known_cross)
+        if self._config.caches_prefixes and sequence.num_output_tokens == 0 and not sequence.is_canary:
             sequence.num_cached_tokens = sequence.num_computed_tokens
             self.tally.prefix_queries += len(sequence)
             self.tally.prefix_hits += sequence.num_cached_tokens
@@ -142,8 +190,15 @@ class Scheduler(BaseScheduler):
                 self._waiting.remove(sequence)
                 self._add_to_step(step, sequence)
 
+    def _find_cross_pages(self, sequence: Sequence, count: int) -> list[int]:
+        """All of them or none, since one pass writes them all."""
+        if not count or not sequence.may_reuse_pages:
+            return []
+        pages = self._cross_pages.find(sequence.cross_digests(count))
+        return pages if len(pages) == count else []
+
     def _reusable_digests(self, sequence: Sequence) -> list[bytes]:
-        if not self._config.caches_prefixes or not sequence.may_reuse_pages:
+        if not self._publishes or not sequence.may_reuse_pages:
             return []
         # The token before the first one to score or sample must be computed: its logits are needed.
         length = (sequence.next_to_score or len(sequence)) - 1
@@ -168,7 +223,7 @@ class Scheduler(BaseScheduler):
         start = sequence.num_computed_tokens
         num_images = len(step.images)
         stop = start + min(gap + len(sequence.draft_ids), room)
-        if self._config.caches_prefixes and self._config.splits_prompts:
+        if self._publishes and self._config.splits_prompts:
             stop = self._tables.checkpoint_stop(sequence, stop)
         stop = self._whole_image_stop(step, sequence, stop)
         if stop == start:
@@ -197,6 +252,8 @@ class Scheduler(BaseScheduler):
 
     def _add_images(self, step: Step, sequence: Sequence, start: int, stop: int) -> int:
         """Add the images that these positions need. Returns the position up to which all are covered."""
+        if sequence.cross_attends and sequence.has_cross_states:
+            return stop
         spans = sequence.job.image_spans if sequence.cross_attends else sequence.spans_within(start, stop)
         for span in spans:
             image = sequence.images[span.key]
@@ -209,6 +266,7 @@ class Scheduler(BaseScheduler):
 
     def _forget_pages(self, sequence: Sequence) -> None:
         self._tables.forget(sequence)
+        self._cross_pages.forget(sequence.cross_pages)
 
     def _free_pages(self, sequence: Sequence) -> None:
         self._tables.release(sequence)

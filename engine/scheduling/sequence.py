@@ -14,6 +14,8 @@ from ...contract.jobs import FinishReason, Job, Output, Score
 from ..sampling.outcomes import Sampled
 from ..sampling.state import SamplingState
 
+CANARY_JOB_ID = -1
+
 
 @dataclass(eq=False)
 class ImageInput:
@@ -37,6 +39,7 @@ class Sequence(SamplingState):
     ) -> None:
         super().__init__(job)
         self.id = job_id
+        self.is_canary = job_id == CANARY_JOB_ID
         self.request_id = request_id
         self.request = request_id, fingerprint  # callers may give two requests one id
         self.images = images or {}
@@ -60,6 +63,7 @@ class Sequence(SamplingState):
         self.num_published_pages = 0
         self.has_cross_states = False  # whether `cross_pages` hold its images' keys and values yet
         self.may_reuse_pages = True  # from the prefix cache
+        self.cache_salt = job.cache_salt
         self.last_step = 0
 
         self._digests: list[bytes] = []
@@ -148,16 +152,26 @@ class Sequence(SamplingState):
     def digests(self, num_pages: int, page_size: int) -> list[bytes]:
         """For each of the first pages, a hash of everything that its keys and values depend on."""
         for page in range(len(self._digests), num_pages):
-            start, stop = page * page_size, (page + 1) * page_size
-            # Under cross-attention even the tokens before an image depend on it.
-            spans = (
-                self.job.image_spans if self.cross_attends and page == 0 else self.spans_within(start, stop)
-            )
-            digest = hashlib.sha256(self._digests[-1] if page else _hash(self.job.cache_salt))
-            digest.update(array("q", self.token_ids[start:stop]))
-            digest.update(_hash("".join(f"{span.key}@{span.start};" for span in spans)))
-            self._digests.append(digest.digest())
+            self._digests.append(self.digest_up_to((page + 1) * page_size, page_size))
         return self._digests[:num_pages]
+
+    def digest_up_to(self, stop: int, page_size: int) -> bytes:
+        """The digest of the page that ends with this many tokens, full or not."""
+        page = (stop - 1) // page_size
+        if len(self._digests) < page:
+            self.digests(page, page_size)
+        start = page * page_size
+        # Under cross-attention even the tokens before an image depend on it.
+        spans = self.job.image_spans if self.cross_attends and page == 0 else self.spans_within(start, stop)
+        digest = hashlib.sha256(self._digests[page - 1] if page else _hash(self.cache_salt))
+        digest.update(array("q", self.token_ids[start:stop]))
+        digest.update(_hash("".join(f"{span.key}@{span.start};" for span in spans)))
+        return digest.digest()
+
+    def cross_digests(self, num_pages: int) -> list[bytes]:
+        """The same for its cross-attention pages, whose rows are in an order that depends on every image."""
+        images = [(span.key, span.geometry) for span in self.job.image_spans]
+        return [_hash(repr((self.cache_salt, images, page))) for page in range(num_pages)]
 
 
 def _hash(text: str) -> bytes:

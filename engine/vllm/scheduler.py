@@ -205,7 +205,7 @@ class VllmScheduler(BaseScheduler):
         return super()._record(chunk, result)
 
     def _count_prefix_hits(self, sequence: Sequence, num_hits: int) -> None:
-        if self._core.request_block_hasher:
+        if self._core.request_block_hasher and not sequence.is_canary:
             sequence.num_cached_tokens = num_hits
             self.tally.prefix_queries += len(sequence)
             self.tally.prefix_hits += num_hits

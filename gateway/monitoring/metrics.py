@@ -152,5 +152,11 @@ class Metrics:
             "selfright_recomputed_tokens", "Tokens that an engine computed again.", totals.recomputed_tokens
         )
         yield CounterMetricFamily(
+            "selfright_adopted_pages", "Kept pages that were found intact.", totals.engine.adopted_pages
+        )
+        yield CounterMetricFamily(
+            "selfright_damaged_pages", "Kept pages that failed their checksum.", totals.engine.damaged_pages
+        )
+        yield CounterMetricFamily(
             "selfright_requests_quarantined", "Requests quarantined as poison.", totals.quarantined
         )

@@ -27,6 +27,7 @@ from ..processes.forkserver import STACK_SIGNAL
 from ..processes.launcher import LauncherError
 from ..processes.watchdog import Watchdog, private_bytes, sample_activity
 from .base import Death, Event, MemoryUse, StandbyReady
+from .kept_files import KeptFiles
 
 _EXIT_TIMEOUT_S = 60.0  # a large CUDA context takes many seconds to tear down
 _FINAL_OUTPUT_S = 0.25  # for a failing engine's stack traces, or another rank's exit, to arrive
@@ -45,6 +46,7 @@ class LocalEngine:
         self,
         ranks: list[Child],
         first_slot: int,
+        kept: KeptFiles,
         baseline: Baseline | None,
         limits: EngineLimits,
         check_files: Callable[[], Awaitable[None]] | None,
@@ -65,8 +67,9 @@ class LocalEngine:
         self._events: asyncio.Queue[Event] = asyncio.Queue(64)
         self._rendezvous = tempfile.TemporaryDirectory(prefix="selfright-") if len(ranks) > 1 else None
         path = str(Path(self._rendezvous.name, "ranks")) if self._rendezvous else None
+        is_standby = on_standing_by is not None
         for rank, child in enumerate(ranks):
-            child.channel.send(Start(first_slot + rank, rank, path, baseline, on_standing_by is not None))
+            child.channel.send(Start(first_slot + rank, rank, path, baseline, is_standby, kept.path(rank)))
         coroutines = [self._watch(), *map(self._listen, ranks)]
         self._tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
         for task in list(self._tasks):

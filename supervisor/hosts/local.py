@@ -11,6 +11,7 @@ from ..processes.watchdog import Watchdog
 from ..trust import Trust
 from .base import StandbyNews, StandbyReady
 from .engine import EngineLimits, LocalEngine
+from .kept_files import KeptFiles
 from .standby import LocalStandby
 
 _FIRST_START_ALLOWANCE_S = 600.0
@@ -33,6 +34,7 @@ class LocalHost:
         self._settings = settings
         self._first_slot = first_slot
         self._watchdog = Watchdog(settings.hang_timeout)
+        self._kept = KeptFiles(settings)
         self._standby: LocalStandby | None = None
 
     @property
@@ -40,6 +42,8 @@ class LocalHost:
         return keeps_standby(self._launcher)
 
     async def start_engine(self, baseline: Baseline | None, trust: Trust = Trust.NOTHING) -> LocalEngine:
+        if trust is not Trust.STANDBY_AND_PAGES:
+            await self._kept.clear()
         standby, self._standby = self._standby, None
         engine = await standby.take() if standby else None
         if engine and trust is Trust.NOTHING:
@@ -55,6 +59,7 @@ class LocalHost:
     async def close(self) -> None:
         if self._standby:
             await self._standby.close()
+        self._kept.close()
 
     async def _fork(
         self, baseline: Baseline | None, on_standing_by: Callable[[StandbyReady], None] | None = None
@@ -74,4 +79,4 @@ class LocalHost:
             raise
         start_s = launcher.card.start_allowance_s + (0 if baseline else _FIRST_START_ALLOWANCE_S)
         limits = EngineLimits(start_s, settings.hang_timeout)
-        return LocalEngine(ranks, self._first_slot, baseline, limits, check_files, on_standing_by)
+        return LocalEngine(ranks, self._first_slot, self._kept, baseline, limits, check_files, on_standing_by)

@@ -63,7 +63,7 @@ class HeldFiles:
 
     def _hold(self, file: ServedFile) -> str:
         """A path at which children can read it."""
-        if not _can_share_descriptors():
+        if not can_share_descriptors():
             return file.path
         descriptor = os.open(file.path, os.O_RDONLY) if file.is_weights else memory_file("model file")
         self._descriptors.callback(os.close, descriptor)
@@ -84,7 +84,7 @@ class HeldFiles:
         return self._last_checks[file][1]
 
 
-def _can_share_descriptors() -> bool:
+def can_share_descriptors() -> bool:
     # A program with file capabilities has a /proc entry that only root may read.
     try:
         return os.stat(f"/proc/{os.getpid()}/fd").st_uid == os.geteuid()

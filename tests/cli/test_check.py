@@ -174,6 +174,19 @@ def test_a_model_that_no_flags_make_fit(check, refusal_of_serve, llama_90b, monk
     assert refusal_of_serve(llama_90b) == error
 
 
+def test_kept_pages_count_against_the_hosts_memory(check):
+    flags = [checkpoint("llama"), "--kv-cache-memory-bytes", "64MiB"]
+    in_place = check(*flags, "--device", "cpu")
+    assert "kept through a fault, and that takes no more memory" in in_place.text
+    assert "No pages are kept" in check(*flags, "--no-keep-pages").text
+    on_a_card = check(*flags, "--gpu-memory", "24GiB", "--kept-pages-memory-bytes", "16MiB")
+    assert (
+        "up to 16.00 MiB of the host's memory for each rank, which holds 25% of the cache" in on_a_card.text
+    )
+    (error,) = check(*flags, "--no-keep-pages", "--kept-pages-memory-bytes", "16MiB").said("Error")
+    assert error.endswith("drop one of them.")
+
+
 def test_its_sizes_are_a_running_engines(check):
     flags = [checkpoint("mllama"), "-tp", 2, "--speculative-model", checkpoint("mllama-draft")]
     flags += ["--kv-cache-memory-bytes", "2MiB", "--device", "cpu"]

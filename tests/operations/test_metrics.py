@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from support.engines import IS_VLLM
 from support.replies import chat, disturbed
 from support.server import wait_for
 
@@ -116,7 +117,9 @@ def test_a_fault_is_counted_once_and_so_are_the_replayed_tokens(server):
     assert grown("selfright_recovery_seconds_sum") == pytest.approx(incident["recovery_seconds"])
     assert grown("selfright_stream_pause_seconds_count") == 1
     assert grown("selfright_stream_pause_seconds_sum") > incident["recovery_seconds"]
-    assert outcome.prompt_tokens <= grown("selfright_recomputed_tokens_total") < outcome.prompt_tokens + 600
+    # The native engine keeps its pages, and vLLM computes everything again.
+    recomputed = range(outcome.prompt_tokens, outcome.prompt_tokens + 600) if IS_VLLM else range(32)
+    assert grown("selfright_recomputed_tokens_total") in recomputed
     assert grown("vllm:generation_tokens_total") == 600
     assert grown("vllm:prompt_tokens_total") == outcome.prompt_tokens
 

@@ -1,5 +1,6 @@
 """Starts an engine in the test's own process."""
 
+import contextlib
 import socket
 import threading
 
@@ -11,7 +12,9 @@ from selfright.guards.loading import load_guard
 from support.server import PATIENCE_S
 
 
-def first_message(config, baseline=None):
+@contextlib.contextmanager
+def engine_of(config, baseline=None):
+    """Gives the channel to it."""
     codec = load_guard(facts_for(config), config.limits).codec
     template = main.EngineTemplate(config, codec.vocabulary, codec.tokenizer)
     ours, theirs = socket.socketpair()
@@ -22,6 +25,10 @@ def first_message(config, baseline=None):
             channel = Channel(ours, FromEngine)
             channel.send(Start(0, 0, None, baseline))
             channel.send(TakeOver())
-            message = channel.receive()
+            yield channel
         engine.join(PATIENCE_S)
-    return message
+
+
+def first_message(config, baseline=None):
+    with engine_of(config, baseline) as channel:
+        return channel.receive()
