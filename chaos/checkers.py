@@ -9,9 +9,10 @@ from typing import Literal, NamedTuple
 
 from ..contract.errors import Code
 from ..contract.faults import FaultKind
+from . import pauses
 from .differences import differences, is_tie, references
 from .embeddings import EMBEDDINGS
-from .history import DOUBLE_NAN, Attempt, History, Said
+from .history import DOUBLE_NAN, STANDBY_LOST, Attempt, History, Said, total
 from .liveness import harmless_callers_make_progress, poison_is_convicted_soon
 
 # /health allows twice the last cold start without an engine, and at least 5 s.
@@ -68,12 +69,9 @@ def only_poison_is_quarantined(history: History) -> Iterator[str]:
             continue
         if (attempt.purpose in ("poison", "retry")) != (Code.REQUEST_QUARANTINED in attempt.endings):
             yield f"{name} ended with {attempt.endings}"
+    evaluations = [attempt for attempt in history.attempts if attempt.purpose == "evaluation"]
     for operation in history.blows:
-        endings = [
-            attempt.endings
-            for attempt in history.attempts
-            if attempt.purpose == "evaluation" and operation.at <= attempt.began_at < operation.ended_at
-        ]
+        endings = [each.endings for each in evaluations if operation.at <= each.began_at < operation.ended_at]
         # A request that is alone when it meets its second NaN cannot be told from poison.
         excused = [[Code.REQUEST_QUARANTINED]] if operation.num_met == 1 else []
         if [each for each in endings if each != ["done"]] not in ([], excused):
@@ -111,7 +109,7 @@ def metrics_match_what_happened(history: History) -> Iterator[str]:
     if history.after is None:
         return
     for series, (fewest, most) in _expected_counts(history).items():
-        if not fewest <= (count := _total(history.after.metrics, series)) <= most:
+        if not fewest <= (count := total(history.after.metrics, series)) <= most:
             yield f"{series} is {count:g}, but must be from {fewest:g} to {most:g}"
 
 
@@ -149,6 +147,10 @@ CHECKERS: tuple[Callable[[History], Iterator[str]], ...] = (
     only_poison_is_quarantined,
     poison_is_convicted_soon,
     harmless_callers_make_progress,
+    pauses.a_crash_recomputes_less_than_a_page,
+    pauses.only_scribbled_pages_are_damaged,
+    pauses.the_standby_takes_over,
+    pauses.pauses_are_short,
     health_tells_the_truth,
     metrics_match_what_happened,
     nothing_leaks,
@@ -166,13 +168,17 @@ def analyze(history: History) -> Results:
     """The outcome is "unknown" if no request had to resume, since such a run proves nothing."""
     findings = {checker.__name__.replace("_", " "): list(checker(history)) for checker in CHECKERS}
     metrics = history.after.metrics if history.after else {}
-    num_resumed = _total(metrics, "selfright_requests_resumed_total")
+    num_resumed = total(metrics, "selfright_requests_resumed_total")
     num_ties = sum(is_tie(history, difference) for difference in differences(history))
     summary = (
-        f"{len(history.attempts)} requests, {_total(metrics, 'selfright_engine_faults_total'):.0f} faults, "
-        f"{_total(metrics, 'selfright_engine_restarts_total'):.0f} restarts, {num_resumed:.0f} resumptions, "
-        f"{_total(metrics, 'selfright_requests_quarantined_total'):.0f} quarantined, {num_ties} verified ties"
+        f"{len(history.attempts)} requests, {total(metrics, 'selfright_engine_faults_total'):.0f} faults, "
+        f"{total(metrics, 'selfright_engine_restarts_total'):.0f} restarts, {num_resumed:.0f} resumptions, "
+        f"{total(metrics, 'selfright_requests_quarantined_total'):.0f} quarantined, {num_ties} verified ties"
     )
+    for name, what in (("recomputed_tokens", "tokens recomputed"), ("damaged_pages", "pages found damaged")):
+        summary += f", {total(metrics, f'selfright_{name}_total'):.0f} {what}"
+    if cost := pauses.summary(history):
+        summary += f", {cost}"
     for process, (early, late) in memory_trend(history).items():
         summary += f", {process} {early / 1e6:.0f} to {late / 1e6:.0f} MB"
     deaths = history.gateway_deaths
@@ -213,14 +219,18 @@ def _deviations(attempt: Attempt, reference: Attempt, excused: set[int], toleran
             if not math.dist(choice.vector, expected.vector) <= tolerance * math.hypot(*expected.vector):
                 yield f"gave input {index} the vector {choice.vector} and not {expected.vector}"
         elif not (_is_start(choice, expected) if has_hung_up else choice == expected):
-            yield f"said {choice.texts} and not {expected.texts}"
+            is_same_text = choice.texts == expected.texts and choice.logprobs != expected.logprobs
+            got, wanted = (each.logprobs if is_same_text else each.texts for each in (choice, expected))
+            yield f"said {got} and not {wanted}"
     if not has_hung_up and not excused and attempt.usage != reference.usage:
         yield f"has the usage {attempt.usage} and not {reference.usage}"
 
 
 def _is_start(choice: Said, whole: Said) -> bool:
-    return whole.token_ids[: len(choice.token_ids)] == choice.token_ids and all(
-        whole.texts.get(part, "").startswith(text) for part, text in choice.texts.items()
+    return (
+        whole.token_ids[: len(choice.token_ids)] == choice.token_ids
+        and whole.logprobs[: len(choice.logprobs)] == choice.logprobs
+        and all(whole.texts.get(part, "").startswith(text) for part, text in choice.texts.items())
     )
 
 
@@ -260,7 +270,7 @@ def _expected_counts(history: History) -> dict[str, tuple[float, float]]:
     )
 
     num_fatal = sum(
-        _total(metrics, f"selfright_engine_faults_total/{k}") for k in FaultKind if k not in _CURED_IN_PLACE
+        total(metrics, f"selfright_engine_faults_total/{k}") for k in FaultKind if k not in _CURED_IN_PLACE
     )
     num_engines = sum(series.startswith("selfright_engine_up/") for series in metrics)
     num_restarts = num_fatal + num_engines * sum(operation.name == "reload" for operation in operations)
@@ -269,13 +279,13 @@ def _expected_counts(history: History) -> dict[str, tuple[float, float]]:
     num_received = sum(len(choice.token_ids) for attempt in attempts for choice in attempt.choices.values())
     bodies = [history.cases[attempt.case].body for attempt in attempts if attempt.endings == ["hung up"]]
     num_unreceived = sum(body.get("max_tokens", 0) * body.get("n", 1) for body in bodies)
+    # A standby is also lost if the launcher dies as it forks one.
+    num_lost = sum(STANDBY_LOST in operation.causes for operation in operations)
+    num_launchers = sum("launcher" in operation.name for operation in operations)
     return expected | {
+        "selfright_standbys_lost_total": (num_lost, num_lost + num_engines * num_launchers),
         "selfright_engine_up": (num_engines, num_engines),
         "selfright_engine_restarts_total": (num_restarts, num_restarts + num_double_nans),
         "selfright_requests_quarantined_total": (num_convicted, num_convicted),
         "vllm:generation_tokens_total": (num_received, num_received + num_unreceived),
     }
-
-
-def _total(metrics: dict[str, float], series: str) -> float:
-    return sum(value for name, value in metrics.items() if name == series or name.startswith(f"{series}/"))

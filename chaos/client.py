@@ -21,14 +21,20 @@ _LAST_EVENTS = (b"[DONE]", b'{"type":"message_stop"}')
 class Client:
     def __init__(self, server: ServerUnderTest, history: History, timeout_s: float) -> None:
         self._server = server
+        self._live: dict[int, Attempt] = {}
         self._history = history
         self._timeout = aiohttp.ClientTimeout(total=timeout_s)
+
+    @property
+    def live(self) -> list[Attempt]:
+        return list(self._live.values())
 
     async def send(self, case: int, purpose: Purpose, manner: Manner, lane: int, **fields: object) -> Attempt:
         if self._history.cases[case].route == EMBEDDINGS and manner != "impatient":
             manner = "whole"
         attempt = Attempt(case=case, purpose=purpose, manner=manner, lane=lane, began_at=self._server.now())
         self._history.attempts.append(attempt)
+        self._live[id(attempt)] = attempt
         route, body = self._history.cases[case].route, self._history.cases[case].body | fields
         try:
             if route == RESPONSES:
@@ -45,6 +51,7 @@ class Client:
             raise
         finally:
             attempt.ended_at = self._server.now()
+            del self._live[id(attempt)]
         return attempt
 
     async def _complete(self, attempt: Attempt, route: str, body: dict[str, Any]) -> None:
@@ -109,6 +116,8 @@ def hear_choice(said: Said, choice: dict[str, Any]) -> None:
         if text:
             said.parts[part] = said.parts.get(part, "") + text
     said.token_ids += choice.get("token_ids", [])
+    scores = choice.get("logprobs") or {}
+    said.logprobs += scores.get("token_logprobs") or [each["logprob"] for each in scores.get("content") or []]
     said.finish_reasons += [choice["finish_reason"]] if choice["finish_reason"] else []
 
 

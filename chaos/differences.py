@@ -33,7 +33,7 @@ def differences(history: History) -> list[Difference]:
 def is_tie(history: History, difference: Difference) -> bool:
     number, index, position, _, _ = difference
     wanted = history.attempts[number].choices[index].token_ids[: position + 1]
-    return any(
+    return not history.is_exact and any(
         probe.choices[index].token_ids[: position + 1] == wanted
         for probe in history.attempts
         if probe.probe_of == (number, index) and index in probe.choices

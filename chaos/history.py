@@ -13,6 +13,8 @@ from ..contract.errors import StartupError
 
 VERSION = 2
 DOUBLE_NAN = "inject nan twice into requests that share a seed"  # the name of a nemesis operation
+DRILL = "drill"  # the name of the case that only drills send
+STANDBY_LOST = "standby lost"  # among a blow's causes, though it is no fault
 
 Manner = Literal["whole", "stream", "slow", "hang_up", "impatient"]
 Purpose = Literal["reference", "load", "evaluation", "poison", "retry", "probe"]
@@ -35,6 +37,7 @@ class Said(msgspec.Struct):
     finish_reasons: list[str] = []  # exactly one, if all is well
     # The reasoning, and each call's name and arguments. Only the order within a part is promised.
     parts: dict[str, str] = {}
+    logprobs: list[float] = []  # asked for only where they must be equal bit for bit
     vector: list[float] = []  # for an input to embed, in place of all the above
 
     @property
@@ -80,6 +83,20 @@ class Blow(msgspec.Struct, frozen=True):
     num_met: int = 0  # how many requests the operation's last fault affected
 
 
+class Drill(msgspec.Struct, frozen=True, kw_only=True):
+    """One crash under a lone stream with a long prompt, and what it cost."""
+
+    at: float
+    kind: str
+    attempt: int
+    num_faults: int
+    num_recomputed: int  # tokens
+    num_damaged_pages: int
+    page_tokens: int  # 0 unless the server must have kept each of the stream's finished pages
+    standby_pids: list[int]  # before the crash
+    next_pids: list[int]  # of the engine after it
+
+
 class Sample(msgspec.Struct, frozen=True):
     """One poll of the server's health, status and memory."""
 
@@ -91,6 +108,7 @@ class Sample(msgspec.Struct, frozen=True):
     gateway_bytes: int
     launcher_bytes: int
     is_idle: bool = False  # the engines were ready with nothing to run, and no child process was busy
+    num_recomputed: int = 0  # tokens, since the gateway started
 
 
 class Census(msgspec.Struct, frozen=True):
@@ -122,9 +140,12 @@ class History(msgspec.Struct, kw_only=True):
     model: str
     seed: int
     vector_tolerance: float = 0.0  # the rounding that is excused, as a share of a vector's length
+    is_exact: bool = False  # the engines promise the same bits after a fault, so no tie is excused
+    max_pause_s: float = 0.0  # the longest that a drill may pause its stream, if there is a limit
     cases: list[Case] = []
     attempts: list[Attempt] = []
     blows: list[Blow] = []
+    drills: list[Drill] = []
     samples: list[Sample] = []
     ready_at: float | None = None
     draining_at: float | None = None
@@ -157,6 +178,11 @@ class History(msgspec.Struct, kw_only=True):
             raise StartupError(
                 f"{path} cannot be read ({error}); give a chaos run's history.json."
             ) from error
+
+
+def total(metrics: dict[str, float], series: str) -> float:
+    """Over all of its labels."""
+    return sum(value for name, value in metrics.items() if name == series or name.startswith(f"{series}/"))
 
 
 class _HistoryHeader(msgspec.Struct):

@@ -13,21 +13,25 @@ import psutil
 
 from ..contract.faults import INJECTABLE_KINDS, FaultKind, Symptom
 from .client import Client
-from .history import DOUBLE_NAN, Blow, History
-from .server import RunAborted, ServerUnderTest
+from .drills import Drills
+from .history import DOUBLE_NAN, DRILL, STANDBY_LOST, Blow, History
+from .server import RunAborted, ServerUnderTest, has_standbys_ready, standby_pids
 from .users import Users
 from .workload import Workload
 
 Causes = dict[str, tuple[int, int]]  # by kind, the fewest and the most faults that the server may count
+Action = tuple[str, Callable[[], Awaitable[Causes]]]
 
 POISON_LANE = -1
 _ONCE = (1, 1)
 _PER_POISON = (1, 40)
 _NUM_EVALUATION_PROMPTS = 8
 _LONGEST_PAUSE_S = 0.4
+_ROUNDS_PER_LAUNCHER = 4  # a new one imports torch, which costs as much as dozens of other faults
 # Wrong answers are injected apart, by `_damage`, since the server does not notice them at once.
 _INJECTED = [kind for kind in INJECTABLE_KINDS if kind.traits.symptom is not Symptom.WRONG_ANSWER]
 _CRASHES = [kind for kind in _INJECTED if kind.traits.symptom is Symptom.CRASH]
+_PLAIN_CRASHES = [kind for kind in _CRASHES if kind != FaultKind.SCRIBBLE]
 _QUICK = [kind for kind in _INJECTED if kind.traits.symptom is not Symptom.STALL]
 _POISONS = [kind for kind in _INJECTED if kind != FaultKind.DEVICE_ASSERT]  # which every round has
 _KILL_GUARD = "kill a guard worker"
@@ -37,22 +41,32 @@ _KIND_OF_SIGNAL = {signal.SIGKILL: FaultKind.KILLED, signal.SIGSTOP: FaultKind.H
 class Nemesis:
     """Causes faults one at a time, and waits until the server has noticed each, so that counts are exact."""
 
-    def __init__(self, server: ServerUnderTest, history: History, client: Client, timeout_s: float) -> None:
+    def __init__(
+        self, server: ServerUnderTest, history: History, client: Client, drills: Drills, timeout_s: float
+    ) -> None:
         self._server = server
         self._history = history
         self._client = client
+        self._drills = drills
         self._timeout_s = timeout_s
         self._random = random.Random(f"nemesis {history.seed}")
 
     async def run(self, workload: Workload, users: Users, stop_at: float, num_rounds: int) -> None:
         for round_index in itertools.count():
             actions = self._round(workload, users)
+            if round_index % _ROUNDS_PER_LAUNCHER == 0:
+                actions.append(("kill the launcher", self._kill_launcher))
             self._random.shuffle(actions)
             for name, action in actions:
                 await asyncio.sleep(self._random.uniform(0, _LONGEST_PAUSE_S))
                 if self._server.now() >= stop_at and round_index >= num_rounds:
                     return
                 await self._perform(name, action)
+
+    async def drill(self, workload: Workload, users: Users) -> None:
+        """Rounds have drills too, but a short run may not reach them."""
+        for name, action in self._drill_actions(workload, users):
+            await self._perform(name, action)
 
     async def spoil_start(self) -> None:
         await self._perform("kill the launcher as it loads", self._kill_launcher)
@@ -61,7 +75,11 @@ class Nemesis:
         """The server may finish and exit first, so this does not wait to be noticed."""
         await self._perform("abort during the drain", partial(self._arm, FaultKind.ABORT))
 
-    def _round(self, workload: Workload, users: Users) -> list[tuple[str, Callable[[], Awaitable[Causes]]]]:
+    def _drill_actions(self, workload: Workload, users: Users) -> list[Action]:
+        kinds = [self._random.choice(_PLAIN_CRASHES), FaultKind.SCRIBBLE] if workload.has_decode_steps else []
+        return [(f"drill with {kind}", partial(self._drill, kind, users)) for kind in kinds]
+
+    def _round(self, workload: Workload, users: Users) -> list[Action]:
         poisons = [FaultKind.DEVICE_ASSERT, *self._random.sample(_POISONS, 2)]
         crash = self._random.choice(_CRASHES)
         in_decode = partial(self._poison, workload, crash, in_decode=True)
@@ -77,13 +95,14 @@ class Nemesis:
                 "poison with hang, impatiently",
                 partial(self._poison, workload, FaultKind.HANG, is_patient=False),
             ),
+            *self._drill_actions(workload, users),
             (DOUBLE_NAN, partial(self._inject_nan_twice, workload, users)),
             *[("kill the engine", partial(self._signal_engine, signal.SIGKILL))] * 4,
             *[("kill the engine as it recovers", self._kill_twice)] * 2,
             *[(_KILL_GUARD, self._kill_guard)] * 2,
             ("stop the engine", partial(self._signal_engine, signal.SIGSTOP)),
             ("damage the engine silently", partial(self._damage, workload)),
-            ("kill the launcher", self._kill_launcher),
+            ("kill the standby", self._kill_standby),
             ("reload", self._reload),
         ]
 
@@ -115,11 +134,7 @@ class Nemesis:
         Otherwise one could meet the same fault again and again, and the server would rightly blame it.
         """
         ends = [blow.ended_at for blow in self._history.blows if cause in (blow.name, *blow.causes)]
-        met = [
-            each
-            for each in self._history.attempts
-            if ends and each.began_at <= ends[-1] and not each.ended_at
-        ]
+        met = [each for each in self._client.live if ends and each.began_at <= ends[-1]]
         await self._when(lambda _: all(each.ended_at for each in met), f"the requests that met {cause!r}")
 
     async def _inject_nan_twice(self, workload: Workload, users: Users) -> Causes:
@@ -135,6 +150,14 @@ class Nemesis:
             await self._server.ask("DELETE", "/admin/faults")
         # With several replicas, the requests may go to another than the one that is armed.
         return {FaultKind.ABORT: (0, 1), FaultKind.NAN: (0, 2)}
+
+    async def _drill(self, kind: FaultKind, users: Users) -> Causes:
+        case = next(number for number, case in enumerate(self._history.cases) if case.name == DRILL)
+        async with users.paused():
+            status = await self._when(lambda s: _is_idle(s) and has_standbys_ready(s), "an idle server")
+            await self._drills.run(case, kind, POISON_LANE, status)
+        # With several replicas, the request may go to another than the one that is armed.
+        return {kind.counted_as: _ONCE if len(status["engines"]) == 1 else (0, 1)}
 
     async def _poison(
         self, workload: Workload, kind: FaultKind, *, in_decode: bool = False, is_patient: bool = True
@@ -200,6 +223,16 @@ class Nemesis:
                 lambda status: pid not in status["guard_pids"], "the worker's death to be noticed"
             )
         return {}
+
+    async def _kill_standby(self) -> Causes:
+        status = await self._when(
+            lambda status: _is_ready(status) and has_standbys_ready(status), "a standby"
+        )
+        pids = standby_pids(status)
+        if not pids or not self._signal(pid := self._random.choice(pids), signal.SIGKILL):
+            return {}
+        await self._when(lambda status: pid not in standby_pids(status), "the standby's death to be noticed")
+        return {STANDBY_LOST: _ONCE}
 
     async def _kill_launcher(self) -> Causes:
         pid = (await self._when(lambda status: bool(status["launcher_pid"]), "a launcher"))["launcher_pid"]

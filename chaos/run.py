@@ -15,6 +15,7 @@ import psutil
 
 from .client import Client
 from .differences import differences
+from .drills import Drills
 from .embeddings import EmbeddingWorkload
 from .history import Attempt, GatewayDeath, History, Sample
 from .nemesis import Nemesis
@@ -38,6 +39,7 @@ class RunOptions(NamedTuple):
     timeout_s: float  # the longest that anything is waited for
     num_rounds: int = 0  # the faults go on past the duration until each has been injected this often
     num_gateway_kills: int = 0
+    keeps_pages: bool = False  # in place, if the server runs on a CPU
 
 
 class Run:
@@ -49,7 +51,8 @@ class Run:
         self._options = options
         self._show = show
         self._client = Client(server, history, options.timeout_s)
-        self._nemesis = Nemesis(server, history, self._client, options.timeout_s)
+        drills = Drills(server, history, self._client, keeps_pages=options.keeps_pages)
+        self._nemesis = Nemesis(server, history, self._client, drills, options.timeout_s)
         self._phase = "starting the server"
 
     async def perform(self) -> None:
@@ -86,13 +89,15 @@ class Run:
         if code != 200:
             raise RunAborted(f"/tokenize said {code}: {body}")
         answer = json.loads(body)
-        model = ServedModel(status["accepts_images"], answer["max_model_len"], answer["tokens"])
+        is_exact = self._history.is_exact = all(engine.get("exact") for engine in status["engines"])
+        model = ServedModel(status["accepts_images"], answer["max_model_len"], answer["tokens"], is_exact)
         if not status["embedding_size"]:
             return Workload(self._history.seed, model)
-        is_exact = "float32" in status["engines"][0]["device"]
-        self._history.vector_tolerance = (
-            _VECTOR_ERROR_IN_FLOAT32 if is_exact else _VECTOR_ERROR_IN_HALF_PRECISION
-        )
+        if not is_exact:
+            is_float32 = "float32" in status["engines"][0]["device"]
+            self._history.vector_tolerance = (
+                _VECTOR_ERROR_IN_FLOAT32 if is_float32 else _VECTOR_ERROR_IN_HALF_PRECISION
+            )
         return EmbeddingWorkload(self._history.seed, model)
 
     async def _record_references(self, workload: Workload) -> None:
@@ -102,12 +107,15 @@ class Run:
             if len(cases) >= _MAX_CASES or (
                 len(cases) >= workload.num_kinds and self._server.now() > stop_at
             ):
-                return
+                break
             await self._client.send(self._history.add_case(case), "reference", "whole", 0)
+        if workload.has_decode_steps:
+            await self._client.send(self._history.add_case(workload.drill()), "reference", "whole", 0)
 
     async def _inject_faults(self, workload: Workload) -> None:
         self._phase = "breaking it under load"
         users = Users(self._history, self._client, self._options.num_users)
+        await self._nemesis.drill(workload, users)
         load = asyncio.create_task(users.run())
         try:
             stop_at = self._server.now() + self._options.duration_s
@@ -123,7 +131,7 @@ class Run:
         margin = _TIE_IN_FLOAT32 if "float32" in status["engines"][0]["device"] else _TIE_IN_HALF_PRECISION
         probed = {attempt.probe_of for attempt in self._history.attempts}
         new = [each for each in differences(self._history) if (each.attempt, each.choice) not in probed]
-        for difference in new[:_MAX_PROBES]:
+        for difference in new[: 0 if self._history.is_exact else _MAX_PROBES]:
             bias = {str(difference.got): margin, str(difference.expected): -margin}
             case = self._history.attempts[difference.attempt].case
             probe = await self._client.send(case, "probe", "whole", 0, logit_bias=bias)
@@ -231,6 +239,7 @@ class Run:
                     gateway_bytes=_resident_bytes(server.gateway.pid),
                     launcher_bytes=_resident_bytes(status.get("launcher_pid")),
                     is_idle=_is_idle(status),
+                    num_recomputed=status["totals"]["recomputed_tokens"] if status else 0,
                 )
             )
             num_faults = status["totals"]["faults"] if status else 0

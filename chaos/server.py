@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import aiohttp
+import msgspec
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -81,7 +82,16 @@ class ServerUnderTest:
     async def status(self) -> dict[str, Any]:
         """Empty if there is no answer."""
         _, body = await self.ask("GET", "/status")
-        return dict(json.loads(body or "{}"))
+        return msgspec.json.decode(body or "{}", type=dict[str, Any])
+
+    async def metrics(self) -> dict[str, float]:
+        _, body = await self.ask("GET", "/metrics")
+        lines = "\n".join(line for line in body.splitlines() if "_bucket{" not in line)
+        return {
+            _series(sample.name, sample.labels): sample.value
+            for family in text_string_to_metric_families(lines)
+            for sample in family.samples
+        }
 
     async def ask(self, method: str, route: str, body: object = None) -> tuple[int, str]:
         try:
@@ -107,7 +117,7 @@ class ServerUnderTest:
                 self._shared_memory.update(word for word in mapped if word.startswith("/dev/shm/"))
 
     async def census(self) -> Census:
-        status, (_, metrics) = await self.status(), await self.ask("GET", "/metrics")
+        status, metrics = await self.status(), await self.metrics()
         engine_pids = [pid for engine in status["engines"] for pid in engine["pids"]] + standby_pids(status)
         known = {status["launcher_pid"], *status["guard_pids"], *engine_pids}
         present = {process.pid for process in self._descendants()}
@@ -116,12 +126,7 @@ class ServerUnderTest:
         return Census(
             num_descriptors=num_descriptors - _DESCRIPTORS_PER_CHILD * len(present & known),
             stray_processes=sorted(present - known),
-            metrics={
-                _series(sample.name, sample.labels): sample.value
-                for family in text_string_to_metric_families(metrics)
-                for sample in family.samples
-                if not sample.name.endswith("_bucket")
-            },
+            metrics=metrics,
         )
 
     async def remains(self, timeout_s: float) -> Remains:

@@ -1,5 +1,6 @@
 """A history as one self-contained page: a lane for each user, with the faults across them."""
 
+import statistics
 from importlib.resources import files
 from itertools import pairwise
 
@@ -7,8 +8,10 @@ import jinja2
 
 from .checkers import Results
 from .history import Attempt, History
+from .pauses import pause_s
 
-_PAUSE_S = 0.15
+_SHORTEST_PAUSE_S = 0.02
+_GAPS_IN_A_PAUSE = 5
 
 
 def render(history: History, results: Results) -> str:
@@ -25,9 +28,24 @@ def render(history: History, results: Results) -> str:
             end_s=max(ends, default=start_s),
             num_lanes=max((attempt.lane for attempt in history.attempts), default=0) + 1,
             pauses=_pauses,
+            pause_s=pause_s,
+            recomputations=_recomputations(history),
         )
     )
 
 
+def _recomputations(history: History) -> list[tuple[float, float, int]]:
+    """The tokens that were computed again between two samples, wherever there were any."""
+    return [
+        (before.at, after.at, after.num_recomputed - before.num_recomputed)
+        for before, after in pairwise(history.samples)
+        if after.num_recomputed > before.num_recomputed
+    ]
+
+
 def _pauses(attempt: Attempt) -> list[tuple[float, float]]:
-    return [(start, stop) for start, stop in pairwise(attempt.heard_at) if stop - start > _PAUSE_S]
+    """The silences that are long beside the stream's own ordinary gap."""
+    gaps = list(pairwise(attempt.heard_at))
+    ordinary_s = statistics.median_low([stop - start for start, stop in gaps] or [0.0])
+    shortest_s = max(_SHORTEST_PAUSE_S, _GAPS_IN_A_PAUSE * ordinary_s)
+    return [(start, stop) for start, stop in gaps if stop - start > shortest_s]

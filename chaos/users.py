@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from .client import Client
-from .history import History, Manner
+from .history import DRILL, History, Manner
 
 _MANNERS: tuple[Manner, ...] = ("stream",) * 6 + ("whole", "whole", "slow", "hang_up")
 
@@ -14,7 +14,7 @@ _MANNERS: tuple[Manner, ...] = ("stream",) * 6 + ("whole", "whole", "slow", "han
 class Users:
     def __init__(self, history: History, client: Client, num_users: int) -> None:
         self._seed = history.seed
-        self._num_cases = len(history.cases)
+        self._cases = [number for number, case in enumerate(history.cases) if case.name != DRILL]
         self._client = client
         self._turns = [asyncio.Lock() for _ in range(num_users)]  # each is held during its user's request
         self._is_over = False
@@ -29,8 +29,7 @@ class Users:
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
-            for turn in self._turns:
-                await stack.enter_async_context(turn)
+            await asyncio.gather(*map(stack.enter_async_context, self._turns))
             yield
 
     async def _use(self, lane: int) -> None:
@@ -40,5 +39,5 @@ class Users:
             salt = rng.choice(["", f"{rng.random()}"])
             async with self._turns[lane]:
                 await self._client.send(
-                    rng.randrange(self._num_cases), "load", rng.choice(_MANNERS), lane, cache_salt=salt
+                    rng.choice(self._cases), "load", rng.choice(_MANNERS), lane, cache_salt=salt
                 )

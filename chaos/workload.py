@@ -11,13 +11,14 @@ from PIL import Image
 
 from .apis.messages import MESSAGES
 from .apis.responses import RESPONSES
-from .history import Case
+from .history import DRILL, Case
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 POISON_SEEDS = 2**40  # and above; ordinary cases have lower ones
 
 _LONG_PROMPT_TOKENS = (1100, 1300)  # three steps of a CPU engine
 _POISON_TOKENS = 64  # enough that it cannot finish on the one token that each restart yields
+_DRILL_TOKENS = 16
 _WORDS = ("boat", "keel", "storm", "crew", "harbour", "wave", "rope", "tide", "lantern", "café", "海", "⛵")
 TEXT = " ".join(_WORDS)
 _VESSEL = {
@@ -52,6 +53,7 @@ class ServedModel(NamedTuple):
     has_images: bool
     max_model_len: int
     word_ids: list[int]  # the tokens of `TEXT`
+    is_exact: bool
 
 
 class Workload:
@@ -91,6 +93,10 @@ class Workload:
         fields = {"seed": next(self._poison_seeds), "max_tokens": _POISON_TOKENS, "ignore_eos": True}
         return Case("poison", case.route, case.body | fields, "request_quarantined")
 
+    def drill(self) -> Case:
+        case = self._long()
+        return Case(DRILL, case.route, case.body | {"max_tokens": _DRILL_TOKENS, "ignore_eos": True})
+
     def evaluation(self, num_prompts: int) -> list[Case]:
         """Different prompts with one seed, as an evaluation sends them. None is ever sent again."""
         seed = self._random.randrange(POISON_SEEDS)
@@ -107,13 +113,15 @@ class Workload:
         prompt = self._random.choices(
             self._model.word_ids, k=min(self._random.randint(*_LONG_PROMPT_TOKENS), room)
         )
-        return Case("long", COMPLETIONS, self._sampling() | {"prompt": prompt})
+        return Case("long", COMPLETIONS, self._sampling() | {"prompt": prompt} | self._if_exact(logprobs=0))
 
     def _text(self) -> Case:
         return Case("text", CHAT, self._chat(self._sentence(), **self._random.choice(_EXTRAS)))
 
     def _choices(self) -> Case:
-        return Case("choices", CHAT, self._chat(self._sentence(), n=3, temperature=1))
+        return Case(
+            "choices", CHAT, self._chat(self._sentence(), n=3, temperature=1) | self._if_exact(logprobs=True)
+        )
 
     def _completion(self) -> Case:
         # It repeats itself, which gives speculation something to guess.
@@ -141,7 +149,8 @@ class Workload:
         )
         blur.save(file := io.BytesIO(), "JPEG")
         url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
-        return Case("image", CHAT, self._chat([_image_part(url), {"type": "text", "text": self._sentence()}]))
+        content = [_image_part(url), {"type": "text", "text": self._sentence()}]
+        return Case("image", CHAT, self._chat(content) | self._if_exact(logprobs=True))
 
     def _response(self, name: str = "response", **fields: object) -> Case:
         body = self._sampling()
@@ -170,6 +179,9 @@ class Workload:
             "max_tokens": self._random.randint(8, 48),
             "return_token_ids": True,
         }
+
+    def _if_exact(self, **fields: object) -> dict[str, object]:
+        return fields if self._model.is_exact else {}
 
     def _sentence(self) -> str:
         return (

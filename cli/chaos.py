@@ -41,7 +41,9 @@ _FIXED = {
 
 def run(namespace: argparse.Namespace) -> int:
     if namespace.history:
-        return _report(analyze(History.load(Path(namespace.history))))
+        history = History.load(Path(namespace.history))
+        history.max_pause_s = namespace.max_pause or history.max_pause_s
+        return _report(analyze(history))
     settings = _settings(namespace)
     seed = secrets.randbelow(10**6) if settings.seed is None else settings.seed
     folder = Path(namespace.out or f"chaos-{seed}")
@@ -50,9 +52,14 @@ def run(namespace: argparse.Namespace) -> int:
     except OSError as error:
         raise StartupError(f"{folder} cannot be made ({error.strerror}); pass another --out.") from None
     print(f"Seed {seed}: {namespace.duration:g} s of faults against {settings.model}", flush=True)
-    history = History(model=settings.model, seed=seed)
+    history = History(model=settings.model, seed=seed, max_pause_s=namespace.max_pause or 0.0)
     options = RunOptions(
-        namespace.duration, namespace.users, namespace.patience, namespace.rounds, namespace.gateway_kills
+        namespace.duration,
+        namespace.users,
+        namespace.patience,
+        namespace.rounds,
+        namespace.gateway_kills,
+        keeps_pages=settings.keeps_pages and settings.kept_pages_memory_bytes is None,
     )
     values = msgspec.structs.asdict(settings)
     changed = {name: value for name, value in values.items() if value != FIELDS[name].default}

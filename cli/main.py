@@ -63,6 +63,12 @@ def _add_chaos_arguments(parser: Parser) -> None:
         metavar="SECONDS",
         help="The longest wait for a reply or a restart. Default: 600.",
     )
+    add(
+        "--max-pause",
+        type=_positive,
+        metavar="SECONDS",
+        help="Fail if a crash pauses a lone stream with a long prompt for longer. Default: no limit.",
+    )
     add("--out", metavar="FOLDER", help="Where the timeline, history and log go. Default: chaos-SEED.")
     add("--history", metavar="FILE", help="Run nothing, and check this saved history again.")
     add_settings(parser)

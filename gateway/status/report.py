@@ -39,6 +39,7 @@ def describe(service: Service) -> dict[str, object]:
             "generation_tokens": total_of(metrics.generation_tokens),
             "finished": total_of(metrics.successes),
             "resumed": snapshot.totals.resumed,
+            "recomputed_tokens": snapshot.totals.recomputed_tokens,
             "faults": sum(snapshot.fault_counts.values()),
         },
         "refusals": {code: n for code, counter in metrics.rejections.items() if (n := total_of(counter))},

@@ -11,6 +11,7 @@ from selfright.chaos.history import Attempt
 from support.chaos import chaos, num_faults
 from support.checkpoints import checkpoint
 from support.commands import PATIENCE_S, start
+from support.engines import IS_VLLM
 from support.server import is_gone, wait_for
 
 
@@ -49,6 +50,13 @@ def test_a_run_with_every_fast_path_on_keeps_every_promise(passed, folder):
     page = (folder / "timeline.html").read_text()
     assert page.count("<line ") >= len(passed.blows) - 1
     assert "http" not in page
+    crash, scribble = passed.drills[:2]
+    assert crash.num_faults == scribble.num_faults == 1
+    if not IS_VLLM:
+        assert crash.standby_pids
+        assert crash.num_recomputed < crash.page_tokens < scribble.num_recomputed
+        assert f"<td>{scribble.num_recomputed}</td><td>1</td>" in page
+    assert 'class="recomputed" x=' in page
 
 
 def test_a_run_that_is_told_to_stop_leaves_no_server(tmp_path):
@@ -95,6 +103,10 @@ def claim_health_through_an_outage(history):
 
 def change(history, name, **changes):
     setattr(history, name, msgspec.structs.replace(getattr(history, name), **changes))
+
+
+def change_drill(history, index, **changes):
+    history.drills[index] = msgspec.structs.replace(history.drills[index], **changes)
 
 
 def add_to_metric(history, series, amount):
@@ -150,6 +162,7 @@ SPOILERS = {
     ],
     "answers equal the undisturbed": [
         change_token,
+        lambda h: finished(h).choices[0].logprobs.append(-1.0),
         lambda h: finished(h).choices[0].token_ids.pop(),
         lambda h: setattr(finished(h).choices[0], "text", finished(h).choices[0].text + "!"),
         lambda h: setattr(finished(h), "usage", (1, 1)),
@@ -168,6 +181,13 @@ SPOILERS = {
     ],
     "poison is convicted soon": [prolong_convictions],
     "harmless callers make progress": [forget_a_request],
+    "a crash recomputes less than a page": [lambda h: change_drill(h, 0, num_recomputed=32, page_tokens=32)],
+    "only scribbled pages are damaged": [
+        lambda h: change_drill(h, 0, num_damaged_pages=1),
+        lambda h: change_drill(h, 1, num_damaged_pages=0, page_tokens=32),
+    ],
+    "the standby takes over": [lambda h: change_drill(h, 0, standby_pids=[123])],
+    "pauses are short": [lambda h: setattr(h, "max_pause_s", 1e-6)],
     "health tells the truth": [
         lambda h: change_sample(h, live=0),
         lambda h: change_sample(h, health=503),
@@ -178,6 +198,7 @@ SPOILERS = {
         lambda h: add_to_metric(h, "selfright_engine_restarts_total/0", 1),
         lambda h: add_to_metric(h, "selfright_engine_faults_total/exception", 1),
         lambda h: add_to_metric(h, "selfright_guard_rejections_total/invalid_value", -1),
+        lambda h: add_to_metric(h, "selfright_standbys_lost_total/0", 10),
         lambda h: add_to_metric(h, "vllm:generation_tokens_total", 10**6),
     ],
     "nothing leaks": [
@@ -202,8 +223,9 @@ def test_each_checker_fails_on_a_bad_history(passed, promise, spoil):
     assert verdict.findings.keys() == SPOILERS.keys()
 
 
-def test_a_difference_is_excused_only_if_a_nudge_reproduces_it(passed):
+def test_a_difference_is_excused_only_if_a_nudge_reproduces_it_and_never_for_an_exact_engine(passed):
     history = copy.deepcopy(passed)
+    history.is_exact = False
     attempt = finished(history)
     unmoved = copy.deepcopy(attempt.choices)
     change_token(history)
@@ -215,6 +237,8 @@ def test_a_difference_is_excused_only_if_a_nudge_reproduces_it(passed):
     probe.choices = copy.deepcopy(attempt.choices)
     assert analyze(history).outcome == "pass"
     assert analyze(history).summary != analyze(passed).summary, "the tie was not counted"
+    history.is_exact = True
+    assert analyze(history).outcome == "fail"
 
 
 def test_a_run_in_which_no_fault_met_a_request_is_no_pass(passed):

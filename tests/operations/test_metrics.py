@@ -100,7 +100,7 @@ def test_tokens_and_latencies_match_the_replies(server):
     assert 0 < num_cached <= grown("vllm:prefix_cache_hits_total") < grown("vllm:prefix_cache_queries_total")
     grown_totals = {name: value - totals[name] for name, value in server.status["totals"].items()}
     expected = {"prompt_tokens": num_prompt_tokens, "generation_tokens": 28, "finished": 4}
-    assert grown_totals == expected | {"resumed": 0, "faults": 0}
+    assert grown_totals == expected | {"resumed": 0, "recomputed_tokens": 0, "faults": 0}
 
 
 def test_a_fault_is_counted_once_and_so_are_the_replayed_tokens(server):
