@@ -1,4 +1,4 @@
-"""A drill: one crash under a lone stream with a long prompt, so that all of its cost can be put down to it."""
+"""A drill: one crash under a lone stream with a long prompt, so that its cost can be measured alone."""
 
 from typing import Any
 

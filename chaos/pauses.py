@@ -35,14 +35,14 @@ def only_scribbled_pages_are_damaged(history: History) -> Iterator[str]:
 def the_standby_takes_over(history: History) -> Iterator[str]:
     for drill in _clean_drills(history):
         if drill.standby_pids and drill.next_pids != drill.standby_pids:
-            yield f"after {_name(drill)} the engine was {drill.next_pids}, not the standby {drill.standby_pids}"
+            yield f"after {_name(drill)} the engine was {drill.next_pids} and not {drill.standby_pids}"
 
 
 def pauses_are_short(history: History) -> Iterator[str]:
     """Only against a limit that the run was given, since any figure depends on the machine."""
     for drill in _plain_crashes(history) if history.max_pause_s else ():
         if (seconds := pause_s(history, drill)) > history.max_pause_s:
-            yield f"{_name(drill)} paused its stream for {seconds:.3f} s; the limit is {history.max_pause_s:g}"
+            yield f"{_name(drill)} made a pause of {seconds:.3f} s; the limit is {history.max_pause_s:g}"
 
 
 def pause_s(history: History, drill: Drill) -> float:

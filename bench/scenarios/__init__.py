@@ -1,6 +1,6 @@
 """Every scenario, by name, in the order of a full run."""
 
-from . import caching, gateway, machine, memory, recovery, throughput, vllm
+from . import caching, gateway, machine, memory, recovery, takeover, throughput, vllm
 
 SCENARIOS = {
     scenario.name: scenario
@@ -9,6 +9,7 @@ SCENARIOS = {
         *caching.SCENARIOS,
         *gateway.SCENARIOS,
         *memory.SCENARIOS,
+        *takeover.SCENARIOS,
         *recovery.SCENARIOS,
         *vllm.SCENARIOS,
         *machine.SCENARIOS,

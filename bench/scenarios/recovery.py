@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import psutil
+
 from ..client import Body, chat, stream
 from ..contenders import selfright
 from ..figures import FIRST_TOKEN, BenchError, Figures, Ratio, Reply, pause_s
@@ -15,6 +17,7 @@ from ..servers import Server
 from .base import Measure, Scenario, Trial, if_selfright
 
 PAUSE = "pause (ms)"
+WITHOUT_TAKEOVER = ("--no-standby", "--no-keep-pages")
 _NUM_EVENTS_BEFORE_KILL = 4
 _SETTLE_TIMEOUT_S = 120
 
@@ -23,12 +26,12 @@ async def _engines(server: Server) -> list[dict[str, Any]]:
     return list((await server.ask("/status"))["engines"])
 
 
-async def _wait_until_whole(server: Server, num_restarts: int) -> list[dict[str, Any]]:
-    """Health is 200 as soon as one replica serves, but a fair round needs them all."""
+async def wait_until_whole(server: Server, num_restarts: int) -> list[dict[str, Any]]:
+    """Health is 200 as soon as one replica serves, but a fair round needs them all, and their standbys."""
     deadline_s = time.monotonic() + _SETTLE_TIMEOUT_S
     while True:
         engines = await _engines(server)
-        states = [engine["state"] for engine in engines]
+        states = [each["state"] for engine in engines for each in (engine, engine["standby"]) if each]
         if set(states) == {"ready"} and sum(engine["restarts"] for engine in engines) >= num_restarts:
             return engines
         if time.monotonic() > deadline_s:
@@ -36,10 +39,14 @@ async def _wait_until_whole(server: Server, num_restarts: int) -> list[dict[str,
         await asyncio.sleep(0.1)
 
 
+def own_processes(server: Server, pids: list[int]) -> list[psutil.Process]:
+    """Only our own descendants: a pid from a report could be anyone's."""
+    return [process for process in server.processes() if process.pid in pids]
+
+
 async def _kill_busy_engine(server: Server) -> float:
-    pids = {pid for engine in await _engines(server) if engine["num_requests"] for pid in engine["pids"]}
-    # Only our own descendants: a pid from a report could be anyone's.
-    victims = [process for process in server.processes() if process.pid in pids]
+    pids = [pid for engine in await _engines(server) if engine["num_requests"] for pid in engine["pids"]]
+    victims = own_processes(server, pids)
     if not victims:
         raise BenchError("no local engine was busy at the time of the kill; raise --output-tokens")
     for victim in victims:
@@ -49,7 +56,7 @@ async def _kill_busy_engine(server: Server) -> float:
 
 def kill_during(make_body: Callable[[Prompts], Body]) -> Measure:
     async def measure(server: Server, prompts: Prompts) -> Figures:
-        num_restarts = sum(engine["restarts"] for engine in await _wait_until_whole(server, 0))
+        num_restarts = sum(engine["restarts"] for engine in await wait_until_whole(server, 0))
         body, reply = make_body(prompts), Reply()
         async with asyncio.TaskGroup() as group:
             streaming = group.create_task(stream(server, body, reply))
@@ -58,7 +65,7 @@ def kill_during(make_body: Callable[[Prompts], Body]) -> Measure:
             killed_s = await _kill_busy_engine(server)
         if reply.num_output_tokens != body["max_tokens"]:
             raise BenchError(f"the stream had {reply.num_output_tokens} of its {body['max_tokens']} tokens")
-        await _wait_until_whole(server, num_restarts + 1)
+        await wait_until_whole(server, num_restarts + 1)
         return {
             PAUSE: 1000 * pause_s(reply, killed_s),
             FIRST_TOKEN: 1000 * reply.first_token_s,
@@ -71,11 +78,7 @@ def kill_during(make_body: Callable[[Prompts], Body]) -> Measure:
 
 def _text_trial(options: Options, group: str, *flags: str) -> Trial:
     measure = kill_during(lambda prompts: chat(prompts.story_request(300), options.output_tokens))
-    return Trial(group, "", selfright(options, options.model, *flags), measure)
-
-
-def _text(options: Options) -> Sequence[Trial]:
-    return if_selfright(options, _text_trial(options, SELFRIGHT))
+    return Trial(group, "", selfright(options, options.model, *WITHOUT_TAKEOVER, *flags), measure)
 
 
 def _replicas(options: Options) -> Sequence[Trial]:
@@ -98,11 +101,10 @@ def _image(options: Options) -> Sequence[Trial]:
 
 
 SCENARIOS = (
-    Scenario("kill-text", "SIGKILL under a lone stream with a 300-token prompt.", PAUSE, _text),
     Scenario("kill-image", "SIGKILL under a lone stream with a 13-tile image.", PAUSE, _image),
     Scenario(
         "kill-replica",
-        "As kill-text, with a second replica to move to and without.",
+        "SIGKILL with no standby or kept pages, with a second replica to move to and without.",
         PAUSE,
         _replicas,
         [Ratio(PAUSE, "2 replicas", lone) for lone in ("1 replica", "1 on all cores")],
