@@ -135,7 +135,11 @@ class Nemesis:
         """
         ends = [blow.ended_at for blow in self._history.blows if cause in (blow.name, *blow.causes)]
         met = [each for each in self._client.live if ends and each.began_at <= ends[-1]]
-        await self._when(lambda _: all(each.ended_at for each in met), f"the requests that met {cause!r}")
+
+        async def have_ended() -> bool:
+            return all(each.ended_at for each in met)
+
+        await self._server.until(have_ended, f"the requests that met {cause!r}", self._timeout_s)
 
     async def _inject_nan_twice(self, workload: Workload, users: Users) -> Causes:
         """A crash comes first, so that the requests gather and share the next engine's first two steps."""

@@ -20,7 +20,7 @@ from .history import Census, Remains
 
 Found = TypeVar("Found")
 
-_POLL_S = 0.02
+_SHORTEST_POLL_S, _LONGEST_POLL_S = 0.02, 0.1
 _ANSWER_TIMEOUT = aiohttp.ClientTimeout(total=30)
 _DESCRIPTORS_PER_CHILD = 3  # its channel, its output and its lifeline
 
@@ -50,15 +50,15 @@ class ServerUnderTest:
         return round(time.monotonic() - self._started_at, 3)
 
     async def until(self, look: Callable[[], Awaitable[Found | None]], what: str, timeout_s: float) -> Found:
-        deadline = self.now() + timeout_s
+        began_at = self.now()
         while not (found := await look()):
             if self.gateway.poll() is not None:
                 raise RunAborted(
                     f"the server exited with status {self.gateway.returncode}: {self._exit_reason()}"
                 )
-            if self.now() > deadline:
+            if (waited_s := self.now() - began_at) > timeout_s:
                 raise RunAborted(f"waited {timeout_s:g} s for {what}")
-            await asyncio.sleep(_POLL_S)
+            await asyncio.sleep(min(max(_SHORTEST_POLL_S, waited_s / 4), _LONGEST_POLL_S))
         return found
 
     async def find_url(self) -> str:

@@ -1,4 +1,4 @@
-"""The promises hold with several ranks, with replicas, and on Ray."""
+"""The promises hold with several ranks, with replicas, and on Ray, where the general backbone runs."""
 
 from support.chaos import chaos, num_faults
 from support.checkpoints import checkpoint
@@ -16,4 +16,4 @@ def test_two_replicas_keep_every_promise(tmp_path):
 def test_two_nodes_keep_every_promise(tmp_path):
     flags = ["--data-parallel-size", 2, "--distributed-executor-backend", "ray"]
     with RayCluster((2, 2)) as cluster:
-        assert num_faults(chaos(tmp_path, checkpoint("qwen3"), 4, 12, *flags, env=cluster.env)) >= 5
+        assert num_faults(chaos(tmp_path, checkpoint("gpt_oss"), 4, 12, *flags, env=cluster.env)) >= 5
