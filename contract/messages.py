@@ -54,6 +54,12 @@ class Arm(msgspec.Struct, frozen=True, tag=True):
     injection: Injection | None
 
 
+class SpareCore(msgspec.Struct, frozen=True, tag=True):
+    """A standby needs a core for its start, or no longer does. The engine sends this back once it holds."""
+
+    is_spared: bool
+
+
 class StandingBy(msgspec.Struct, frozen=True, tag=True):
     """A standby has done all that it can before `TakeOver`."""
 
@@ -123,6 +129,6 @@ class Report(msgspec.Struct, tag=True):
     next_step: PlannedStep | None = None
 
 
-ToEngine = Start | TakeOver | Submit | Cancel | Arm
+ToEngine = Start | TakeOver | Submit | Cancel | Arm | SpareCore
 # An engine sends a Fault outside a Report just before it exits.
-FromEngine = StandingBy | Ready | Report | Fired | Fault | CannotStart
+FromEngine = StandingBy | SpareCore | Ready | Report | Fired | Fault | CannotStart

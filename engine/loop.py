@@ -10,7 +10,7 @@ import torch
 from ..contract.errors import Code, Problem, Refusal
 from ..contract.faults import Fault, FaultKind
 from ..contract.frames import Channel
-from ..contract.messages import Arm, Cancel, Load, PlannedStep, Report, Submit
+from ..contract.messages import Arm, Cancel, Load, PlannedStep, Report, SpareCore, Submit
 from .checks.canary import Canary
 from .checks.injection import Injector
 from .device.cores import Threads
@@ -95,6 +95,8 @@ class EngineLoop:
                         self._end(self._sequences[job_id])
                 case Arm(injection) if self._injector:
                     self._injector.arm(injection)
+                case SpareCore() as order:
+                    self._spare_core(order)
         for sequence, error in self._intake.take_ready():
             self._report.accepted.append(sequence.id)
             if error:
@@ -103,6 +105,11 @@ class EngineLoop:
                 self._report_progress(sequence)
             else:
                 self._scheduler.add(sequence)
+
+    def _spare_core(self, order: SpareCore) -> None:
+        if self._threads:
+            self._threads.spare_core(is_spared=order.is_spared)
+        self._channel.send(order)
 
     def _add_canary_if_due(self) -> None:
         """Some damage shows only in a batch, and a busy engine may never be idle."""

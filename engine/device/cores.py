@@ -47,14 +47,23 @@ def keep_freed_memory() -> None:
 class Threads:
     def __init__(self) -> None:
         self._most = 0
+        self._count_before_sparing: int | None = None
         self._since: CpuUsage | None = None
+
+    def spare_core(self, *, is_spared: bool) -> None:
+        """For a standby's start, which would be over before `adapt` had noticed it."""
+        count = self._count_before_sparing or torch.get_num_threads()
+        self._most = self._most or count
+        self._count_before_sparing = count if is_spared else None
+        self._since = None
+        torch.set_num_threads(max(1, count - is_spared))
 
     def adapt(self, *, is_busy: bool) -> None:
         """Call before each step. Other programs' CPU use counts only while the engine is busy."""
         # Not in the constructor, which a standby runs while it keeps to one thread.
         self._most = self._most or torch.get_num_threads()
         before = self._since
-        if not is_busy or self._most == 1:
+        if not is_busy or self._most == 1 or self._count_before_sparing:
             self._since = None
         elif before is None:
             self._since = _measure_usage()

@@ -17,6 +17,7 @@ from ...contract.messages import (
     Fired,
     Ready,
     Report,
+    SpareCore,
     StandingBy,
     Start,
     Submit,
@@ -58,8 +59,9 @@ class LocalEngine:
         self._on_standing_by = on_standing_by
         self._limits = limits
         self._measured_at = -math.inf
+        self._has_spared_core = asyncio.Event()  # also set once it has been stopped
         self._check_files = check_files
-        self._is_checking_files = False
+        self._is_checking_files = self._is_stopped = False
         self.pids = [child.pid for child in ranks]
         self._ranks = ranks
         self._watchdog = Watchdog(limits.hang_timeout_s)
@@ -82,6 +84,16 @@ class LocalEngine:
         for child in self._ranks:
             child.channel.send(TakeOver())
 
+    async def spare_core(self) -> None:
+        """Returns between two steps. If the engine hangs instead, the watchdog has it stopped."""
+        self._ranks[0].channel.send(SpareCore(is_spared=True))
+        await self._has_spared_core.wait()
+
+    def return_core(self) -> None:
+        if not self._is_stopped:
+            self._has_spared_core.clear()
+            self._ranks[0].channel.send(SpareCore(is_spared=False))
+
     def send(self, message: Submit | Cancel | Arm) -> None:
         self._ranks[0].channel.send(message)
 
@@ -89,6 +101,8 @@ class LocalEngine:
         return await self._events.get()
 
     async def stop(self) -> bool:
+        self._is_stopped = True
+        self._has_spared_core.set()
         for task in self._tasks:
             task.cancel()
         for child in self._ranks:
@@ -131,8 +145,12 @@ class LocalEngine:
         for child in self._ranks:
             child.echoes_output = False
 
-    async def _pass_on(self, message: Ready | Report | Fired | StandingBy) -> None:
+    async def _pass_on(self, message: Ready | Report | Fired | StandingBy | SpareCore) -> None:
         now = time.monotonic()
+        if isinstance(message, SpareCore):
+            if message.is_spared:
+                self._has_spared_core.set()
+            return
         if isinstance(message, StandingBy):
             if self._on_standing_by:
                 self._watchdog.expect_start(math.inf, now)  # it may wait for ever, but not be stopped

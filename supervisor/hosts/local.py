@@ -9,7 +9,7 @@ from ..processes.forkserver import forks
 from ..processes.launcher import Launcher
 from ..processes.watchdog import Watchdog
 from ..trust import Trust
-from .base import StandbyNews, StandbyReady
+from .base import StandbyNews, StandbyReady, StandbyStarted
 from .engine import EngineLimits, LocalEngine
 from .kept_files import KeptFiles
 from .standby import LocalStandby
@@ -35,6 +35,7 @@ class LocalHost:
         self._first_slot = first_slot
         self._watchdog = Watchdog(settings.hang_timeout)
         self._kept = KeptFiles(settings)
+        self._engine: LocalEngine | None = None
         self._standby: LocalStandby | None = None
 
     @property
@@ -51,10 +52,23 @@ class LocalHost:
         if engine is None or trust is Trust.NOTHING:
             engine = await self._fork(baseline)
         engine.take_over(self._watchdog)
+        self._engine = engine
         return engine
 
     def start_standby(self, baseline: Baseline, on_news: Callable[[StandbyNews], None]) -> None:
-        self._standby = LocalStandby(self._fork(baseline, on_news), on_news)
+        running = self._engine
+        assert running is not None
+
+        def pass_on(news: StandbyNews) -> None:
+            if not isinstance(news, StandbyStarted):
+                running.return_core()
+            on_news(news)
+
+        async def fork() -> LocalEngine:
+            await running.spare_core()
+            return await self._fork(baseline, pass_on)
+
+        self._standby = LocalStandby(fork(), pass_on)
 
     async def close(self) -> None:
         if self._standby:

@@ -31,6 +31,13 @@ def test_threads_give_way_to_other_programs_and_come_back(monkeypatch, eight_thr
     assert [threads_after_a_second(busy) for busy in (0, 2.3, 4, 10, 0)] == [8, 8, 6, 1, 8]
     assert [threads_after_a_second(10, is_busy=False), threads_after_a_second(10)] == [8, 8]
 
+    # A standby's start is given a core at once, and is not held against the engine afterwards.
+    eight_threads.spare_core(is_spared=True)
+    assert [threads_after_a_second(busy) for busy in (0, 5)] == [7, 7]
+    for _ in range(2):
+        eight_threads.spare_core(is_spared=False)
+        assert threads_after_a_second(5) == 8
+
 
 def test_the_work_of_another_process_is_seen():
     before = cores._measure_usage()
