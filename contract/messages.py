@@ -18,6 +18,7 @@ class Baseline(msgspec.Struct, frozen=True):
     attention_backend: str = ""
     has_cuda_graphs: bool = False
     num_cache_blocks: int = 0  # as vLLM counts them
+    exact_on: str = ""  # if the first engine was exact, its processor
 
 
 class Start(msgspec.Struct, frozen=True, tag=True):
@@ -75,6 +76,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
     description: str
     matrix_kernel: str = ""  # the kernel that runs the model's linear layers
     is_cache_shared: bool = False  # it lies in the kept pages' file, and not in the engine's own memory
+    is_exact: bool = False  # its logits have the first engine's bits, whatever the batch
 
 
 class Fired(msgspec.Struct, frozen=True, tag=True):

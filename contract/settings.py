@@ -47,7 +47,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "float", "float16", "half", "bfloat16"],
-        _about("model", "Precision. auto computes in float32 on CPU and in 16 bits on CUDA."),
+        _about(
+            "model", "Precision. auto is 16 bits on CUDA, and bfloat16 on a CPU that has it, if stored so."
+        ),
     ] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], _about("model", "auto is CUDA if there is a GPU.")] = (
         "auto"
@@ -138,7 +140,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     ] = None
     enforce_eager: Annotated[bool, _about("capacity", "Do not use CUDA graphs.")] = False
     batch_invariant: Annotated[
-        bool, _about("capacity", "On CUDA, give a token the same logits in any batch, at some cost in speed.")
+        bool, _about("capacity", "Give a token the same logits in any batch, or refuse to start.")
     ] = False
     max_queued_requests: Annotated[
         int, Meta(ge=0), _about("capacity", "Requests that may wait beyond those that run; more get 429.")

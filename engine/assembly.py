@@ -36,6 +36,8 @@ def assemble(
     vocabulary: Vocabulary,
     grammars: GrammarRuntime | None,
     baseline: Baseline | None,
+    *,
+    is_exact: bool,
 ) -> tuple[EngineLoop, list[float]]:
     """The loop, ready to run, and the canary's known answer. Raises CanaryError if the canary fails."""
     settings = config.settings
@@ -54,7 +56,10 @@ def assemble(
         injector,
     )
     canary = Canary(
-        runner, partial(canary_scheduler, capacity), baseline.canary_logprobs if baseline else None
+        runner,
+        partial(canary_scheduler, capacity),
+        baseline.canary_logprobs if baseline else None,
+        is_exact=is_exact,
     )
     canary.check()
     assert canary.expected is not None

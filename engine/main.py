@@ -20,7 +20,7 @@ from .embedding.pooler import EmbeddingHead
 from .kept.keeper import Keeper
 from .kept.memory import KeptMemory
 from .kernels.checks import KernelChecks
-from .kernels.choice import choose_backend, fast_backends
+from .kernels.choice import choose_backend, fast_backends, name_processor
 from .models.graphs import capture_graphs
 from .models.model import LanguageModel, Models
 from .models.weights import Weights, map_checkpoint
@@ -71,6 +71,7 @@ class EngineTemplate(Template):
             config.dtype,
             checks,
             baseline,
+            linear=weights.linear,
             is_batch_invariant=config.settings.batch_invariant,
         )
         allocate = partial(Models.allocate, weights, backend, all_reduce=all_reduce)
@@ -121,6 +122,18 @@ class EngineTemplate(Template):
                 f"{'Use' if model.dtype.itemsize == 4 else 'Try --dtype float32, or use'} --engine vllm."
             ) from error
 
+    def _exact_on(self, weights: Weights, models: Models, baseline: Baseline | None) -> str:
+        """The processor's name if this engine is exact, and otherwise nothing."""
+        processor = name_processor(self._device)
+        # An embedding's pooling adds up its tokens chunk by chunk.
+        is_invariant = weights.is_batch_invariant and models.target.cache.attention.is_batch_invariant
+        if is_invariant and not self._head and (baseline is None or baseline.exact_on == processor):
+            return processor
+        if self._config.settings.batch_invariant and not self._head:
+            cause = f"{processor} is not the first engine's processor" if is_invariant else "its kernels vary"
+            raise StartupError(f"--batch-invariant cannot hold for this engine: {cause}. Leave the flag out.")
+        return ""
+
     def _lead(
         self,
         channel: Channel,
@@ -132,7 +145,7 @@ class EngineTemplate(Template):
         keepers: list[Keeper],
         has_graphs: bool,
     ) -> None:
-        config = self._config
+        config, exact_on = self._config, self._exact_on(weights, models, start.baseline)
         if self._head:
             loop, canary_logprobs = assemble_decoder_embedding(
                 channel, config, models.target, self._head, capacity, keepers, start.baseline
@@ -148,11 +161,12 @@ class EngineTemplate(Template):
                 self._vocabulary,
                 self._grammars,
                 start.baseline,
+                is_exact=bool(exact_on),
             )
         backend = models.target.cache.attention.name
         dtype = str(config.dtype).removeprefix("torch.")
         description = f"{self._device}, {dtype}, {backend}" + (", CUDA graphs" if has_graphs else "")
-        baseline = Baseline(capacity, canary_logprobs, backend, has_graphs)
+        baseline = Baseline(capacity, canary_logprobs, backend, has_graphs, exact_on=exact_on)
         takeover.wait()
         channel.send(
             Ready(
@@ -162,6 +176,7 @@ class EngineTemplate(Template):
                 description,
                 weights.matrix_kernel,
                 is_cache_shared=bool(keepers) and kept_copy_bytes(config) is None,
+                is_exact=bool(exact_on),
             )
         )
         loop.run()

@@ -162,10 +162,10 @@ def _precision(config: EngineConfig) -> Iterator[Conflict]:
 def _invariance(config: EngineConfig) -> Iterator[Conflict]:
     if not config.settings.batch_invariant:
         return
-    if config.device == "cpu":
-        yield Conflict("--batch-invariant has kernels only for CUDA; leave it out on a CPU.")
-    elif config.target.is_encoder:
+    if config.target.is_encoder:
         yield Conflict("--batch-invariant has no attention kernel for encoders; leave it out for this model.")
+    elif config.device == "cpu":
+        return
     elif config.dtype == torch.float32:
         yield Conflict("--batch-invariant has kernels only for half precision; pass --dtype auto.")
     elif config.settings.tensor_parallel_size > 2:

@@ -21,7 +21,12 @@ class CanaryError(Exception):
 
 class Canary:
     def __init__(
-        self, runner: StepRunner, new_scheduler: Callable[[], BaseScheduler], expected: list[float] | None
+        self,
+        runner: StepRunner,
+        new_scheduler: Callable[[], BaseScheduler],
+        expected: list[float] | None,
+        *,
+        is_exact: bool = False,
     ) -> None:
         """`new_scheduler` gives an empty one. Without `expected`, the first answer becomes the known one."""
         self.expected = expected
@@ -30,6 +35,8 @@ class Canary:
         self._tolerance = 0.01 if runner.dtype == torch.float32 else 0.5
         # Batch-mates change the rounding, which can be enough to send a token to another expert.
         self._tolerance_in_batch = 0.1 if runner.dtype == torch.float32 else 2.0
+        if is_exact:
+            self._tolerance = self._tolerance_in_batch = 0
 
     def check(self) -> None:
         """Ask it alone, now."""

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from functools import reduce
 
 import msgspec
 import torch
@@ -44,11 +45,16 @@ class Ranks:
                 world_size=num_ranks,
                 timeout=_TIMEOUT,
             )
-        self._device = device
+        self._device, self._num_ranks = device, num_ranks
 
     def all_reduce(self, part: Tensor) -> Tensor:
-        dist.all_reduce(part)
-        return part
+        if part.is_cuda or self._num_ranks == 2:
+            dist.all_reduce(part)
+            return part
+        # gloo's order of adding depends on a number's place in the tensor, and so on the batch.
+        parts = [torch.empty_like(part) for _ in range(self._num_ranks)]
+        dist.all_gather(parts, part)
+        return reduce(Tensor.add_, parts)
 
     def minimum(self, number: int) -> int:
         return self.minima([number])[0]

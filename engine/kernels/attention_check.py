@@ -90,8 +90,25 @@ def check_invariance(
     _compare("a matrix product", product, F.linear(attended.float().cpu(), weight.float()))
     for row in (1, num_rows - 1):
         alone = compute(row, row + 1)
-        if not (torch.equal(alone[0][0], attended[row]) and torch.equal(alone[1][0], product[row])):
-            raise KernelError("a row's result depends on its batch")
+        _compare_bits(alone[0][0], attended[row])
+        if linear.is_batch_invariant:
+            _compare_bits(alone[1][0], product[row])
+
+
+def check_linear(linear: LinearKernel, dtype: torch.dtype) -> None:
+    """A CPU's product must be right, and give a row the same bits alone and among others."""
+    noise = partial(_noise, torch.Generator().manual_seed(0), dtype)
+    rows, weight, bias = noise(21, 2101).float(), noise(70, 2101), noise(70)
+    multiply = linear.prepare(weight, bias)
+    product = multiply(rows)
+    _compare("a matrix product", product, F.linear(rows, weight.float(), bias.float()))
+    for count in range(1, 9):
+        _compare_bits(multiply(rows[count : 2 * count]), product[count : 2 * count])
+
+
+def _compare_bits(got: Tensor, wanted: Tensor) -> None:
+    if not torch.equal(got, wanted):
+        raise KernelError("a row's result depends on its batch")
 
 
 def _noise(generator: torch.Generator, dtype: torch.dtype, *sizes: int) -> Tensor:

@@ -2,31 +2,38 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 
 import torch
-from torch import Tensor
 
 from ...contract.errors import StartupError
 from ...contract.messages import Baseline
 from ..device.diagnosis import first_line
 from .attention import AttentionBackend
-from .attention_check import check_backend, check_invariance
+from .attention_check import check_backend, check_invariance, check_linear
 from .checks import KernelChecks
 from .cpu import has_kernels
-from .cpu.linear import FBGEMM_FP16, ONEDNN, works
 from .cuda import has_triton
 from .kv_pool import CacheSpec
 from .linear import TORCH, LinearKernel
 from .pointwise import Pointwise
 
-_MIN_ONEDNN_ELEMENTS = 2**16  # below this, its cost per call outweighs its speed
+
+def has_bfloat16_products() -> bool:
+    """Whether this CPU has the instruction that multiplies bfloat16 numbers."""
+    from .cpu.processor import HAS_BFLOAT16  # imports Numba
+
+    return HAS_BFLOAT16
 
 
-def has_float16_linear() -> bool:
-    """Whether this CPU can multiply float32 rows by float16 weights."""
-    return works(FBGEMM_FP16, torch.float32)
+def name_processor(device: torch.device) -> str:
+    """Exact engines give the same bits if their processors have the same name."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    from .cpu.processor import NAME  # imports Numba
+
+    return f"{NAME}, {torch.backends.cpu.get_cpu_capability()}"
 
 
 def choose_page_size(device: str, *, is_batch_invariant: bool) -> int:
@@ -34,15 +41,19 @@ def choose_page_size(device: str, *, is_batch_invariant: bool) -> int:
     return 256 if device == "cuda" and not is_batch_invariant and find_spec("flash_attn") else 32
 
 
+@cache
 def choose_linear(
-    weight: Tensor, device: str, dtype: torch.dtype, *, packs_float16: bool, is_batch_invariant: bool = False
+    device: str, dtype: torch.dtype, stored_dtype: torch.dtype, *, is_batch_invariant: bool = False
 ) -> LinearKernel:
-    if is_batch_invariant:
-        return _invariant_linear()
-    if packs_float16 and weight.itemsize == 2 and _fits_float16(weight):
-        return FBGEMM_FP16
-    if device == "cpu" and weight.numel() >= _MIN_ONEDNN_ELEMENTS and works(ONEDNN, dtype):
-        return ONEDNN
+    """For weights that will be kept in `stored_dtype`. On a CPU, the fastest kernel that passes its check."""
+    if not has_kernels(device, dtype):
+        return _invariant_linear() if is_batch_invariant and device == "cuda" else TORCH
+    from .cpu.linear import BFLOAT16, FLOAT32  # imports only where the kernels compile
+
+    checks = KernelChecks(torch.device(device))
+    for kernel in [BFLOAT16, FLOAT32] if dtype == torch.bfloat16 and has_bfloat16_products() else [FLOAT32]:
+        if checks.passes(f"the {kernel.name} product", partial(check_linear, kernel, stored_dtype)):
+            return kernel
     return TORCH
 
 
@@ -76,9 +87,12 @@ def choose_backend(
     checks: KernelChecks,
     baseline: Baseline | None,
     *,
+    linear: LinearKernel = TORCH,
     is_batch_invariant: bool = False,
 ) -> type[AttentionBackend]:
     """The fastest attention back end that passes its check for these layers. Every rank must call this.
+
+    If it and `linear` would make the engine exact, that is checked too.
 
     Only the first engine chooses. A later one takes the baseline's back end or fails to start, since a brief
     lack of memory would otherwise leave it slow for as long as it runs.
@@ -89,8 +103,9 @@ def choose_backend(
         for spec in kinds:
             # Streams are waiting for a later engine, and the first one has tried the same kernels at length.
             check_backend(backend, spec, page_size, dtype, checks.device, is_brief=baseline is not None)
-            if is_batch_invariant:
-                check_invariance(backend, _invariant_linear(), spec, page_size, dtype, checks.device)
+            # A later engine's canary shows that it has the first one's bits.
+            if backend.is_batch_invariant and not baseline and linear.is_batch_invariant:
+                check_invariance(backend, linear, spec, page_size, dtype, checks.device)
 
     backends = [backend for backend in fast_backends(checks.device.type, dtype) if backend.serves(specs)]
     if is_batch_invariant and not baseline:
@@ -113,7 +128,7 @@ def _require_invariant(
     backends: list[type[AttentionBackend]], check: Callable[[type[AttentionBackend]], None]
 ) -> type[AttentionBackend]:
     """No slower path would keep the flag's promise, so a failure stops the start."""
-    cause = "Triton cannot be imported, or its kernels do not take this model's heads"
+    cause = "they cannot be compiled, or do not take this model's heads"
     for backend in backends:
         if backend.is_batch_invariant:
             try:
@@ -122,7 +137,7 @@ def _require_invariant(
             except Exception as error:  # kernels, drivers and compilers each raise their own types
                 cause = first_line(error)
     raise StartupError(
-        f"--batch-invariant needs Triton kernels, which do not work here ({cause}); "
+        f"--batch-invariant needs kernels that do not work here ({cause}); "
         "see what the machine needs in docs/gpu.md, or leave the flag out."
     )
 
@@ -138,8 +153,3 @@ def _invariant_linear() -> LinearKernel:
     from .cuda.linear import INVARIANT  # imports Triton
 
     return INVARIANT
-
-
-def _fits_float16(weight: Tensor) -> bool:
-    lowest, highest = weight.aminmax()
-    return max(-lowest.item(), highest.item()) <= torch.finfo(torch.float16).max

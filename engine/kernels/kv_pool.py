@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -104,7 +103,10 @@ class KVPool:
         is_head_major: bool = False,
         allocate: Allocate = private_memory,
     ) -> None:
-        """With `is_head_major`, each head's part of a block is contiguous. Otherwise each token's part is."""
+        """With `is_head_major`, each head's part of a block is contiguous. Otherwise each token's part is.
+
+        A head's keys are then stored as [head_dim, page_size], so that one vector holds many tokens.
+        """
         self.specs = specs
         self.num_pages, self.page_size = num_pages, page_size
         self.device = device
@@ -113,24 +115,18 @@ class KVPool:
 
         self.keys: list[Tensor] = []  # for each layer [pages, page_size, kv_heads, head_dim]
         self.values: list[Tensor] = []  # and [pages, page_size, kv_heads, value_width]
-        self._blocks: list[tuple[int, int, int]] = []
         for spec, keys_start in zip(specs, layer_starts(specs, page_size), strict=True):
             values_start = keys_start + page_size * spec.num_kv_heads * spec.head_dim
-            self.keys.append(self._block(keys_start, spec.num_kv_heads, spec.head_dim))
+            self.keys.append(self._block(keys_start, spec.num_kv_heads, spec.head_dim, is_keys=True))
             self.values.append(self._block(values_start, spec.num_kv_heads, spec.value_width))
-            self._blocks.append((keys_start, values_start, spec.num_kv_heads))
 
-    def _block(self, start: int, num_heads: int, width: int) -> Tensor:
+    def _block(self, start: int, num_heads: int, width: int, *, is_keys: bool = False) -> Tensor:
         block = self.storage.narrow(1, start, self.page_size * num_heads * width)
+        if self.is_head_major and is_keys:
+            return block.view(self.num_pages, num_heads, width, self.page_size).permute(0, 3, 1, 2)
         if self.is_head_major:
             return block.view(self.num_pages, num_heads, self.page_size, width).transpose(1, 2)
         return block.view(self.num_pages, self.page_size, num_heads, width)
-
-    @cached_property
-    def arrays(self) -> list[tuple[NDArray[np.float32], int, int, int]]:
-        """For the CPU kernels: `storage`, where a layer's keys and values begin, and its KV heads."""
-        storage = self.storage.numpy()
-        return [(storage, *block) for block in self._blocks]
 
     def clear(self, pages: list[int]) -> None:
         if pages:

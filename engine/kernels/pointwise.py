@@ -18,6 +18,10 @@ class HeadNorms(NamedTuple):
 
 
 class Pointwise:
+    def residual(self, inputs: Tensor) -> Tensor:
+        """A contiguous copy, in the dtype that rows have between these kernels."""
+        return inputs.clone(memory_format=torch.contiguous_format)
+
     def norm(self, rows: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return torch.rms_norm(rows, weight.shape, weight, epsilon)
 
@@ -32,6 +36,10 @@ class Pointwise:
     def gelu_tanh(self, rows: Tensor) -> Tensor:
         """May overwrite `rows`."""
         return F.gelu(rows, approximate="tanh")
+
+    def swish(self, rows: Tensor, slope: float) -> Tensor:
+        """SiLU if the slope is 1. May overwrite `rows`."""
+        return F.silu(rows) if slope == 1 else rows * torch.sigmoid(slope * rows)
 
     def rope_and_store(
         self,

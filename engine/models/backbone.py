@@ -39,6 +39,7 @@ class Backbone(ABC):
     num_logits: int
     cache_specs: list[CacheSpec]  # one for each self-attention layer
     cross_cache_specs: list[CacheSpec]  # one for each cross-attention layer
+    is_batch_invariant = False  # whether it is so whenever its products and its attention back end are
 
     @abstractmethod
     def embed(self, token_ids: list[int]) -> Tensor:

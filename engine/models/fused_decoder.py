@@ -14,10 +14,12 @@ from ..planning.shape import Shard
 from .backbone import AllReduce, Backbone, KVCache
 from .cross_attention import CrossAttentionLayer, CrossContext, cross_context
 from .layers import ForwardContext, RmsNorm, SelfAttentionLayer
-from .loader import WeightLoader
+from .loader import LookUp, WeightLoader
 
 
 class FusedDecoder(Backbone):
+    is_batch_invariant = True
+
     def __init__(
         self, checkpoint: Any, shard: Shard, loader: WeightLoader, *, sees_images: bool = True
     ) -> None:
@@ -43,14 +45,14 @@ class FusedDecoder(Backbone):
         table, head_module = checkpoint.get_input_embeddings().weight, checkpoint.get_output_embeddings()
         head = head_module and head_module.weight  # an embedding model has none
         self.num_embeddings, self.num_logits = len(table), len(table if head is None else head)
-        self._table: Tensor | None = None
+        self._look_up: LookUp | None = None
         self._head: Linear | None = None
         if shard.rank == 0:
-            self._table, self._head = _load_embeddings(table, head, loader)
+            self._look_up, self._head = loader.embeddings(table, head)
 
     def embed(self, token_ids: list[int]) -> Tensor:
-        assert self._table is not None
-        return self._table.index_select(0, upload(np.array(token_ids), self.device)).to(self.dtype)
+        assert self._look_up is not None
+        return self._look_up(upload(np.array(token_ids), self.device)).to(self.dtype)
 
     def run(
         self,
@@ -96,7 +98,7 @@ class FusedDecoder(Backbone):
     ) -> Tensor:
         """Device work alone, with no copy from the host and no wait, so that a CUDA graph can hold it."""
         hidden, *layer_inputs = inputs.split(self.shape.hidden_size, dim=1)
-        hidden = hidden.clone(memory_format=torch.contiguous_format)
+        hidden = context.attention.pointwise.residual(hidden)
         update = None  # the last MLP's output, which is yet to be added
         for number, layer in enumerate(self._layers[:depth]):
             if isinstance(layer, SelfAttentionLayer):
@@ -110,17 +112,6 @@ class FusedDecoder(Backbone):
 
 def _added(hidden: Tensor, update: Tensor | None) -> Tensor:
     return hidden if update is None else hidden.add_(update)
-
-
-def _load_embeddings(
-    table: Tensor, head: Tensor | None, loader: WeightLoader
-) -> tuple[Tensor, Linear | None]:
-    # A step reads only a few rows of the table, so on a CPU it can stay in the checkpoint's precision.
-    is_cpu = loader.device.type == "cpu"
-    loaded = loader.tensor(table, table.dtype if is_cpu else None)
-    if head is None:
-        return loaded, None
-    return loaded, loader.tied_linear(loaded) if head is table and not is_cpu else loader.linear(head)
 
 
 def _window(attention: Any, config: Any) -> int | None:

@@ -1,40 +1,36 @@
 """Copies a checkpoint's weights to the device, in the form that the kernels take."""
 
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..kernels.choice import choose_linear, choose_pointwise
-from ..kernels.linear import Linear
+from ..kernels.linear import Linear, LinearKernel, PackedLinear
+
+LookUp = Callable[[Tensor], Tensor]  # token ids to their embeddings
 
 
 class WeightLoader:
-    def __init__(
-        self,
-        device: torch.device,
-        dtype: torch.dtype,
-        *,
-        packs_float16: bool,
-        is_batch_invariant: bool = False,
-    ) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, is_batch_invariant: bool = False) -> None:
         self.device, self.dtype = device, dtype
         self.pointwise = choose_pointwise(device.type, dtype)
         self.num_bytes = 0
         self._choose_linear = partial(
-            choose_linear,
-            device=device.type,
-            dtype=dtype,
-            packs_float16=packs_float16,
-            is_batch_invariant=is_batch_invariant,
+            choose_linear, device.type, dtype, is_batch_invariant=is_batch_invariant
         )
-        self._num_weights_by_kernel: Counter[str] = Counter()
+        self._num_weights_by_kernel: Counter[LinearKernel] = Counter()
+
+    @property
+    def kernels(self) -> list[LinearKernel]:
+        """Those that the linear layers got, the one with the most weights first."""
+        return [kernel for kernel, _ in self._num_weights_by_kernel.most_common()]
 
     @property
     def matrix_kernel(self) -> str:
-        """The names of the kernels that the linear layers got, the one with the most weights first."""
-        return ", ".join(name for name, _ in self._num_weights_by_kernel.most_common())
+        return ", ".join(kernel.name for kernel in self.kernels)
 
     def tensor(self, weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         # Moved first, so that a GPU converts it. A CPU copies it too: a view of the mapped checkpoint would
@@ -52,9 +48,12 @@ class WeightLoader:
         return weight[first : last + 1].to(self.device)[(rows - first).to(self.device)]
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        kernel = self._choose_linear(weight)
-        self._num_weights_by_kernel[kernel.name] += weight.numel()
-        if kernel.packs_float16:
+        # Float32 arithmetic on 16-bit weights gives the same bits as on widened ones, and reads half as much.
+        stored_dtype = weight.dtype if weight.itemsize < self.dtype.itemsize else self.dtype
+        kernel = self._choose_linear(stored_dtype)
+        self._num_weights_by_kernel[kernel] += weight.numel()
+        if kernel.packs:
+            weight = weight.to(stored_dtype)
             self.num_bytes += weight.nbytes
         else:
             weight = self.tensor(weight)
@@ -62,4 +61,17 @@ class WeightLoader:
 
     def tied_linear(self, loaded: Tensor) -> Linear:
         """A layer that shares a weight which is on the GPU already."""
-        return self._choose_linear(loaded).prepare(loaded, None)
+        return self._choose_linear(self.dtype).prepare(loaded, None)
+
+    def embeddings(self, table: Tensor, head: Tensor | None) -> tuple[LookUp, Linear | None]:
+        """A head that is tied to the table shares its memory. An embedding model has no head."""
+        if self.device.type == "cpu":
+            linear = None if head is None else self.linear(head)
+            if head is table and isinstance(linear, PackedLinear):
+                return linear.weight_rows, linear
+            # A step reads only a few rows of the table, so it can stay in the checkpoint's precision.
+            return partial(self.tensor(table, table.dtype).index_select, 0), linear
+        loaded = self.tensor(table)
+        if head is table:
+            return partial(loaded.index_select, 0), self.tied_linear(loaded)
+        return partial(loaded.index_select, 0), None if head is None else self.linear(head)

@@ -1,9 +1,15 @@
 """Loads transformers' own modules in place, for the parts of a model that we do not rewrite."""
 
+from collections.abc import Callable
+from functools import partial
+
 from torch import Tensor, nn
-from transformers.activations import GELUTanh
+from transformers.activations import GELUTanh, QuickGELUActivation, SiLUActivation
 
 from .loader import WeightLoader
+
+# torch rounds these differently at the end of a thread's share, so their bits would follow the threads.
+_SWISH_SLOPES = {nn.SiLU: 1.0, SiLUActivation: 1.0, QuickGELUActivation: 1.702}
 
 
 class _LoadedLinear(nn.Module):
@@ -15,13 +21,10 @@ class _LoadedLinear(nn.Module):
         return self._linear(rows.reshape(-1, rows.shape[-1])).view(*rows.shape[:-1], -1)
 
 
-class _Gelu(nn.Module):
-    def __init__(self, loader: WeightLoader) -> None:
+class _Activation(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self._pointwise = loader.pointwise
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return self._pointwise.gelu_tanh(rows)
+        self.forward = function  # type: ignore[method-assign]
 
 
 def load_module(module: nn.Module, loader: WeightLoader, skip: nn.Module | None = None) -> int:
@@ -38,7 +41,9 @@ def load_module(module: nn.Module, loader: WeightLoader, skip: nn.Module | None 
             num_weights += child.weight.numel()
             setattr(module, name, _LoadedLinear(child, loader))
         elif type(child) is GELUTanh:
-            setattr(module, name, _Gelu(loader))
+            setattr(module, name, _Activation(loader.pointwise.gelu_tanh))
+        elif slope := _SWISH_SLOPES.get(type(child)):
+            setattr(module, name, _Activation(partial(loader.pointwise.swish, slope=slope)))
         elif child is not skip:
             num_weights += load_module(child, loader, skip)
     return num_weights

@@ -9,6 +9,7 @@ import torch
 from ...contract.errors import StartupError
 from ..families.base import Family
 from ..kernels.kv_pool import CacheSpec
+from ..kernels.linear import LinearKernel
 from ..planning.config import EngineConfig
 from ..planning.shape import Shard
 from .backbone import Backbone
@@ -37,12 +38,7 @@ def map_checkpoint(family: Family, folder: Path) -> Any:
 
 
 def loader_for(config: EngineConfig, device: torch.device) -> WeightLoader:
-    return WeightLoader(
-        device,
-        config.dtype,
-        packs_float16=config.packs_float16,
-        is_batch_invariant=config.settings.batch_invariant,
-    )
+    return WeightLoader(device, config.dtype, is_batch_invariant=config.settings.batch_invariant)
 
 
 @dataclass(frozen=True)
@@ -54,6 +50,8 @@ class Weights:
     tower: VisionTower | None
     num_bytes: int
     matrix_kernel: str
+    linear: LinearKernel  # the one that has the most weights
+    is_batch_invariant: bool  # if the attention back end is too
 
     @classmethod
     def load(
@@ -76,7 +74,10 @@ class Weights:
             draft = GeneralDecoder(draft_checkpoint, loader)
         elif rank == 0 and config.draft:
             draft = FusedDecoder(draft_checkpoint, Shard(config.draft.shape), loader, sees_images=False)
-        return cls(target, draft, tower, loader.num_bytes, loader.matrix_kernel)
+        is_invariant = target.is_batch_invariant and all(each.is_batch_invariant for each in loader.kernels)
+        return cls(
+            target, draft, tower, loader.num_bytes, loader.matrix_kernel, loader.kernels[0], is_invariant
+        )
 
     @property
     def cache_specs(self) -> list[CacheSpec]:

@@ -19,7 +19,7 @@ from ..device.diagnosis import first_line
 from ..device.probe import Device, Gpus, choose_device, find_gpus, presume_device
 from ..families import family_for, family_for_embedding, fits_fused_decoder, name_of
 from ..families.base import Family, VisionFamily
-from ..kernels.choice import choose_page_size, has_float16_linear
+from ..kernels.choice import choose_page_size, has_bfloat16_products
 from .files import find_config_files
 from .module_copy import decoder_of
 from .shape import DecoderShape
@@ -221,7 +221,8 @@ class EngineConfig:
         if self.settings.dtype != "auto":
             return _DTYPES[self.settings.dtype]
         if self.device == "cpu":
-            return torch.float32
+            is_native = self.target.stored_dtype == torch.bfloat16 and has_bfloat16_products()
+            return torch.bfloat16 if is_native else torch.float32
         lacks_bfloat16 = self.gpus is not None and not self.gpus.has_bfloat16
         return (
             torch.float16 if lacks_bfloat16 or self.target.stored_dtype == torch.float16 else torch.bfloat16
@@ -255,8 +256,3 @@ class EngineConfig:
     @property
     def cross_slots_per_image(self) -> int:
         return self.target.vision.cross_slots_per_image if self.target.vision else 0
-
-    @property
-    def packs_float16(self) -> bool:
-        """Whether half-precision matrices are kept in float16 although the arithmetic is float32."""
-        return self.device == "cpu" and self.settings.dtype == "auto" and has_float16_linear()

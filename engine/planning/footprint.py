@@ -124,7 +124,8 @@ def _rank(config: EngineConfig, capacity: Capacity, rank: int) -> RankBytes:
 
 
 def _matrix_itemsize(config: EngineConfig, model: ModelConfig) -> int:
-    return 2 if model.stored_dtype.itemsize == 2 and config.packs_float16 else config.dtype.itemsize
+    itemsize = config.dtype.itemsize
+    return min(model.stored_dtype.itemsize, itemsize) if config.device == "cpu" else itemsize
 
 
 def _layer_bytes(config: EngineConfig, model: ModelConfig, shard: Shard) -> int:
@@ -143,7 +144,8 @@ def _embedding_bytes(config: EngineConfig, model: ModelConfig) -> int:
     head = counts.head * _matrix_itemsize(config, model)
     tables = model.trace.counts.tables if model.trace else counts.embeddings
     if config.device == "cpu":
-        return tables * model.stored_dtype.itemsize + head
+        is_shared = counts.is_tied and not model.trace
+        return head + (0 if is_shared else tables * model.stored_dtype.itemsize)
     return tables * config.dtype.itemsize + (0 if counts.is_tied else head)
 
 

@@ -58,6 +58,7 @@ def _engine(replica: ReplicaSnapshot) -> dict[str, object]:
         "cache_usage": replica.load.cache_usage,
         "device": replica.ready and replica.ready.description,
         "matrix_kernel": replica.ready and replica.ready.matrix_kernel,
+        "exact": replica.ready and replica.ready.is_exact,
         "weight_bytes": replica.ready and replica.ready.weight_bytes,
         "cache_bytes": replica.ready and replica.ready.cache_bytes,
         "memory_bytes": replica.memory_bytes,

@@ -1,18 +1,29 @@
 """The compiled CPU kernels against plain torch."""
 
+import os
+import subprocess
+import sys
+from functools import partial
+
 import numba
 import pytest
 import torch
 
 from selfright.engine.device.forward_batch import Segment
-from selfright.engine.kernels import cpu
+from selfright.engine.kernels import choice, cpu
 from selfright.engine.kernels.attention import AttentionBackend
-from selfright.engine.kernels.choice import fast_backends
+from selfright.engine.kernels.attention_check import check_backend, check_invariance
+from selfright.engine.kernels.choice import choose_linear, fast_backends
+from selfright.engine.kernels.cpu import linear, processor
 from selfright.engine.kernels.cpu.attention import CompiledAttention
 from selfright.engine.kernels.cpu.compiler import kernel
+from selfright.engine.kernels.cpu.linear import CompiledLinear
 from selfright.engine.kernels.cpu.pointwise import CompiledPointwise
+from selfright.engine.kernels.kv_pool import CacheSpec
 from selfright.engine.kernels.pointwise import Pointwise
 from support.decoders import BATCHES, CPU, error_against_sdpa, spec_of
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +40,58 @@ def three_threads():
 @pytest.mark.parametrize("heads", [(9, 3, 64), (1, 1, 6), (4, 4, 128)])
 def test_attention_equals_sdpa(batch, window, heads):
     assert error_against_sdpa(CompiledAttention, BATCHES[batch], window, heads, torch.float32, CPU) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_attention_takes_caps_sinks_narrow_values_and_images_in_every_dtype(dtype):
+    spec = CacheSpec(6, 2, 24, 0.3, None, 1.5, (0, 1, 2, -1, 5, 0.5), 40, has_bidirectional_images=True)
+    check_backend(CompiledAttention, spec, 32, dtype, CPU)
+    check_invariance(CompiledAttention, choose_linear("cpu", dtype, dtype), spec, 32, dtype, CPU)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("num_outputs", "num_inputs"), [(1, 1), (64, 33), (97, 2500)])
+def test_a_product_equals_torchs_and_gives_back_its_weight(dtype, num_outputs, num_inputs):
+    weight, bias, rows = (
+        torch.randn(shape).to(dtype) for shape in [(num_outputs, num_inputs), num_outputs, (141, num_inputs)]
+    )
+    multiply = choose_linear("cpu", dtype, dtype).prepare(weight, bias)
+    product = multiply(rows.float())
+    wanted = torch.nn.functional.linear(rows.double(), weight.double(), bias.double())
+    torch.testing.assert_close(product, wanted.float(), rtol=1e-5, atol=1e-3)
+    assert all(torch.equal(multiply(rows[-count:].float()), product[-count:]) for count in range(1, 20))
+    assert torch.equal(multiply.weight_rows(torch.arange(num_outputs)), weight)
+
+
+def test_a_product_that_depends_on_its_batch_gives_way_to_the_next(monkeypatch, capsys):
+    def prepare(weight, bias):
+        multiply = CompiledLinear(weight, bias)
+        return lambda rows: multiply(rows) * (1 + 2**-20 * (len(rows) == 1))
+
+    monkeypatch.setattr(choice, "has_bfloat16_products", lambda: True)
+    monkeypatch.setattr(linear, "BFLOAT16", linear.BFLOAT16._replace(prepare=prepare))
+    choose = partial(choose_linear.__wrapped__, "cpu", torch.bfloat16, torch.bfloat16)
+    assert choose() is linear.FLOAT32
+    assert "depends on its batch" in capsys.readouterr().err
+    monkeypatch.setattr(linear, "FLOAT32", linear.BFLOAT16)
+    assert not choose().is_batch_invariant
+
+
+@pytest.mark.skipif(not processor.HAS_AVX512, reason="the other tests take that path here")
+def test_the_avx2_path():
+    script = """
+import torch
+from selfright.engine.kernels import attention_check as check, choice, kv_pool
+from selfright.engine.kernels.cpu import attention, microkernel
+
+linear, spec = choice.choose_linear("cpu", torch.float32, torch.bfloat16), kv_pool.CacheSpec(6, 2, 64, 0.1)
+layer = spec, 32, torch.float32, torch.device("cpu")
+check.check_backend(attention.CompiledAttention, *layer)
+check.check_invariance(attention.CompiledAttention, choice.TORCH, *layer)
+print(choice.has_bfloat16_products(), microkernel.TILE_ROWS, linear.name)
+"""
+    env = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=env) == b"False 6 compiled-float32\n"
 
 
 @pytest.mark.parametrize("num_rows", [1, 2, 37])

@@ -23,7 +23,6 @@ from selfright.engine.kernels.attention_check import check_backend, relative_err
 from selfright.engine.kernels.checks import KernelChecks
 from selfright.engine.kernels.choice import fast_backends
 from selfright.engine.kernels.cpu.attention import CompiledAttention
-from selfright.engine.kernels.cuda import linear
 from selfright.engine.kernels.cuda.attention import TritonAttention
 from selfright.engine.kernels.cuda.flash import FlashAttention
 from selfright.engine.kernels.linear import LinearKernel
@@ -35,7 +34,7 @@ from selfright.engine.models.weights import Weights, map_checkpoint
 from selfright.engine.planning.config import EngineConfig
 from selfright.engine.planning.sizing import empty_capacity
 from selfright.engine.profiling import cuda_cache_bytes
-from support import pretend_gpu
+from support import decoders, pretend_gpu
 from support.decoders import BATCHES, CPU, PAGE, config_of, decode_steps, error_against_sdpa, load, spec_of
 from support.engine_start import first_message
 from support.pretend_gpu import Quick
@@ -275,7 +274,7 @@ def test_a_machine_without_the_first_engines_back_end_says_so(served_as_on_cuda)
 @pytest.mark.parametrize(
     ("device", "settings", "cure"),
     [
-        ("cpu", {}, "leave it out on a CPU"),
+        ("cpu", {"tensor_parallel_size": 4}, None),
         ("cuda", {"dtype": "float32"}, "--dtype auto"),
         ("cuda", {"tensor_parallel_size": 4}, "--tensor-parallel-size 2"),
         ("cuda", {"tensor_parallel_size": 2}, None),
@@ -294,7 +293,7 @@ def test_a_product_that_depends_on_its_batch_stops_a_batch_invariant_start(serve
         return lambda rows: rows @ weight.T * (1.002 if len(rows) == 1 else 1)
 
     monkeypatch.setattr(EngineConfig, "page_size", 32)
-    monkeypatch.setattr(linear, "INVARIANT", LinearKernel("varying", prepare))
+    monkeypatch.setattr(decoders, "choose_linear", lambda *_, **__: LinearKernel("varying", prepare, True))
     monkeypatch.setattr(choice, "check_backend", lambda *_, **__: None)  # tested elsewhere, and slow
     with pretend_gpu.cuda_paths([Quick, TritonAttention]):
         refusal = first_message(served_as_on_cuda.changed(batch_invariant=True))

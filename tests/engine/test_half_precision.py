@@ -21,8 +21,7 @@ def test_bfloat16():
     model = checkpoint("qwen3_vl")
     with Server(model, "--device", "cpu", "--dtype", "bfloat16") as server:
         assert_serves(server, model, "bfloat16")
-        # Most of a tiny model's matrices are too small for oneDNN.
-        assert "torch" in server.status["engines"][0]["matrix_kernel"].split(", ")
+        assert server.status["engines"][0]["exact"] is True
 
 
 @pytest.fixture

@@ -112,15 +112,28 @@ def test_loaded_weights_do_not_change_with_the_file(tmp_path, name, dtype):
         assert answers() == before
 
 
-@pytest.mark.skipif(
-    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="the fast kernels need AVX2"
-)
-@pytest.mark.parametrize(("dtype", "kernel"), [("auto", "fbgemm-fp16"), ("float32", "onednn")])
-def test_a_processor_that_has_the_fast_kernels_uses_them(dtype, kernel):
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+def test_a_processor_uses_the_fastest_kernels_that_it_has(dtype):
     config = config_of(SMOL_LM, dtype=dtype, kv_cache_memory_bytes=2**23)
     fetch_weights(SMOL_LM, config.target.folder, None)
     ready = first_message(config)
-    assert (ready.matrix_kernel, ready.description) == (kernel, "cpu, float32, compiled kernels")
+    used = "bfloat16" if dtype == "auto" and torch.cpu._is_avx512_bf16_supported() else "float32"
+    assert (ready.matrix_kernel, ready.description) == (f"compiled-{used}", f"cpu, {used}, compiled kernels")
+    assert ready.is_exact
+    assert ready.weight_bytes < 1.01 * (config.target.folder / "model.safetensors").stat().st_size
+
+
+def test_the_canary_compares_bits_but_on_another_processor():
+    config = config_of("llama")
+    baseline = first_message(config).baseline
+    first, *rest = baseline.canary_logprobs
+    nearly = msgspec.structs.replace(baseline, canary_logprobs=[first * (1 + 2**-23), *rest])
+    assert first_message(config, nearly).kind == FaultKind.CANARY
+    elsewhere = msgspec.structs.replace(nearly, exact_on="another processor")
+    assert first_message(config, elsewhere).is_exact is False
+    assert (
+        "first engine's processor" in first_message(config.changed(batch_invariant=True), elsewhere).message
+    )
 
 
 def test_a_later_engine_is_held_to_the_first():

@@ -78,9 +78,9 @@ def test_across_a_kill(server, name):
     assert disturbed(server, long_ones, server.kill_engine) == undisturbed
 
 
-def test_the_default_dtype_keeps_half_precision_weights_and_the_answers_of_float32(name, tmp_path):
+def test_float32_on_half_precision_weights_gives_the_answers_of_generate(name, tmp_path):
     """The oracle reads the same rounded weights, so only the arithmetic can differ."""
     model = copy_in_bfloat16(name, tmp_path)
-    with serve(model, "--device", "cpu") as server:
+    with serve(model, "--device", "cpu", "--dtype", "float32") as server:
         assert_equal_alone(server, name, model)
         assert_equal_in_one_batch(server, name, model)

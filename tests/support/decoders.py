@@ -1,6 +1,8 @@
 """Engines' parts, built in the test's own process, and passes that exercise them on any device."""
 
+import contextlib
 import functools
+from unittest.mock import patch
 
 import torch
 
@@ -9,7 +11,9 @@ from selfright.contract.settings import Settings
 from selfright.engine.device.forward_batch import CrossSegment, ForwardBatch, Segment
 from selfright.engine.kernels.attention import AttentionBackend
 from selfright.engine.kernels.attention_check import relative_error
+from selfright.engine.kernels.choice import choose_linear
 from selfright.engine.kernels.kv_pool import CacheSpec
+from selfright.engine.models import loader
 from selfright.engine.models.model import Models
 from selfright.engine.models.weights import Weights, map_checkpoint
 from selfright.engine.planning.config import EngineConfig
@@ -44,11 +48,23 @@ def config_of(name, **settings):
     )
 
 
+@contextlib.contextmanager
+def products_of_a_gpu():
+    """Within this, weights that are loaded on the CPU get the matrix kernels that a GPU's would."""
+
+    def choose(_device, *rest, **more):
+        return choose_linear("cuda", *rest, **more)
+
+    with patch.object(loader, "choose_linear", choose):
+        yield
+
+
 def load(name, backend, device=CPU, page_size=PAGE, **settings):
     """Our model with a small cache, and transformers' model."""
     config = config_of(name, **settings)
     reference = map_checkpoint(config.target.family, config.target.folder)
-    weights = Weights.load(config, reference, None, 0, device)
+    with contextlib.nullcontext() if backend.needs_head_major else products_of_a_gpu():
+        weights = Weights.load(config, reference, None, 0, device)
     capacity = Capacity(page_size, 8, 4, config.cross_slots_per_image)
     return Models.allocate(weights, backend, capacity).target, reference
 

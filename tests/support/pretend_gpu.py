@@ -26,6 +26,7 @@ from selfright.engine.kernels.pointwise import Pointwise
 from selfright.engine.models import graphs
 from selfright.engine.planning.config import EngineConfig
 from support.commands import PATIENCE_S
+from support.decoders import products_of_a_gpu
 from support.triton_on_cpu import interpreting, on_launch, short_splits
 
 _WAITS_FOR_DEVICE = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero")
@@ -162,6 +163,7 @@ def cuda_paths(backends=(TritonAttention,)):
     with (
         interpreting(),
         short_splits(),
+        products_of_a_gpu(),
         patch.object(choice, "fast_backends", lambda *_: list(backends)),
         patch.object(graphs, "GraphCapturer", GraphCapturer),
     ):

@@ -1,7 +1,8 @@
-"""Float32 kernels for all that a CPU does between its matrix products.
+"""The kernels of a CPU: matrix products, attention, and the work between them.
 
-A matrix product evicts the processor's caches, so each small torch call after it costs tens of microseconds,
-and a step would make a thousand of them. The kernels do that work in five calls a layer.
+They are batch-invariant by construction: every sum has one order, which its own row alone decides. Rows are
+float32 from one kernel to the next in every dtype. The dtype sets how weights and the cache are stored, and
+whether a product rounds its inputs to bfloat16.
 """
 
 import functools
@@ -15,13 +16,14 @@ from ...device.diagnosis import first_line
 
 def has_kernels(device: str, dtype: torch.dtype) -> bool:
     """The first call compiles them. That happens in the launcher, so engines inherit the compiled code."""
-    return device == "cpu" and dtype == torch.float32 and _compile()
+    return device == "cpu" and _compile(dtype)
 
 
 @functools.cache
-def _compile() -> bool:
+def _compile(dtype: torch.dtype) -> bool:
     try:
-        importlib.import_module(".kernels", __package__)
+        importlib.import_module(".attention_kernel", __package__).attend(dtype)
+        importlib.import_module(".row_kernels", __package__).rope_and_store(dtype)
     except Exception as error:  # torch may lack OpenMP, and Numba raises many types
         cause = f"{type(error).__name__}: {first_line(error)}"
         print(

@@ -1,75 +1,90 @@
-"""Attention that reads the pages in place. Long segments are bound by arithmetic instead, and use SDPA."""
+"""Attention that reads the pages in place, by one kernel for every kind of step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
 
 from ...device.forward_batch import Segment
 from ..attention import AttentionBackend, AttentionMetadata
-from ..kv_pool import CacheSpec, KVPool
-from . import kernels
+from ..kv_pool import KVPool
+from . import attention_kernel
+from .compiler import Integers
+from .elements import arrays_of, floats_of, tensor_of
+from .microkernel import PANEL, TILE_ROWS
 from .pointwise import CompiledPointwise
+
+_TILE_QUERIES = 8 * TILE_ROWS  # so many share each page that a thread has fetched
 
 
 @dataclass
 class _CompiledMetadata(AttentionMetadata):
-    """The arguments of `kernels.attend` that all layers share."""
+    """The arguments of `attention_kernel.attend` that layers share."""
 
-    pages: kernels.Integers
-    lookups: kernels.Integers
-    scratch: kernels.Floats
+    pages: Integers
+    tiles: Integers
+    spans: Integers  # each row's position, and the key after the last that it sees
+    visible_by_window: dict[int | None, Integers] = field(default_factory=dict)
+
+    def visible(self, window: int | None) -> Integers:
+        if window not in self.visible_by_window:
+            visible = self.visible_by_window[window] = self.spans.copy()
+            visible[:, 0] = np.maximum(visible[:, 0] + 1 - window, 0) if window else 0
+        return self.visible_by_window[window]
 
 
 class CompiledAttention(AttentionBackend):
     name = "compiled kernels"
     pointwise = CompiledPointwise()
     needs_head_major = True
+    is_batch_invariant = True
+    long_context = 320
 
     def __init__(self, pool: KVPool) -> None:
-        assert pool.page_size % kernels.KEYS_AT_ONCE == 0
+        assert pool.page_size % PANEL == 0
         super().__init__(pool)
-        self._max_kv_heads = max((spec.num_kv_heads for spec in pool.specs), default=0)
+        self._attend = attention_kernel.attend(pool.storage.dtype)
+        self._sinks = [np.array(spec.sinks or [-np.inf] * spec.num_heads, np.float32) for spec in pool.specs]
+        group = max((spec.num_heads // spec.num_kv_heads for spec in pool.specs), default=1)
+        self._rows_per_tile = max(1, _TILE_QUERIES // group)
 
-    @classmethod
-    def serves(cls, specs: list[CacheSpec]) -> bool:
-        return not any(spec.soft_cap or spec.sinks for spec in specs)
-
-    def metadata(self, segments: list[Segment]) -> AttentionMetadata:
-        page_size = self.pool.page_size
+    def metadata(self, segments: list[Segment]) -> _CompiledMetadata:
         pages: list[int] = []
-        gathered, lookups, row = [], [], 0
+        tiles: list[tuple[int, int, int]] = []
+        spans: list[tuple[int, int]] = []
         for segment in segments:
-            start, stop = segment.start, segment.stop
-            assert stop <= len(segment.pages) * page_size, "the kernel would read past its pages"
-            if _is_long(segment) or not segment.is_causal:
-                gathered.append(self._gathered(segment, row))
-            else:
-                lookups += [(row + at - start, len(pages), at + 1) for at in range(start, stop)]
-                pages += segment.pages
-            row += stop - start
-        scratch = np.zeros((len(lookups) * self._max_kv_heads, page_size), np.float32)
-        return _CompiledMetadata(
-            gathered, np.array(pages, np.int64), np.array(lookups, np.int64).reshape(-1, 3), scratch
-        )
+            start, stop, first_row = segment.start, segment.stop, len(spans)
+            assert stop <= len(segment.pages) * self.pool.page_size, "the kernel would read past its pages"
+            spans += [(at, at + 1 if segment.is_causal else stop) for at in range(start, stop)]
+            tiles += self._tiles(first_row, len(spans), len(pages))
+            pages += segment.pages
+        return _CompiledMetadata([], np.array(pages, np.int64), _table(tiles, 3), _table(spans, 2))
 
     def attend(self, layer: int, metadata: AttentionMetadata, queries: Tensor) -> Tensor:
         assert isinstance(metadata, _CompiledMetadata)
-        output = super().attend(layer, metadata, queries)
-        spec = self.pool.specs[layer]
-        kernels.attend(
-            queries.contiguous().numpy(),
-            self.pool.arrays[layer],
-            metadata.pages,
-            metadata.lookups,
-            spec.window or 0,
-            spec.scale,
-            metadata.scratch,
-            output.numpy(),
-        )
-        return output
+        visible = metadata.visible(self.pool.specs[layer].window)
+        return self._run(layer, metadata.pages, metadata.tiles, visible, queries)
+
+    def attend_range(self, layer: int, pages: Tensor, slots: range, queries: Tensor) -> Tensor:
+        assert slots.stop <= len(pages) * self.pool.page_size, "the kernel would read past its pages"
+        visible = _table([(slots.start, slots.stop)] * len(queries), 2)
+        return self._run(layer, pages.numpy(), _table(self._tiles(0, len(queries), 0), 3), visible, queries)
+
+    def _tiles(self, first_row: int, stop_row: int, first_page: int) -> list[tuple[int, int, int]]:
+        step = self._rows_per_tile
+        return [(row, min(row + step, stop_row), first_page) for row in range(first_row, stop_row, step)]
+
+    def _run(
+        self, layer: int, pages: Integers, tiles: Integers, visible: Integers, queries: Tensor
+    ) -> Tensor:
+        spec, given = self.pool.specs[layer], floats_of(queries)
+        keys, values = arrays_of(self.pool)[layer]
+        assert given.shape == (len(visible), spec.num_heads, spec.head_dim)
+        output = np.empty((len(given), spec.num_heads, values.shape[3]), np.float32)
+        sinks, soft_cap = self._sinks[layer], spec.soft_cap or 0
+        self._attend(given, keys, values, pages, tiles, visible, sinks, spec.scale, soft_cap, output)
+        return tensor_of(output, queries.dtype)
 
 
-def _is_long(segment: Segment) -> bool:
-    """Whether SDPA's matrix products save more time than copying the pages out for it costs."""
-    return segment.stop - segment.start > 16 and segment.stop > 160
+def _table(rows: list[tuple[int, int]] | list[tuple[int, int, int]], width: int) -> Integers:
+    return np.array(rows, np.int64).reshape(-1, width)

@@ -1,36 +1,81 @@
-"""Matrix products by the libraries inside torch, on weights that are packed once."""
+"""Linear layers on weights that are packed once, in the order in which the kernel reads them."""
 
-import functools
+from functools import partial
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ..linear import Linear, LinearKernel
+from ..linear import LinearKernel, PackedLinear
+from . import linear_kernel
+from .compiler import Floats
+from .elements import elements_of, floats_of, tensor_of
+from .microkernel import PANEL
+
+_ARENA_BYTES = 2**28
+_CACHE_LINE = 64
 
 
-def _fbgemm_linear(weight: Tensor, bias: Tensor | None) -> Linear:
-    packed = torch.ops.quantized.linear_prepack_fp16(weight.detach().float().contiguous(), bias)
-    multiply = torch.ops.quantized.linear_dynamic_fp16.op  # `.op` skips the slow Python wrapper
-    return lambda rows: multiply(rows, packed)
+class _Arena:
+    """Hands out pieces of large arrays, which NumPy backs with huge pages. They speed up reads and forks."""
+
+    def __init__(self) -> None:
+        self._spare = np.empty(0, np.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = int(np.prod(shape)) * dtype.itemsize
+        if size + _CACHE_LINE > len(self._spare):
+            self._spare = np.empty(max(size + _CACHE_LINE, _ARENA_BYTES), np.uint8)
+        start = -self._spare.ctypes.data % _CACHE_LINE
+        taken, self._spare = self._spare[start : start + size], self._spare[start + size :]
+        return torch.from_numpy(taken).view(dtype).view(shape)
 
 
-def _onednn_linear(weight: Tensor, bias: Tensor | None) -> Linear:
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-    multiply = torch.ops.mkldnn._linear_pointwise.op
-    return lambda rows: multiply(rows, packed, bias, "none", [], "")
+_ARENA = _Arena()
 
 
-# It keeps the weights in float16 but computes in float32. That halves the memory traffic, which bounds a
-# CPU's decode step, and moves a bfloat16 weight by 3e-8 at most.
-FBGEMM_FP16 = LinearKernel("fbgemm-fp16", _fbgemm_linear, packs_float16=True)
-ONEDNN = LinearKernel("onednn", _onednn_linear)
+class CompiledLinear(PackedLinear):
+    def __init__(self, weight: Tensor, bias: Tensor | None, *, rounds_rows: bool = False) -> None:
+        """With `rounds_rows`, it multiplies pairs of bfloat16 numbers. If not, it computes in float32."""
+        self.num_outputs, self._num_inputs = weight.shape
+        self._dtype, self._rounds_rows = weight.dtype, rounds_rows
+        if rounds_rows:
+            weight = (F.pad(weight, (0, 1)) if self._num_inputs % 2 else weight).contiguous()
+        self._packed = _pack(weight.detach().view(torch.int32) if rounds_rows else weight.detach())
+        self._panels = self._packed.numpy().view(np.uint32) if rounds_rows else elements_of(self._packed)
+        self._bias = np.zeros((1, len(self._panels) * PANEL), np.float32)
+        if bias is not None:
+            self._bias[0, : len(bias)] = floats_of(bias.detach())
+        self._kernel = (linear_kernel.multiply_pairs if rounds_rows else linear_kernel.multiply)(self._dtype)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return tensor_of(self.multiply(floats_of(rows)), rows.dtype)
+
+    def multiply(self, rows: Floats) -> Floats:
+        num_rows, num_inputs = rows.shape
+        assert num_inputs == self._num_inputs, "the kernel would read past its rows"
+        output = np.empty((num_rows, self._bias.size), np.float32)
+        if self._rounds_rows:
+            pairs = np.empty((num_rows, (num_inputs + 1) // 2), np.uint32)
+            self._kernel(rows, pairs, self._panels, self._bias, output)
+        else:
+            self._kernel(rows, self._panels, self._bias, output)
+        return output[:, : self.num_outputs].copy() if self.num_outputs % PANEL else output
+
+    def weight_rows(self, indices: Tensor) -> Tensor:
+        rows = self._packed[indices // PANEL, :, indices % PANEL]
+        return rows.contiguous().view(self._dtype)[:, : self._num_inputs]
 
 
-@functools.cache
-def works(kernel: LinearKernel, dtype: torch.dtype) -> bool:
-    """These operators exist only in some builds and on some processors."""
-    weight = (torch.arange(32 * 32) % 3).view(32, 32).to(dtype)
-    try:
-        return torch.equal(kernel.prepare(weight, None)(weight).float(), weight.float() @ weight.float().T)
-    except (AttributeError, RuntimeError):
-        return False
+def _pack(weight: Tensor) -> Tensor:
+    (num_whole, num_left), depth = divmod(len(weight), PANEL), weight.shape[1]
+    packed = _ARENA.take((num_whole + bool(num_left), depth, PANEL), weight.dtype)
+    packed[:num_whole] = weight[: num_whole * PANEL].unflatten(0, (num_whole, PANEL)).transpose(1, 2)
+    if num_left:
+        packed[-1] = F.pad(weight[-num_left:].T, (0, PANEL - num_left))
+    return packed
+
+
+BFLOAT16 = LinearKernel("compiled-bfloat16", partial(CompiledLinear, rounds_rows=True), True, packs=True)
+FLOAT32 = LinearKernel("compiled-float32", CompiledLinear, True, packs=True)

@@ -42,7 +42,7 @@ def _invariant_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     return multiply
 
 
-INVARIANT = LinearKernel("triton-invariant", _invariant_linear)
+INVARIANT = LinearKernel("triton-invariant", _invariant_linear, is_batch_invariant=True)
 
 
 @triton.jit(do_not_specialize=["num_rows"])

@@ -1,0 +1,169 @@
+"""The inner loop of every matrix product, in linear layers and in attention, written in LLVM's vectors.
+
+Each result is one chain of multiply-adds, in the order of its terms. Vectors run across a row's columns,
+never along a sum. So its bits cannot depend on the other rows, on the threads or on the vectors' width.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from .compiler import Floats, call
+from .elements import BFLOAT16, FLOAT16, PAIR, Elements
+from .processor import HAS_AVX512
+
+PANEL = 32  # columns that one call multiplies: a cache line of 16-bit weights
+# Each row of a tile has two vectors of sums. They take 16 of AVX-512's 32 registers, or 12 of AVX2's 16.
+TILE_ROWS, _LANES = (8, 16) if HAS_AVX512 else (6, 8)
+
+_FLOAT, _WORD, _SIZE = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_BYTES = ir.IntType(8).as_pointer()
+_CACHE_LINE = 64
+
+
+class _BFloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOATS = ir.VectorType(_BFloat(), 32)
+
+
+class _Matrix(NamedTuple):
+    data: Any
+    row_bytes: Any
+
+
+@intrinsic
+def _multiply_add(typing: Any, left: Any, right: Any, addend: Any, output: Any, ahead: Any) -> Any:
+    """`multiply_add(left, right, addend, output, ahead)` sets `output` to `addend + left @ right`.
+
+    It takes the first PANEL columns of the last three, whose rows must be contiguous. An `addend` of one
+    row serves all. Meanwhile it fetches, from the address `ahead`, as many bytes as it reads of `right`.
+    `left` is float32, unless both it and `right` are pairs of bfloat16 along the sum.
+    """
+    kinds = left, right, addend, output
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
+        arrays = [context.make_array(kind)(context, builder, values[at]) for at, kind in enumerate(kinds)]
+        arguments = [*cgutils.unpack_tuple(builder, arrays[0].shape), builder.inttoptr(values[4], _BYTES)]
+        for array in arrays:
+            is_one_row = builder.icmp_signed("==", builder.extract_value(array.shape, 0), _SIZE(1))
+            row_bytes = builder.select(is_one_row, _SIZE(0), builder.extract_value(array.strides, 0))
+            arguments += builder.bitcast(array.data, _BYTES), row_bytes
+        name = f"multiply_add_{right.dtype}"
+        if name not in builder.module.globals:
+            signature = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
+            _Writer(ir.Function(builder.module, signature, name), right.dtype).write()
+        builder.call(builder.module.globals[name], arguments)
+
+    return types.void(*kinds, types.intp), generate
+
+
+multiply_add = cast(Callable[[Elements, Elements, Floats, Floats, int], None], _multiply_add)
+
+
+class _Writer:
+    """Writes the function's body for one type of `right`."""
+
+    def __init__(self, function: Any, element: Any) -> None:
+        function.linkage = "internal"
+        function.attributes.add("noinline")
+        self._code = ir.IRBuilder(function.append_basic_block())
+        self._element, self._itemsize = element, element.bitwidth // 8
+        self._vector = ir.VectorType(_FLOAT, _LANES)
+        self._num_rows, self._depth, ahead, *rest = function.args
+        self._left, self._right, self._addend, self._output = map(_Matrix, rest[::2], rest[1::2])
+        self._ahead = cgutils.alloca_once_value(self._code, ahead)
+
+    def write(self) -> None:
+        code = self._code
+        num_tiles = code.udiv(code.add(self._num_rows, _SIZE(TILE_ROWS - 1)), _SIZE(TILE_ROWS))
+        with cgutils.for_range_slice(code, _SIZE(0), self._num_rows, _SIZE(TILE_ROWS)) as (first_row, _):
+            rows_left = code.sub(self._num_rows, first_row)
+            for height in range(1, TILE_ROWS + 1):
+                comparison = "==" if height < TILE_ROWS else ">="
+                with code.if_then(code.icmp_signed(comparison, rows_left, _SIZE(height))):
+                    # One or two rows have registers for the whole panel, and need it to hide their latency.
+                    width = PANEL if height <= 2 else 2 * _LANES
+                    fetch_bytes = code.udiv(code.add(num_tiles, _SIZE(width * self._itemsize - 1)), num_tiles)
+                    rows = [code.add(first_row, _SIZE(row)) for row in range(height)]
+                    with cgutils.for_range_slice(code, _SIZE(0), _SIZE(PANEL), _SIZE(width)) as (column, _):
+                        pairs = [code.add(column, _SIZE(at)) for at in range(0, width, 2 * _LANES)]
+                        self._tile(rows, pairs, fetch_bytes)
+        code.ret_void()
+
+    def _tile(self, rows: list[Any], pairs: list[Any], fetch_bytes: Any) -> None:
+        """`pairs` has the first column of each two vectors."""
+        code = self._code
+        sums = {
+            (row, pair): [cgutils.alloca_once_value(code, each) for each in self._load_sums(row, pair)]
+            for row in rows
+            for pair in pairs
+        }
+        with cgutils.for_range(code, self._depth) as loop:
+            self._prefetch(-(-len(pairs) * 2 * _LANES * self._itemsize // _CACHE_LINE), fetch_bytes)
+            terms = {pair: self._load_right(loop.index, pair) for pair in pairs}
+            for row in rows:
+                number = code.load(self._address(self._left, row, loop.index, _FLOAT))
+                alone = code.insert_element(self._vector(ir.Undefined), number, _WORD(0))
+                factor = self._shuffle(alone, alone, [0] * _LANES)
+                for pair in pairs:
+                    for total, term in zip(sums[row, pair], terms[pair], strict=True):
+                        code.store(self._add_product(code.load(total), factor, term), total)
+        for (row, pair), totals in sums.items():
+            self._store_sums(row, pair, *map(code.load, totals))
+
+    def _add_product(self, total: Any, factor: Any, term: Any) -> Any:
+        code = self._code
+        if self._element != PAIR:
+            return call(code, f"llvm.fmuladd.v{_LANES}f32", self._vector, factor, term, total)
+        pairs = code.bitcast(term, _BFLOATS), code.bitcast(factor, _BFLOATS)
+        return call(code, "llvm.x86.avx512bf16.dpbf16ps.512", self._vector, total, *pairs)
+
+    def _prefetch(self, num_lines: int, advance_bytes: Any) -> None:
+        code = self._code
+        ahead = code.load(self._ahead)
+        for line in range(num_lines):
+            address = code.gep(ahead, [_SIZE(line * _CACHE_LINE)])
+            call(code, "llvm.prefetch.p0", ir.VoidType(), address, _WORD(0), _WORD(2), _WORD(1))
+        code.store(code.gep(ahead, [advance_bytes]), self._ahead)
+
+    def _load_right(self, row: Any, column: Any) -> list[Any]:
+        """For bfloat16, the even columns and the odd ones, which a shift and a mask set apart."""
+        code = self._code
+        if self._element == BFLOAT16:
+            words = ir.VectorType(_WORD, _LANES)
+            both = code.load(self._address(self._right, row, column, words, 2), align=2)
+            halves = code.shl(both, words([16] * _LANES)), code.and_(both, words([-(2**16)] * _LANES))
+            return [code.bitcast(half, self._vector) for half in halves]
+        stored = ir.VectorType(ir.HalfType(), _LANES) if self._element == FLOAT16 else self._vector
+        first = self._address(self._right, row, column, stored, self._itemsize)
+        vectors = [code.load(code.gep(first, [_SIZE(at)]), align=self._itemsize) for at in range(2)]
+        return [code.fpext(each, self._vector) for each in vectors]
+
+    def _load_sums(self, row: Any, column: Any) -> list[Any]:
+        """In the order of `_load_right`."""
+        first = self._address(self._addend, row, column, self._vector)
+        low, high = (self._code.load(self._code.gep(first, [_SIZE(at)]), align=4) for at in range(2))
+        if self._element != BFLOAT16:
+            return [low, high]
+        return [self._shuffle(low, high, list(range(parity, 2 * _LANES, 2))) for parity in range(2)]
+
+    def _store_sums(self, row: Any, column: Any, first: Any, second: Any) -> None:
+        order = list(range(2 * _LANES))
+        if self._element == BFLOAT16:
+            order = [at // 2 + at % 2 * _LANES for at in order]
+        both = self._shuffle(first, second, order)
+        self._code.store(both, self._address(self._output, row, column, both.type), align=4)
+
+    def _shuffle(self, first: Any, second: Any, order: list[int]) -> Any:
+        return self._code.shuffle_vector(first, second, ir.VectorType(_WORD, len(order))(order))
+
+    def _address(self, matrix: _Matrix, row: Any, column: Any, pointee: Any, itemsize: int = 4) -> Any:
+        code = self._code
+        offset = code.add(code.mul(row, matrix.row_bytes), code.mul(column, _SIZE(itemsize)))
+        return code.bitcast(code.gep(matrix.data, [offset]), pointee.as_pointer())
