@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Iterator
 
 # These are read when their libraries are imported, below.
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -12,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ..contract.errors import StartupError, shown
+from ..contract.model import Capacity
 from ..contract.settings import Settings
 from ..engine.device.probe import Gpus
 from ..engine.planning.config import EngineConfig
@@ -148,15 +150,27 @@ def _kept_pages(config: EngineConfig, footprint: Footprint) -> str:
     )
 
 
+def _layout_costs(capacity: Capacity, slot_bytes: int) -> Iterator[str]:
+    windows, state_pages = capacity.layout.windows, capacity.layout.state_pages
+    if longest := max(window or 0 for window in windows):
+        cost = size_text(slot_bytes * windows.count(None)) if None in windows else "nothing"
+        yield f"Past the sliding window of {longest} tokens, a request's tokens cost {cost} each."
+    if state_pages:
+        cost = size_text(2 * state_pages * capacity.page_size * slot_bytes)
+        yield f"Each running request also takes {cost} of the cache for its recurrent state."
+
+
 def _what_fits(config: EngineConfig, footprint: Footprint) -> list[str]:
     capacity = footprint.capacity
     # An empty cache would leave an automatic length of 0.
     length = (
         config.settings.limits_within(config.limits, capacity).max_model_len or config.limits.max_model_len
     )
-    token_bytes, image_row_bytes = bytes_per_slot(config)
+    slot_bytes, image_row_bytes = bytes_per_slot(config)
+    token_bytes = slot_bytes * len(capacity.layout.windows)
     lines = [
         f"The cache holds {capacity.num_tokens} tokens, at {size_text(token_bytes)} each.",
+        *_layout_costs(capacity, slot_bytes),
         f"Requests of the full {length} tokens that fit at once: "
         f"{capacity.num_pages // capacity.pages_held(length)}.",
         _kept_pages(config, footprint),

@@ -25,7 +25,7 @@ from .models.graphs import capture_graphs
 from .models.model import LanguageModel, Models
 from .models.weights import Weights, map_checkpoint
 from .planning.config import EngineConfig
-from .planning.sizing import MIN_PAGES, capacity_within, cpu_cache_bytes, empty_capacity, kept_copy_bytes
+from .planning.sizing import capacity_within, cpu_cache_bytes, empty_capacity, kept_copy_bytes, min_pages
 from .profiling import cuda_cache_bytes
 from .sampling.grammar import GrammarRuntime
 from .takeover import Takeover
@@ -106,7 +106,7 @@ class EngineTemplate(Template):
 
     def _divide(self, num_bytes: int) -> Capacity:
         capacity = capacity_within(self._config, num_bytes)
-        if capacity.num_pages < MIN_PAGES:
+        if capacity.num_pages < min_pages(capacity):
             raise StartupError(
                 "No memory is left for the cache. Stop other programs that use the device, "
                 "or see what `selfright check` suggests."

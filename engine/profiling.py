@@ -1,5 +1,7 @@
 """Sizes the cache on CUDA: it gets the memory that the costliest possible step leaves."""
 
+from itertools import repeat
+
 import torch
 
 from ..contract.errors import StartupError
@@ -7,7 +9,7 @@ from ..contract.jobs import Job, Sampling
 from .device.diagnosis import first_line
 from .device.forward_batch import CrossSegment, ForwardBatch, Segment
 from .kernels.kv_pool import NULL_PAGE
-from .models.model import Models
+from .models.model import LanguageModel, Models
 from .models.vision import VisionTower
 from .planning.config import EngineConfig
 from .planning.footprint import graph_bytes, runtime_bytes
@@ -54,7 +56,7 @@ def _run_costliest_step(
 
     (model, draft), vision = models, config.target.vision
     hidden_size = model.shape.hidden_size
-    batch = _largest_batch(config)
+    batch = _largest_batch(config, model)
     num_rows = len(batch.positions[0])
     width = vision.feature_width if vision else hidden_size
     inputs = torch.zeros(num_rows, width, dtype=model.dtype, device=model.device)
@@ -81,12 +83,12 @@ def _run_costliest_step(
         sample(logits, [Sequence(0, job) for job in jobs], model.num_logits, SeenTokens())
 
 
-def _largest_batch(config: EngineConfig) -> ForwardBatch:
+def _largest_batch(config: EngineConfig, model: LanguageModel) -> ForwardBatch:
     """All its pages are the null page: only the sizes matter."""
-    limits, size = config.limits, config.page_size
+    limits = config.limits
 
     def segment(start: int, stop: int) -> Segment:
-        return Segment([NULL_PAGE] * -(-stop // size), start, stop)
+        return model.new_segment(repeat(NULL_PAGE), start, stop)
 
     length, budget = limits.max_model_len, limits.max_num_batched_tokens
     num_rows = min(budget, length * limits.max_num_seqs)

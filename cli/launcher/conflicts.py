@@ -27,6 +27,7 @@ def find_conflicts(facts: ModelFacts, config: EngineConfig) -> list[Conflict]:
     checks = [
         _embedding,
         _general_backbone,
+        _recurrent_state,
         _ranks,
         _draft,
         _precision,
@@ -122,6 +123,24 @@ def _general_backbone(config: EngineConfig) -> Iterator[Conflict]:
             "or use --engine vllm.",
             is_fatal=False,
         )
+
+
+def _recurrent_state(config: EngineConfig) -> Iterator[Conflict]:
+    settings = config.settings
+    for model in (config.target, config.draft):
+        if not (model and model.trace and model.trace.state_size):
+            continue
+        subject = f"{name_of(model.family.config)} has recurrent layers"
+        if settings.speculative_model:
+            yield Conflict(
+                f"{subject}, whose state cannot take back a rejected draft; drop --speculative-model."
+            )
+        if not settings.enable_chunked_prefill and model is config.target:
+            yield Conflict(
+                f"{subject}, whose state is saved only between chunks, so no prompt will be found in the "
+                "prefix cache and a restart may compute it again; drop --no-enable-chunked-prefill.",
+                is_fatal=False,
+            )
 
 
 def _ranks(config: EngineConfig) -> Iterator[Conflict]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...engine.planning.config import EngineConfig
 from ...engine.planning.footprint import Footprint
-from ...engine.planning.sizing import MIN_PAGES, bytes_for_one_request
+from ...engine.planning.sizing import bytes_for_one_request, min_pages
 from ..settings.flags import flag_of
 
 Changes = dict[str, Any]
@@ -20,7 +20,9 @@ _SMALL_STEP = {"max_num_seqs": 16, "max_num_batched_tokens": 2048}
 
 
 def can_start(footprint: Footprint) -> bool:
-    return footprint.capacity.num_pages >= MIN_PAGES and min(footprint.headroom_bytes) >= 0
+    return (
+        footprint.capacity.num_pages >= min_pages(footprint.capacity) and min(footprint.headroom_bytes) >= 0
+    )
 
 
 def fits(config: EngineConfig) -> bool:

@@ -2,11 +2,12 @@
 
 import re
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from msgspec.structs import replace
 from torch import Tensor, nn
 
 from ..device.forward_batch import CrossSegment, ForwardBatch, Segment
@@ -83,8 +84,9 @@ def _kind_of(layer: nn.Module) -> str:
 def _length(model: LanguageModel, checkpoint: Any, depth: int) -> int:
     """Past the longest window that the cache, the context and the time allow."""
     num_layers = len(layers_of(decoder_of(checkpoint)))
+    num_pages = model.cache.attention.pool.num_pages - FIRST_JOB_PAGE - 2 * model.num_state_pages
     most = min(
-        (model.cache.attention.pool.num_pages - FIRST_JOB_PAGE) * model.page_size,
+        num_pages // model.num_groups * model.page_size,
         checkpoint.config.get_text_config().max_position_embeddings,
         _MAX_FLOPS / (2 * model.shape.num_weights * min(1, depth / num_layers)),
     )
@@ -102,16 +104,20 @@ def _prompt(model: LanguageModel, checkpoint: Any, length: int, seed: int) -> li
 
 def _paged(model: LanguageModel, token_ids: list[int], image_states: Tensor | None, depth: int) -> Tensor:
     length, has_images = len(token_ids), image_states is not None
-    num_pages = -(-length // model.page_size)
-    pages = [*range(FIRST_JOB_PAGE, FIRST_JOB_PAGE + num_pages - 1), CANARY_PAGE]
+    # The pages are out of order, so that a kernel which ignores the table is found out.
+    pages = chain(
+        [FIRST_JOB_PAGE, CANARY_PAGE], range(FIRST_JOB_PAGE + 1, model.cache.attention.pool.num_pages)
+    )
+    segment = model.new_segment(pages, 0, length)
     image_pages = [FIRST_CROSS_PAGE]
     parts = []
     for start, stop in pairwise([*range(0, length - 15, _MAX_CHUNK_ROWS), length - 15, length - 1, length]):
         is_first = start == 0
+        segment = replace(segment, start=start, stop=stop, state=segment.next_state, next_state=segment.state)
         batch = ForwardBatch(
-            segments=[Segment(pages, start, stop)],
+            segments=[segment],
             positions=[list(range(start, stop))],
-            fresh_pages=pages if is_first else [],
+            fresh_pages=[*chain(segment.pages, *segment.other_pages)] if is_first else [],
             cross_segments=[CrossSegment(0, stop - start, image_pages, 0, _NUM_IMAGE_SLOTS, False)]
             if has_images
             else [],

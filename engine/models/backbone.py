@@ -40,6 +40,7 @@ class Backbone(ABC):
     cache_specs: list[CacheSpec]  # one for each self-attention layer
     cross_cache_specs: list[CacheSpec]  # one for each cross-attention layer
     is_batch_invariant = False  # whether it is so whenever its products and its attention back end are
+    state_size = 0  # how many numbers its recurrent layers keep for a sequence
 
     @abstractmethod
     def embed(self, token_ids: list[int]) -> Tensor:

@@ -1,15 +1,19 @@
 """A backbone joined with its KV cache: the model as the runner sees it."""
 
+from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from torch import Tensor
 
 from ...contract.model import Capacity
+from ..device.forward_batch import Segment
 from ..device.memory import mappable_memory
 from ..device.ranks import Run
 from ..kernels.attention import AttentionBackend
 from ..kernels.kv_pool import FIRST_CROSS_PAGE, NULL_PAGE, CacheSpec, KVPool, in_groups, num_pool_pages
+from ..kernels.state_pages import num_state_pages
 from .backbone import AllReduce, Backbone, KVCache
 from .weights import Weights
 
@@ -29,6 +33,21 @@ class LanguageModel:
         self.embed = backbone.embed
         self.run: Run = run or partial(backbone.run, cache, all_reduce)
         self.logits = backbone.logits
+
+    @property
+    def num_groups(self) -> int:
+        """Of attention layers. A sequence has a table of pages for each."""
+        return 1 + max(spec.group for spec in self.cache.attention.pool.specs)
+
+    @property
+    def num_state_pages(self) -> int:
+        return num_state_pages(self.backbone.state_size, self.cache.attention.pool.storage[0].nbytes)
+
+    def new_segment(self, pages: Iterator[int], start: int, stop: int) -> Segment:
+        """For a pass outside the scheduler: a sequence that takes all the pages that it needs from these."""
+        first, *others = (list(islice(pages, -(-stop // self.page_size))) for _ in range(self.num_groups))
+        state, next_state = (list(islice(pages, self.num_state_pages)) for _ in range(2))
+        return Segment(first, start, stop, other_pages=others, state=state, next_state=next_state)
 
     def with_run(self, run: Run) -> "LanguageModel":
         """The same weights and cache, run another way: by CUDA graphs, or together with the other ranks."""

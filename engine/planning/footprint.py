@@ -10,7 +10,7 @@ from torch import nn
 
 from ...contract.model import Capacity
 from ...contract.resources import usable_memory_bytes
-from ..kernels.kv_pool import FIRST_CROSS_PAGE, FIRST_JOB_PAGE
+from ..kernels.kv_pool import FIRST_CROSS_PAGE, num_pool_pages
 from .config import EngineConfig, ModelConfig
 from .shape import Shard
 from .sizing import bytes_per_slot, capacity_within, cpu_cache_bytes, empty_capacity, kept_copy_bytes
@@ -107,7 +107,7 @@ def _rank(config: EngineConfig, capacity: Capacity, rank: int) -> RankBytes:
         embeddings=0,
         tower=0,
         draft=0,
-        cache=(FIRST_JOB_PAGE + capacity.num_pages) * capacity.page_size * token_bytes,
+        cache=num_pool_pages(capacity) * capacity.page_size * token_bytes,
         image_cache=(FIRST_CROSS_PAGE + capacity.num_cross_pages) * capacity.page_size * image_row_bytes,
         working=_working_bytes(config, shard),
     )

@@ -183,7 +183,10 @@ class SplitModel:
         self.decoder = copier.copy(decoder)
         # Leaving out all of a vision model's body also leaves out its towers.
         body = decoder if model.config.get_text_config() is model.config else model.base_model
-        copier.substitute(body, Function(lambda *_, **__: _Output(self._given)))
+        stand_in = Function(lambda *_, **__: _Output(self._given))
+        # Falcon-H1's head reads its scale from the body.
+        vars(stand_in).update({name: each for name, each in vars(body).items() if isinstance(each, float)})
+        copier.substitute(body, stand_in)
         self._head = copier.copy(model)
 
     def run(self, token_ids: Tensor, inputs: Tensor, position_ids: Tensor, **arguments: Any) -> Tensor:

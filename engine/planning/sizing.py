@@ -2,12 +2,13 @@
 
 from msgspec.structs import replace
 
-from ...contract.model import Capacity, PageLayout
+from ...contract.model import Capacity
 from ...contract.resources import usable_memory_bytes
+from ..kernels.kv_pool import in_groups, page_elements
 from .config import EngineConfig, ModelConfig
+from .paging import page_layout
 from .shape import Shard
 
-MIN_PAGES = 2  # the parity check crosses from one page to another
 _CPU_CACHE_CAP_BYTES = 2 * 2**30
 
 
@@ -25,7 +26,7 @@ def kept_copy_bytes(config: EngineConfig) -> int | None:
 
 
 def bytes_per_slot(config: EngineConfig, rank: int = 0) -> tuple[int, int]:
-    """A rank's cache bytes for one token, and for one image row. Rank 0's include the draft model's."""
+    """A rank's cache bytes for a token in a page, and for an image row. Rank 0's include the draft's."""
     if config.target.is_encoder:
         return 0, 0
 
@@ -34,7 +35,7 @@ def bytes_per_slot(config: EngineConfig, rank: int = 0) -> tuple[int, int]:
 
     def token_elements(model: ModelConfig, num_ranks: int) -> int:
         if model.trace:
-            return sum(spec.token_elements for spec in model.trace.cache_specs)
+            return page_elements(in_groups(model.trace.cache_specs, page_layout(config)), 1)
         return layer_elements(model, num_ranks) * model.shape.num_layers
 
     target, draft, num_ranks = config.target, config.draft, config.settings.tensor_parallel_size
@@ -47,20 +48,16 @@ def empty_capacity(config: EngineConfig) -> Capacity:
     return Capacity(config.page_size, 0, 0, config.cross_slots_per_image, layout=page_layout(config))
 
 
-def page_layout(config: EngineConfig) -> PageLayout:
-    text_config, limits = config.target.text_config, config.limits
-    window = text_config.sliding_window if text_config.model_type == "mistral" else None
-    # A draft model's cache uses the same page numbers, and has windows of its own or none.
-    if not window or window >= limits.max_model_len or config.draft or config.target.embedding:
-        return PageLayout()
-    return PageLayout((window,), lookahead=limits.max_num_batched_tokens, max_length=limits.max_model_len)
+def min_pages(capacity: Capacity) -> int:
+    """The parity check crosses from one page of tokens to another."""
+    return capacity.pages_held(2 * capacity.page_size)
 
 
 def bytes_for_one_request(config: EngineConfig) -> int:
     """The least cache that holds a request of full length, with an image if there is a pool for them."""
     empty = empty_capacity(config)
     token_bytes, image_row_bytes = bytes_per_slot(config)
-    num_pages = max(MIN_PAGES, empty.pages_held(config.limits.max_model_len))
+    num_pages = max(min_pages(empty), empty.pages_held(config.limits.max_model_len))
     num_cross_pages = empty.cross_pages_for(1) if config.takes_images else 0
     return config.page_size * (num_pages * token_bytes + num_cross_pages * image_row_bytes)
 
@@ -70,7 +67,11 @@ def capacity_within(config: EngineConfig, num_bytes: int) -> Capacity:
     limits, page_size = config.limits, config.page_size
     page_bytes, cross_page_bytes = (page_size * cost for cost in bytes_per_slot(config))
     empty = empty_capacity(config)
-    most_pages = max(MIN_PAGES, limits.max_num_seqs * empty.pages_for(limits.max_model_len))
+    # The pages that a sequence has given back, and two checkpoints of its state, serve its next turn.
+    own_pages = (
+        len(empty.layout.windows) * empty.pages_for(limits.max_model_len) + 4 * empty.layout.state_pages
+    )
+    most_pages = max(min_pages(empty), limits.max_num_seqs * own_pages)
     if config.target.is_encoder:  # it has no cache, so none limits it
         return Capacity(page_size, most_pages)
     num_cross_pages = 0

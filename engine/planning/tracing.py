@@ -4,6 +4,7 @@ Architectures state their windows, scales and shared keys in many ways, but all 
 function. So ours is registered under a name, records each call, and refuses what it does not know.
 """
 
+import math
 from collections import Counter
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -17,12 +18,15 @@ from ..device.diagnosis import first_line
 from ..kernels.kv_pool import CacheSpec
 from ..kernels.linear import Linear
 from .module_copy import Function, ModuleCopier, SplitModel, decoder_of
+from .recurrence import LayerState, StateShapes, is_recurrent
 from .shape import DecoderShape
 
 _NAME = "selfright_trace"
 _NUM_ROWS = 3
 _FAR_POSITION = 2**24
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_NO_LIMIT = (0, math.inf)
+_RECURRENT_TYPES = {"linear_attention", "conv", "hybrid"}
+_LAYER_TYPES = {"full_attention", "sliding_attention", "mlp", "moe", *_RECURRENT_TYPES}
 _NOT_CAUSAL = "has attention that is neither causal nor a causal sliding window"
 # transformers hands these down to every attention function, and they change no result.
 _IGNORED_ARGUMENTS = {
@@ -47,6 +51,11 @@ class Trace(NamedTuple):
     cache_specs: list[CacheSpec]  # one for each call of attention, in their order
     shape: DecoderShape
     counts: WeightCounts
+    state_shapes: list[StateShapes]  # one for each call of a recurrent layer
+
+    @property
+    def state_size(self) -> int:
+        return sum(math.prod(shape) for layer in self.state_shapes for shape in layer.values())
 
 
 def trace_model(model: Any) -> Trace:
@@ -75,15 +84,27 @@ def trace_model(model: Any) -> Trace:
     shape = DecoderShape(
         hidden.shape[1], width, first.num_heads, first.num_kv_heads, first.head_dim, len(specs), 0, num_active
     )
-    return Trace(specs, shape, WeightCounts(*(copier.counts[kind] for kind in WeightCounts._fields)))
+    counts = WeightCounts(*(copier.counts[kind] for kind in WeightCounts._fields))
+    return Trace(specs, shape, counts, copier.state_shapes)
 
 
 def _refuse_unknown_layers(model: Any) -> None:
     config = model.config.get_text_config()
-    if unknown := sorted(set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES):
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    if unknown := sorted(layer_types - _LAYER_TYPES):
         raise UnsupportedModelError(f"has layers of type {unknown[0]}")
-    if any(isinstance(module, nn.Conv1d) for module in decoder_of(model).modules()):
-        raise UnsupportedModelError("has layers that carry a state from one token to the next")
+    modules = list(decoder_of(model).modules())
+    recurrent = [module for module in modules if is_recurrent(module)]
+    convolutions = {module for module in modules if isinstance(module, nn.Conv1d)}
+    if convolutions.difference(*(each.children() for each in recurrent)) or (
+        layer_types & _RECURRENT_TYPES and not recurrent
+    ):
+        raise UnsupportedModelError("has an unknown kind of recurrent layer")
+    if any(hasattr(module, "x_proj") or hasattr(module, "x_proj_weight") for module in recurrent):
+        raise UnsupportedModelError("has Mamba-1 layers, whose scan cannot go on from a saved state")
+    # A replay computes a reply as a prompt, and would get other logits.
+    if any(tuple(getattr(module, "time_step_limit", None) or _NO_LIMIT) != _NO_LIMIT for module in recurrent):
+        raise UnsupportedModelError("has a time_step_limit that transformers applies only to prompts")
     if getattr(config, "cross_attention_layers", None):
         raise UnsupportedModelError("has cross-attention layers")
     if not getattr(config, "max_position_embeddings", None):
@@ -108,6 +129,18 @@ class _CountingCopier(ModuleCopier):
         self.counts: Counter[str] = Counter()
         self.num_used_weights = 0  # that one token has met so far
         self.widest_output = 0
+        self.state_shapes: list[StateShapes] = []
+
+    def convert(self, module: Any) -> nn.Module:
+        converted = super().convert(module)
+
+        def record_state(hidden_states: Tensor, **_: Any) -> Any:
+            state = LayerState({})
+            output = converted(hidden_states, cache=state)
+            self.state_shapes.append({name: tuple(each.shape[1:]) for name, each in state.tensors.items()})
+            return output
+
+        return Function(record_state) if is_recurrent(module) else converted
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
         self.counts["matrices"] += weight.numel()

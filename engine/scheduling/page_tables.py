@@ -136,7 +136,9 @@ class PageTables:
         """Take its pages out of the prefix cache, with those that it has given back already."""
         self._pool.forget(_real_pages(sequence.tables) + sequence.state)
         for digest in sequence.digests(sequence.num_published_pages, self._page_size):
-            self._forget_parts(digest, range(len(self._windows) + self._state_pages))
+            for group in range(len(self._windows)):
+                self._pool.forget(self._pool.find([_part(digest, group)]))
+            self._pool.forget(self._find_state(digest))
 
     def _shortfalls(self, sequence: Sequence, tables: list[list[int]], num_computed: int) -> list[int]:
         # Room to verify this step's drafts and to compute the next step's.
@@ -212,13 +214,8 @@ class PageTables:
         if start > len(sequence.job.prompt_ids):
             latest = sequence.digests(start // self._page_size, self._page_size)[-1]
             if sequence.reply_checkpoint and sequence.reply_checkpoint != latest:
-                first = len(self._windows)
-                self._forget_parts(sequence.reply_checkpoint, range(first, first + self._state_pages))
+                self._pool.forget(self._find_state(sequence.reply_checkpoint))
             sequence.reply_checkpoint = latest
-
-    def _forget_parts(self, digest: bytes, parts: range) -> None:
-        for part in parts:
-            self._pool.forget(self._pool.find([_part(digest, part)]))
 
 
 def _part(digest: bytes, number: int) -> bytes:

@@ -303,6 +303,17 @@ def test_the_general_backbone_refuses_ranks_by_name(refusal_of_serve):
         assert "--engine vllm" in refusal
 
 
+def test_a_hybrids_state_is_counted_and_cannot_take_drafts(check, refusal_of_serve):
+    hybrid = checkpoint("qwen3_5_text")
+    # A page is 8 KiB. Each of two layers has 4 x 16 x 24 + 3 x 160 numbers, so a state takes two pages.
+    report = check(hybrid, "--dtype", "float32", "--kv-cache-memory-bytes", "160KiB")
+    assert "The cache holds 512 tokens, at 0.25 KiB each." in report.text
+    assert "Each running request also takes 32.00 KiB" in report.text
+    assert check(hybrid, "--dtype", "float32", *report.cure).num_full_requests == 1
+    assert "rejected draft" in refusal_of_serve(hybrid, "--speculative-model", "[ngram]")
+    assert "rejected draft" in refusal_of_serve(checkpoint("qwen3"), "--speculative-model", hybrid)
+
+
 def test_an_automatic_length_is_the_models_or_the_caches(check, llama_90b):
     assert "of the full 16384 tokens" in check(checkpoint("llama"), "--max-model-len", "auto").text
     report = check(llama_90b, "--gpu-memory", "32GiB", "-tp", 8, "--max-model-len", "auto")

@@ -8,6 +8,7 @@ from support.sweep.trial import Verdict, try_architecture
 
 # Between them: learned positions, soft caps, shared keys, sinks, experts, and values narrower than keys.
 SERVED = ["gpt2", "gemma2", "gemma4", "gpt_oss", "granitemoe", "deepseek_v3", "smollm3"]
+SERVED += ["qwen3_5_moe", "lfm2", "granitemoehybrid"]  # a delta rule, a convolution alone, and Mamba-2
 
 
 @pytest.mark.parametrize("model_type", SERVED)
@@ -20,6 +21,7 @@ def test_it_equals_generate_and_the_manual_says_so(model_type, tmp_path):
     ("model_type", "reason"),
     [
         ("llama4_text", "has layers of type chunked_attention"),
+        ("jamba", "has Mamba-1 layers"),
         ("moshi", "has a sliding_window that its attention masks leave out"),
         ("mbart", "logits differ from transformers'"),  # it counts positions by itself
     ],

@@ -19,7 +19,10 @@ VISION_MODELS = ("idefics3", "llava", "llava_next", "mllama", "qwen2_5_vl", "qwe
 
 
 def checkpoint(name: str) -> Path:
-    """The folder of a model in the lists above, "llama-draft", "mllama-draft" or "bloom". Read only."""
+    """The folder of a model in the lists above, "llama-draft", "mllama-draft", "qwen3_5_text" or "bloom".
+
+    Read only.
+    """
     if IS_VLLM and name.startswith(("mllama", "llava")):
         pytest.skip("vLLM has no Llama 3.2 Vision, and its CPU build lacks torchvision for LLaVA")
     folder = _cache() / name

@@ -11,6 +11,7 @@ from transformers import AttentionInterface
 
 from ...device.forward_batch import ForwardBatch
 from ...kernels.attention_step import AttentionStep
+from .recurrent import RecurrentStep
 
 NAME = "selfright"  # it has no mask function, so transformers builds no masks
 
@@ -20,6 +21,7 @@ class ForwardPass(NamedTuple):
 
     batch: ForwardBatch
     attention: AttentionStep
+    recurrence: RecurrentStep
     calls: Iterator[int]  # numbers the calls of attention, which are the cache's layers
 
 
@@ -27,8 +29,8 @@ current_pass: ContextVar[ForwardPass] = ContextVar("current_pass")
 
 
 @contextmanager
-def forward_pass(batch: ForwardBatch, attention: AttentionStep) -> Iterator[None]:
-    token = current_pass.set(ForwardPass(batch, attention, count()))
+def forward_pass(batch: ForwardBatch, attention: AttentionStep, recurrence: RecurrentStep) -> Iterator[None]:
+    token = current_pass.set(ForwardPass(batch, attention, recurrence, count()))
     try:
         yield
     finally:

@@ -15,6 +15,7 @@ from ..backbone import AllReduce, Backbone, KVCache
 from ..loader import WeightLoader
 from .attention import forward_pass
 from .loading import LoadingCopier
+from .recurrent import RecurrentStep
 
 
 class GeneralDecoder(Backbone):
@@ -22,6 +23,7 @@ class GeneralDecoder(Backbone):
         self.device, self.dtype = loader.device, loader.dtype
         trace = trace_model(checkpoint)  # again, since the skeleton had no values for the sinks
         self.shape, self.cache_specs, self.cross_cache_specs = trace.shape, trace.cache_specs, []
+        self.state_size, self._state_shapes = trace.state_size, trace.state_shapes
         self._model = SplitModel(checkpoint, LoadingCopier(checkpoint, loader))
         self._layers = layers_of(self._model.decoder)
         self.num_embeddings, self._input_width = checkpoint.get_input_embeddings().weight.shape
@@ -47,8 +49,9 @@ class GeneralDecoder(Backbone):
         if layer_inputs:  # under the names that Qwen3-VL gave them
             every_row = torch.ones(1, len(inputs), dtype=torch.bool, device=self.device)
             arguments = {"deepstack_visual_embeds": layer_inputs, "visual_pos_masks": every_row}
+        recurrence = RecurrentStep(self._state_shapes, cache.attention.pool, batch.segments)
         with (
-            forward_pass(batch, AttentionStep(cache.attention, batch)),
+            forward_pass(batch, AttentionStep(cache.attention, batch), recurrence),
             first_layers(self._layers, batch.depth),
         ):
             return self._model.run(token_ids, inputs, position_ids, **arguments)

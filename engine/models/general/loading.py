@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from ...kernels.linear import Linear
 from ...planning.module_copy import Function, ModuleCopier
+from ...planning.recurrence import is_recurrent
 from ..loader import WeightLoader
-from .attention import NAME
+from .attention import NAME, current_pass
 from .experts import PackedExperts
 
 
@@ -54,6 +55,10 @@ class LoadingCopier(ModuleCopier):
 
     def convert(self, module: Any) -> nn.Module:
         converted = super().convert(module)
+        if is_recurrent(module):
+            return Function(
+                lambda hidden_states, **_: current_pass.get().recurrence.run(converted, hidden_states)
+            )
         if type(module).__name__.endswith("RMSNorm") and self.dtype == torch.float32:
             return self._one_call_norm(converted) or converted
         return converted

@@ -125,6 +125,19 @@ def _gpt_oss() -> Recipe:
     return Recipe(hf.GptOssConfig(**decoder), tokenizer, "mistral")
 
 
+def _qwen3_5_text() -> Recipe:
+    """A hybrid, whose recurrent state lies across the end of a page."""
+    tokenizer = vocabularies.qwen([], _TOOL_MARKERS)
+    layers = {
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 24,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    }
+    return Recipe(hf.Qwen3_5TextConfig(**_decoder(tokenizer, head_dim=16, **layers)), tokenizer, "chatml")
+
+
 def _bloom() -> Recipe:
     """The native engine refuses it."""
     tokenizer = vocabularies.sentencepiece(["[INST]", "[/INST]"])
@@ -265,6 +278,7 @@ _RECIPES: dict[str, Callable[[], Recipe]] = {
     "qwen2": _qwen2,
     "qwen3": _qwen3,
     "gpt_oss": _gpt_oss,
+    "qwen3_5_text": _qwen3_5_text,
     "bloom": _bloom,
     "idefics3": _idefics3,
     "llava": partial(_llava, tiled=False),

@@ -37,6 +37,8 @@ def _scaled(noise: Tensor, module_name: str, module: nn.Module, name: str) -> Te
         return noise / noise.shape[1] ** 0.5
     if "gate" in name:
         return 0.8 + 0.15 * noise
+    if name == "A_log":  # a recurrent state then lasts for tens of tokens
+        return noise - 3
     if name == "bias":
         return 0.1 * noise
     if module_name.endswith(("q_norm", "k_norm")):

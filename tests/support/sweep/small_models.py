@@ -41,7 +41,10 @@ _CHANGES = {
     "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0, "query_pre_attn_scalar": 12},
     "granite": {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.5},
     "granitemoe": {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "residual_multiplier": 0.5},
-    "lfm2": {"layer_types": ["conv", "full_attention"] * 3, "full_attn_idxs": None, "block_multiple_of": 8},
+    "bamba": {"attn_layer_indices": [1, 4], "mamba_chunk_size": 16},
+    "falcon_h1": {"mamba_d_ssm": 128, "mamba_chunk_size": 16},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 3, "mamba_chunk_size": 16},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 3, "num_hidden_layers": 6, "block_multiple_of": 8},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 3},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 2.0},
@@ -114,7 +117,9 @@ def _randomise(model):
     """transformers starts with even attention, unit norms and zero biases, which would hide mistakes."""
     for name, weight in model.named_parameters():
         noise = torch.randn_like(weight)
-        if weight.ndim < 2:
+        if name.endswith("A_log"):  # a recurrent state then lasts for tens of tokens
+            weight.copy_(noise - 3)
+        elif weight.ndim < 2:
             weight += 0.2 * noise
         else:
             weight.copy_(

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import pytest
 import torch
 import transformers as hf
+from msgspec.structs import replace
 
 from selfright.contract.errors import StartupError
 from selfright.contract.jobs import Job, Sampling
-from selfright.contract.model import Capacity
 from selfright.contract.settings import Settings
 from selfright.engine.checks.parity import ParityError, check_parity
 from selfright.engine.device.diagnosis import first_line
@@ -19,6 +19,7 @@ from selfright.engine.kernels.kv_pool import FIRST_JOB_PAGE
 from selfright.engine.models.model import Models
 from selfright.engine.models.weights import Weights, map_checkpoint
 from selfright.engine.planning.config import EngineConfig
+from selfright.engine.planning.sizing import empty_capacity
 from selfright.engine.runner import Runner
 from selfright.engine.scheduling.base import Budget
 from selfright.engine.scheduling.scheduler import Scheduler, SchedulerConfig
@@ -72,7 +73,8 @@ class SmallEngine:
         )
         self.config = config = EngineConfig.read(settings)
         checkpoint = map_checkpoint(config.target.family, folder)
-        self._capacity = Capacity(config.page_size, 16)
+        empty = empty_capacity(config)
+        self._capacity = replace(empty, num_pages=8 * empty.pages_held(2 * config.page_size))
         with torch.inference_mode():
             self.weights = Weights.load(config, checkpoint, None, 0, CPU)
             backends = [*fast_backends("cpu", config.dtype), AttentionBackend]
