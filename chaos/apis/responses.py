@@ -41,7 +41,8 @@ class ResponseReader:
             self._attempt.endings.append("cut off")
 
     async def _ask(self, method: str, route: str, **options: Any) -> None:
-        server, deaths = self._server, self._server.num_deaths
+        server = self._server
+        deaths, was_restarting = server.num_deaths, server.is_restarting
         try:
             async with server.http.request(
                 method, server.url + route, timeout=aiohttp.ClientTimeout(), **options
@@ -52,7 +53,7 @@ class ResponseReader:
                     self._hear_body(await reply.json())
         except aiohttp.ClientError:
             # Only the gateway's death excuses a broken connection.
-            if not (self._url and (server.is_restarting or server.num_deaths > deaths)):
+            if not (self._url and (was_restarting or server.num_deaths > deaths)):
                 raise
             await asyncio.sleep(_RETRY_S)
 
