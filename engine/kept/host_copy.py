@@ -29,6 +29,7 @@ class HostCopyStore(Store):
         self._streams = torch.get_device_module(device)
         self._stream = self._streams.Stream()
         self._unsaved: dict[int, Entry] = {}  # by slot, oldest first
+        self._first_unused_slot = 0
         self._changed = threading.Condition()
         self._error: Exception | None = None
         threading.Thread(target=self._copy_forever, name="kept pages", daemon=True).start()
@@ -66,6 +67,9 @@ class HostCopyStore(Store):
         with self._changed:
             self._changed.wait_for(lambda: self._unsaved)
             entry = next(iter(self._unsaved.values()))
+        if entry.slot >= self._first_unused_slot:
+            self.prepare([entry.slot])
+            self._first_unused_slot = entry.slot + 1
         kept = self._kept_bytes(entry.slot, entry.page)
         for rows, staging, copy in zip(self._on_device, self._staging, kept, strict=True):
             np.copyto(copy, staging.copy_(rows[entry.page]).numpy())

@@ -10,7 +10,7 @@ from .store import Entry, Store, Verdict
 
 
 class InPlaceStore(Store):
-    keeps_parts = True
+    is_in_place = True
 
     def __init__(self, pools: list[KVPool]) -> None:
         super().__init__(pools, pools[0].num_pages)

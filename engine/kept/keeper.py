@@ -9,7 +9,7 @@ from .memory import KeptMemory
 from .store import Entry, Verdict
 
 _IN_USE = np.iinfo(np.int64).max  # as `last_used`
-_BYTES_BETWEEN_REPORTS = 128 * 2**20  # checking a long context must not look like a hang
+_BYTES_BETWEEN_REPORTS = 128 * 2**20  # work on a long context must not look like a hang
 
 
 class Keeper(PageKeeper):
@@ -19,7 +19,9 @@ class Keeper(PageKeeper):
         self._memory, self._number = memory, store
         self._store = memory.stores[store]
         self._index = self._store.index
-        self.keeps_parts = self._store.keeps_parts
+        self.keeps_parts = self._store.is_in_place
+        self._pages_between_reports = max(1, _BYTES_BETWEEN_REPORTS // self._store.page_bytes)
+        self._first_unused_page = 0
         self._slot_of: dict[int, int] = {}  # by page
         self._page_in: dict[int, int] = {}  # by slot
         self._free_slots: list[int] = []
@@ -48,13 +50,24 @@ class Keeper(PageKeeper):
 
     def check(self, digests: dict[int, bytes]) -> set[int]:
         entries = [self._claim(page, digest) for page, digest in digests.items() if page in self._slot_of]
-        count, intact = max(1, _BYTES_BETWEEN_REPORTS // self._store.page_bytes), set()
+        count, intact = self._pages_between_reports, set()
         for start in range(0, len(entries), count):
             some = entries[start : start + count]
             verdicts = self._memory.load(self._number, some)
             self._on_checked(verdicts.count(Verdict.INTACT), verdicts.count(Verdict.DAMAGED))
             intact |= {each.page for each, it in zip(some, verdicts, strict=True) if it is Verdict.INTACT}
         return intact
+
+    def prepare(self, pages: list[int]) -> None:
+        # A pool hands out the pages that it has never used in rising order.
+        unused = (
+            [page for page in pages if page >= self._first_unused_page] if self._store.is_in_place else []
+        )
+        for start in range(0, len(unused), self._pages_between_reports):
+            if start:
+                self._on_checked(0, 0)
+            self._memory.prepare(self._number, unused[start : start + self._pages_between_reports])
+            self._first_unused_page = max(unused) + 1
 
     def keep(self, page: int, digest: bytes, num_tokens: int | None = None) -> None:
         slot = self._slot_of[page] if page in self._slot_of else self._take_slot()

@@ -1,13 +1,11 @@
 """One rank's file of kept pages. Whatever rank 0 does with its own, it has the other ranks do with theirs."""
 
 import fcntl
-import mmap
 import os
-from itertools import accumulate
 
 import msgspec
 
-from ..device.memory import map_file_over
+from ..device.memory import aligned, map_file_over
 from ..device.ranks import Ranks
 from ..kernels.kv_pool import NULL_PAGE, KVPool
 from .host_copy import HostCopyStore
@@ -17,6 +15,11 @@ from .store import Entry, Store, Verdict
 
 class _Attach(msgspec.Struct, array_like=True, tag=True):
     pass
+
+
+class _Prepare(msgspec.Struct, array_like=True, tag=True):
+    store: int
+    pages: list[int]
 
 
 class _Save(msgspec.Struct, array_like=True, tag=True):
@@ -29,7 +32,7 @@ class _Load(msgspec.Struct, array_like=True, tag=True):
     entries: list[Entry]
 
 
-_Order = _Attach | _Save | _Load
+_Order = _Attach | _Prepare | _Save | _Load
 
 
 class KeptMemory:
@@ -48,6 +51,9 @@ class KeptMemory:
     def attach(self) -> None:
         if not self._is_attached:
             self._lead(_Attach())
+
+    def prepare(self, store: int, pages: list[int]) -> None:
+        self._lead(_Prepare(store, pages))
 
     def save(self, store: int, entries: list[Entry]) -> None:
         self._lead(_Save(store, entries))
@@ -77,6 +83,8 @@ class KeptMemory:
         match order:
             case _Attach():
                 self._map_file()
+            case _Prepare(store, pages):
+                self.stores[store].prepare(pages)
             case _Save(store, entries):
                 self.stores[store].save(entries)
             case _Load(store, entries):
@@ -86,8 +94,10 @@ class KeptMemory:
 
     def _map_file(self) -> None:
         regions = [region for store in self.stores for region in store.regions if region.nbytes]
-        sizes = (-(-region.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE for region in regions)
-        *offsets, size = accumulate(sizes, initial=0)
+        offsets, size = [], 0
+        for region in regions:
+            offsets.append(aligned(size, region.nbytes))
+            size = offsets[-1] + region.nbytes
         with open(self._path, "r+b") as file:
             # The mappings hold this lock until the process ends, so two engines never write at once.
             fcntl.flock(file, fcntl.LOCK_EX)

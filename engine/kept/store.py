@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from concurrent.futures import ThreadPoolExecutor
 from enum import IntEnum
+from itertools import chain
 
 import msgspec
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from xxhash import xxh3_64
 
-from ..device.memory import mappable_memory
+from ..device.memory import mappable_memory, use_huge_pages
 from ..kernels.kv_pool import KVPool
 
 _ROW = np.dtype(
@@ -46,7 +47,7 @@ class Verdict(IntEnum):
 
 
 class Store(ABC):
-    keeps_parts = False  # as in `PageKeeper`
+    is_in_place = False  # if so, the engine computes in the kept memory
 
     def __init__(self, pools: list[KVPool], num_slots: int) -> None:
         """`pools` share their page numbers, as a model's and its draft model's do."""
@@ -66,6 +67,11 @@ class Store(ABC):
         """The memory that outlives the engine, once `KeptMemory` has mapped its file there."""
         return [self._index_memory, *self._page_regions]
 
+    def prepare(self, rows: list[int]) -> None:
+        """Before these rows of the kept memory are first written."""
+        for region in self._page_regions:
+            use_huge_pages(region, rows)
+
     @abstractmethod
     def save(self, entries: list[Entry]) -> None:
         """The step that computed these pages has been launched, and their tokens are not written again."""
@@ -76,13 +82,20 @@ class Store(ABC):
 
     def load(self, entries: list[Entry]) -> list[Verdict]:
         """Check an earlier engine's pages, and make those that are intact ready for use."""
-        with ThreadPoolExecutor(torch.get_num_threads(), "checksum") as threads:
-            return list(threads.map(self._check, entries))
+        share = -(-len(entries) // torch.get_num_threads())
+        shares = [entries[start : start + share] for start in range(0, len(entries), share)]
+        if len(shares) == 1:
+            return self._check_all(entries)
+        with ThreadPoolExecutor(len(shares), "checksum") as threads:
+            return list(chain.from_iterable(threads.map(self._check_all, shares)))
 
     def scribble(self, slot: int, page: int) -> None:
         """For fault injection."""
         data = self._kept_bytes(slot, page)[0]
         data[: len(data) // 2] = _SCRIBBLED_BYTE
+
+    def _check_all(self, entries: list[Entry]) -> list[Verdict]:
+        return [self._check(entry) for entry in entries]
 
     def _check(self, entry: Entry) -> Verdict:
         row = self.index[entry.slot]

@@ -19,6 +19,9 @@ class PageKeeper:
         """Which of these inherited pages hold what their digests say."""
         return set()
 
+    def prepare(self, pages: list[int]) -> None:
+        """These pages have been allocated, and will be written soon."""
+
     def keep(self, page: int, digest: bytes, num_tokens: int | None = None) -> None:
         """Keep this page, which is in use. It takes effect at `commit`.
 
@@ -114,6 +117,7 @@ class PagePool:
             self.forget([next(iter(self._idle))])
         pages = [self._blank.pop() for _ in range(count)]
         self._holders.update(pages)
+        self.keeper.prepare(pages)
         return pages
 
     def release(self, pages: list[int]) -> None:

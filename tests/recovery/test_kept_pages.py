@@ -121,7 +121,7 @@ def test_a_copy_serves_ranks_a_draft_and_cross_attention_and_ends_with_the_gatew
         gateway = psutil.Process(server.process.pid)
         files, children = [file.stat() for file in kept_files(gateway.pid)], gateway.children(recursive=True)
         assert [(stat.S_IMODE(each.st_mode), each.st_nlink) for each in files] == [(0o600, 0)] * 2
-        assert all(each.st_size < 1.05 * size for each in files)
+        assert all(0 < each.st_blocks * 512 < 1.05 * size for each in files)
         # The files have no name, so they are gone once no process has them.
         server.process.kill()
         wait_for(lambda: all(is_gone(child.pid) for child in children), "the gateway's children to end")
