@@ -32,3 +32,15 @@ def test_streams_outlive_a_real_fault(server, undisturbed, kind):
     assert disturbed(server, STREAMS, lambda: server.inject(kind)) == undisturbed
     assert server.metric("selfright_engine_faults_total", kind=kind) == server.restarts - restarts >= 1
     assert server.status["engines"][0]["device"] == device
+
+
+@pytest.mark.parametrize(("kind", "num_damaged"), [("illegal_address", 0), ("scribble", 1)])
+def test_a_long_prompt_comes_back_from_the_kept_pages(server, kind, num_damaged):
+    def counts():
+        return [server.metric(f"selfright_{name}_pages_total") for name in ("adopted", "damaged")]
+
+    body = chat("The lifeboat left the harbour at dawn. " * 120, seed=0, **FIELDS)
+    expected, before = outcome_of(server.answer(body)), counts()
+    assert disturbed(server, [body], lambda: server.inject(kind)) == [expected]
+    adopted, damaged = (now - then for now, then in zip(counts(), before, strict=True))
+    assert (adopted >= 2, damaged) == (True, num_damaged)

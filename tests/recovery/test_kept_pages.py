@@ -34,9 +34,13 @@ def counting(server):
     counts.update({name: counts[name] + server.metric(f"selfright_{name}_total") for name in COUNTERS})
 
 
-def counts_across(server, body, disturb):
-    """The reply must equal an undisturbed one, which has its own salt so that it leaves no pages to use."""
-    expected, restarts = outcome_of(server.answer(body | {"cache_salt": "undisturbed"})), server.restarts
+def undisturbed(server, body):
+    """It has its own salt, so that it leaves no pages to use."""
+    return outcome_of(server.answer(body | {"cache_salt": "undisturbed"}))
+
+
+def counts_across(server, body, disturb, expected=None):
+    expected, restarts = expected or undisturbed(server, body), server.restarts
     assert expected.prompt_tokens > 10 * PAGE
     with counting(server) as counts:
         stream = server.stream(body)
@@ -112,10 +116,11 @@ def test_a_copy_serves_ranks_a_draft_and_cross_attention_and_ends_with_the_gatew
         model, *flags.split(), "--speculative-model", model, "--kept-pages-memory-bytes", size
     ) as server:
         body = story("Ranks", max_tokens=120, allowed_token_ids=[300, 301, 302])
-        counts = counts_across(server, body, lambda: server.kill_engine(rank=1))
+        expected = undisturbed(server, body)
+        counts = counts_across(server, body, lambda: server.kill_engine(rank=1), expected)
         assert counts["recomputed_tokens"] < 3 * PAGE  # the newest page may not have been copied yet
         assert counts["damaged_pages"] == 0
-        assert counts_across(server, body, lambda: server.inject("scribble"))["damaged_pages"] == 1
+        assert counts_across(server, body, lambda: server.inject("scribble"), expected)["damaged_pages"] == 1
         assert cached_tokens(server, "Who?") == cached_tokens(server, "Who?") == 0
 
         gateway = psutil.Process(server.process.pid)
