@@ -1,5 +1,6 @@
 """Tells which kind of fault an exception is."""
 
+import errno
 import re
 
 import torch
@@ -28,6 +29,7 @@ def is_out_of_memory(error: Exception) -> bool:
     return (
         isinstance(error, torch.OutOfMemoryError | MemoryError)
         or getattr(error, "error_code", None) == _CUDA_OUT_OF_MEMORY
+        or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
         # The CPU allocator and cuBLAS raise no OutOfMemoryError, so their messages are matched.
         or re.search("can't allocate memory|ALLOC_FAILED", str(error)) is not None
     )
