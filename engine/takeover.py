@@ -13,6 +13,7 @@ from ..contract.messages import StandingBy, Start, TakeOver
 class Takeover:
     def __init__(self, channel: Channel, start: Start) -> None:
         self._channel = channel
+        self._is_standby = start.is_standby
         self._is_over = False
         # Of a standby's ranks, only the first speaks for it. On a CPU the others wait in their usual loop.
         self._leads_standby = start.is_standby and start.rank == 0
@@ -22,8 +23,9 @@ class Takeover:
 
     def wait_before_using_gpu(self) -> None:
         """The running engine has the card's memory, so a standby only loads the driver, which needs none."""
-        with contextlib.suppress(OSError):  # the start that follows reports a missing driver
-            ctypes.CDLL("libcuda.so.1").cuInit(0)
+        if self._is_standby:
+            with contextlib.suppress(OSError):  # the start that follows reports a missing driver
+                ctypes.CDLL("libcuda.so.1").cuInit(0)
         self._wait(has_weights=False)
 
     def spare_cores(self) -> None:

@@ -57,6 +57,7 @@ class LocalEngine:
         standby. Either way, it gets ready only after `take_over`.
         """
         self._on_standing_by = on_standing_by
+        self.has_weights = False
         self._limits = limits
         self._measured_at = -math.inf
         self._has_spared_core = asyncio.Event()  # also set once it has been stopped
@@ -139,7 +140,7 @@ class LocalEngine:
             await self._on_reported_fault(child, message)
 
     def _note_loaded(self) -> None:
-        self._check_files = None  # it has its own copy of the weights now
+        self.has_weights, self._check_files = True, None
         self._end_rendezvous()
         # From here on, what it prints is logged only if it fails, in the incident's record.
         for child in self._ranks:

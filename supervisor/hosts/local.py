@@ -37,6 +37,7 @@ class LocalHost:
         self._kept = KeptFiles(settings)
         self._engine: LocalEngine | None = None
         self._standby: LocalStandby | None = None
+        self._does_standby_read_paths = False  # and not the files that the gateway holds
 
     @property
     def keeps_standby(self) -> bool:
@@ -47,9 +48,10 @@ class LocalHost:
             await self._kept.clear()
         standby, self._standby = self._standby, None
         engine = await standby.take() if standby else None
-        if engine and trust is Trust.NOTHING:
+        if engine and (trust is Trust.NOTHING or await self._would_read_other_files(engine)):
             await engine.stop()
-        if engine is None or trust is Trust.NOTHING:
+            engine = None
+        if engine is None:
             engine = await self._fork(baseline)
         engine.take_over(self._watchdog)
         self._engine = engine
@@ -66,6 +68,8 @@ class LocalHost:
 
         async def fork() -> LocalEngine:
             await running.spare_core()
+            is_delegated = self._launcher.card.delegate is not None
+            self._does_standby_read_paths = is_delegated and not await self._launcher.are_files_replaced()
             return await self._fork(baseline, pass_on)
 
         self._standby = LocalStandby(fork(), pass_on)
@@ -74,6 +78,11 @@ class LocalHost:
         if self._standby:
             await self._standby.close()
         self._kept.close()
+
+    async def _would_read_other_files(self, standby: LocalEngine) -> bool:
+        """On a GPU, vLLM reads its weights only when it takes over, which may be days after its fork."""
+        reads_paths = self._does_standby_read_paths and not standby.has_weights
+        return reads_paths and await self._launcher.are_files_replaced()
 
     async def _fork(
         self, baseline: Baseline | None, on_standing_by: Callable[[StandbyReady], None] | None = None

@@ -74,6 +74,10 @@ class Launcher:
                 "Restart the server to serve the files as they are now"
             )
 
+    async def are_files_replaced(self) -> bool:
+        assert self._files is not None
+        return bool(await asyncio.to_thread(self._files.replaced_on_disk))
+
     async def close(self) -> None:
         """End every process. Children go first, while their parent is there to reap them."""
         launchers = [each for each in (self._own, self._delegate) if each]
@@ -90,7 +94,7 @@ class Launcher:
 
     async def _fork(self, role: Role, incoming: Any) -> Child:
         delegate = self._delegate if role == "engine" else None
-        if delegate and self._reader_of_paths and await self._are_files_replaced():
+        if delegate and self._reader_of_paths and await self.are_files_replaced():
             # Its engines would load other weights. Its successor reads the held files.
             self._reader_of_paths.kill()
         process = await (delegate or self._own).ready()
@@ -101,10 +105,6 @@ class Launcher:
         order = self._delegate_order(child) if delegate else self._later_order(child, (role,))
         child.channel.send(await order)
         return child
-
-    async def _are_files_replaced(self) -> bool:
-        assert self._files is not None
-        return bool(await asyncio.to_thread(self._files.replaced_on_disk))
 
     async def _later_order(self, loader: Child, roles: tuple[Role, ...]) -> Prepare:
         """Has `loader` read the files that the first launcher read. Kills it if that cannot be arranged."""
@@ -123,7 +123,7 @@ class Launcher:
     async def _delegate_order(self, loader: Child) -> Prepare:
         """It gets the real paths while they hold the same files, since its compile cache is keyed by them."""
         assert self.card.delegate is not None
-        if await self._are_files_replaced():
+        if await self.are_files_replaced():
             return msgspec.structs.replace(await self._later_order(loader, ("engine",)), card=self.card)
         settings = msgspec.structs.replace(without_secrets(self.settings), **self.card.delegate.local_paths)
         return Prepare(settings, ("engine",), card=self.card)

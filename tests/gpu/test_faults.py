@@ -44,3 +44,12 @@ def test_a_long_prompt_comes_back_from_the_kept_pages(server, kind, num_damaged)
     assert disturbed(server, [body], lambda: server.inject(kind)) == [expected]
     adopted, damaged = (now - then for now, then in zip(counts(), before, strict=True))
     assert (adopted >= 2, damaged) == (True, num_damaged)
+
+
+def test_a_standby_takes_over_the_card(undisturbed):
+    flags = [*SHARING_FLAGS, *EXACT_FLAGS, "--enable-fault-injection", "--standby"]
+    with serving(checkpoint("llama"), *flags) as server:
+        standby = server.standby_pids()
+        server.inject("illegal_address")
+        assert outcome_of(server.answer(STREAMS[0])) == undisturbed[0]
+        assert server.engine_pids() == standby

@@ -162,6 +162,22 @@ def test_pipeline_stages_serve_through_a_kill_and_nothing_outlives_the_gateway(t
     assert [path for path in tmp_path.rglob("*") if not path.is_dir()] == []
 
 
+def test_a_standby_takes_over_and_one_that_has_no_weights_yet_never_reads_replaced_files(tmp_path):
+    weights = copy_of("llama", tmp_path / "llama") / "model.safetensors"
+    flags = ["--dtype", "float32", "--num-gpu-blocks-override", 256, "--max-model-len", 2048, "--standby"]
+    with Server(weights.parent, *flags) as server:
+        expected, first = outcome_of(server.answer(GREEDY)), server.standby_pids()
+        server.kill_engine()
+        assert server.engine_pids() == first
+        second = wait_for(lambda: server.status["engines"][0]["standby"]["pids"])
+        os.kill(*second, signal.SIGSTOP)  # before it has loaded them, as on a GPU
+        replace_by_renaming(weights, other_weights(weights))
+        server.kill_engine()
+        assert outcome_of(server.answer(GREEDY)) == expected
+        assert server.engine_pids() != second
+        assert [incident["kind"] for incident in server.status["incidents"]] == ["killed", "killed"]
+
+
 def test_a_draft_model_changes_no_text(server):
     bodies = [sampled(1, 60, temperature=0), sampled(2, 60, allowed_token_ids=FEW_TOKENS, **PENALTIES)]
     flags = ["--dtype", "float32", "--speculative-model", checkpoint("llama"), "--num-speculative-tokens", 3]
