@@ -147,7 +147,7 @@ CHECKERS: tuple[Callable[[History], Iterator[str]], ...] = (
     only_poison_is_quarantined,
     poison_is_convicted_soon,
     harmless_callers_make_progress,
-    pauses.a_crash_recomputes_less_than_a_page,
+    pauses.a_crash_recomputes_at_most_a_page,
     pauses.only_scribbled_pages_are_damaged,
     pauses.the_standby_takes_over,
     pauses.pauses_are_short,

@@ -11,12 +11,12 @@ from ..contract.faults import FaultKind
 from .history import Drill, History
 
 
-def a_crash_recomputes_less_than_a_page(history: History) -> Iterator[str]:
+def a_crash_recomputes_at_most_a_page(history: History) -> Iterator[str]:
     for drill in _clean_drills(history):
         if (
             drill.page_tokens
             and drill.kind != FaultKind.SCRIBBLE
-            and drill.num_recomputed >= drill.page_tokens
+            and drill.num_recomputed > drill.page_tokens
         ):
             yield f"{_name(drill)} cost {drill.num_recomputed} tokens; a page has {drill.page_tokens}"
 

@@ -1,4 +1,4 @@
-"""The promises hold with several ranks, with replicas, and on Ray, where the general backbone runs."""
+"""The promises hold with several ranks, with replicas of a hybrid, and on Ray with the general backbone."""
 
 from support.chaos import chaos, num_faults
 from support.checkpoints import checkpoint
@@ -10,7 +10,7 @@ def test_two_ranks_keep_every_promise(tmp_path):
 
 
 def test_two_replicas_keep_every_promise(tmp_path):
-    assert num_faults(chaos(tmp_path, checkpoint("llava"), 3, 12, "--data-parallel-size", 2)) >= 5
+    assert num_faults(chaos(tmp_path, checkpoint("qwen3_5_text"), 3, 12, "--data-parallel-size", 2)) >= 5
 
 
 def test_two_nodes_keep_every_promise(tmp_path):

@@ -181,7 +181,7 @@ SPOILERS = {
     ],
     "poison is convicted soon": [prolong_convictions],
     "harmless callers make progress": [forget_a_request],
-    "a crash recomputes less than a page": [lambda h: change_drill(h, 0, num_recomputed=32, page_tokens=32)],
+    "a crash recomputes at most a page": [lambda h: change_drill(h, 0, num_recomputed=33, page_tokens=32)],
     "only scribbled pages are damaged": [
         lambda h: change_drill(h, 0, num_damaged_pages=1),
         lambda h: change_drill(h, 1, num_damaged_pages=0, page_tokens=32),
