@@ -30,8 +30,8 @@ def selfright(options: Options, model: str, *flags: str) -> Launch:
     return Launch(model, command, fields=_IGNORE_EOS)
 
 
-def for_text(options: Options, num_users: int, num_tokens: int) -> list[Contender]:
-    """`num_tokens` bounds a prompt with its reply."""
+def for_text(options: Options, num_users: int, num_tokens: int, most_users: int = 0) -> list[Contender]:
+    """`num_tokens` bounds a prompt with its reply. `most_users` is for a vLLM that serves other loads too."""
     num_pages = 2 * num_users * -(-num_tokens // _TRANSFORMERS_PAGE_SIZE)
     # Left to itself, continuous batching takes most of the machine's free memory for its cache.
     batching = ("--continuous-batching", "--cb-num-blocks", str(max(num_pages, 16)))
@@ -40,14 +40,14 @@ def for_text(options: Options, num_users: int, num_tokens: int) -> list[Contende
         contenders.append(_transformers(options.model, dtype, "plain"))
         contenders.append(_transformers(options.model, dtype, "continuous batching", *batching))
     contenders += [_llama_cpp(options, gguf, num_users, num_tokens) for gguf in options.gguf]
-    return _chosen(options, contenders + with_vllm(options, num_users), options.model)
+    return _chosen(options, contenders + with_vllm(options, most_users or num_users), options.model)
 
 
-def with_vllm(options: Options, num_users: int) -> list[Contender]:
+def with_vllm(options: Options, num_users: int, model: str = "") -> list[Contender]:
     """vLLM under Selfright and under its own server, with the same flags and environment."""
     if options.vllm_python is None:
         return []
-    python, model = str(options.vllm_python.absolute()), options.model
+    python, model = str(options.vllm_python.absolute()), model or options.model
     environment = ("env", *(f"{name}={value}" for name, value in _vllm_environment(Path(python)).items()))
     flags = ("--host", "127.0.0.1", "--max-num-seqs", str(num_users), *options.vllm_flags)
     commands = {
@@ -80,11 +80,11 @@ def _vllm_environment(python: Path) -> dict[str, str]:
     return {name: os.environ.get(name, value) for name, value in advised.items()}
 
 
-def for_images(options: Options, model: str) -> list[Contender]:
+def for_images(options: Options, num_users: int, model: str) -> list[Contender]:
     """transformers serve has only its plain mode for vision models."""
     contenders = [Contender(SELFRIGHT, "", selfright(options, model))]
     contenders += [_transformers(model, dtype, "plain") for dtype in options.transformers_dtypes]
-    return _chosen(options, contenders, options.vision_model)
+    return _chosen(options, contenders + with_vllm(options, num_users, model), options.vision_model)
 
 
 def single_tile_model(options: Options) -> str:

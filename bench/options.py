@@ -6,7 +6,7 @@ import secrets
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -15,9 +15,18 @@ VLLM, SELFRIGHT_VLLM = "vllm", "selfright-vllm"
 SERVERS = (SELFRIGHT, SELFRIGHT_VLLM, TRANSFORMERS, LLAMA_CPP, VLLM, URL)
 
 
+class Load(NamedTuple):
+    num_users: int
+    num_prompt_tokens: int
+
+
+LOADS = {"one": Load(1, 100), "sixteen": Load(16, 100), "long": Load(4, 2000), "arrivals": Load(16, 100)}
+
+
 @dataclass(frozen=True)
 class Options:
     scenarios: list[str]
+    loads: list[str]
     out: Path
     rounds: int
     apart: bool
@@ -69,6 +78,7 @@ def parse(scenarios: dict[str, str]) -> Options:
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the run").add_argument
     add("--out", type=Path, default=Path("build/bench"), help="for results and logs (default: %(default)s)")
+    add("--loads", nargs="+", choices=LOADS, default=list(LOADS), help="for peers (default: all)")
     add("--rounds", type=_count, default=3, help="figures are medians over these (default: %(default)s)")
     add(
         "--apart",
@@ -97,7 +107,7 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
         help="each is tried with and without continuous batching (default: %(default)s)",
     )
     add("--llama-server", type=Path, help="llama.cpp's server binary, built for this machine")
-    add("--gguf", type=Path, action="append", default=[], help="--model as GGUF; repeat for F16 and F32")
+    add("--gguf", type=Path, action="append", default=[], help="--model as GGUF; repeat for BF16 and F16")
     add("--llama-flags", type=shlex.split, default=[], help="as in --llama-flags='--flash-attn off'")
     add("--vllm-python", type=Path, help="the Python of vLLM's environment, for vllm and selfright-vllm")
     add("--vllm-flags", type=shlex.split, default=[], help="for both, as in --vllm-flags=--enforce-eager")

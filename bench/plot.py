@@ -5,9 +5,10 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 from .figures import Outcome
-from .options import LLAMA_CPP, TRANSFORMERS, URL
+from .options import LLAMA_CPP, TRANSFORMERS, URL, VLLM
 
 _PEER_COLOUR, _OUR_COLOUR = "#a3a9b1", "#d9581e"
+_PEERS = (TRANSFORMERS, LLAMA_CPP, URL, VLLM)
 
 
 def write_plot(outcomes: list[Outcome], path: Path) -> None:
@@ -22,7 +23,7 @@ def write_plot(outcomes: list[Outcome], path: Path) -> None:
         axes = figure.add_subplot(grid[index])
         for row in rows:
             median, values = row.medians()[outcome.headline], row.values(outcome.headline)
-            colour = _PEER_COLOUR if row.group in (TRANSFORMERS, LLAMA_CPP, URL) else _OUR_COLOUR
+            colour = _PEER_COLOUR if row.group.startswith(_PEERS) else _OUR_COLOUR
             spread = [[median - min(values)], [max(values) - median]]
             bars = axes.barh(row.label, median, xerr=spread, color=colour)
             axes.bar_label(bars, [f"{median:,.0f}" if median >= 100 else f"{median:.3g}"], padding=4)

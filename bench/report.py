@@ -6,13 +6,15 @@ import os
 import platform
 from importlib.metadata import version
 
+from llvmlite.binding import get_host_cpu_name
+
 from .figures import TOKENS_OUT, Outcome
 from .options import Options
 from .plot import write_plot
 
 
 def write_report(outcomes: list[Outcome], options: Options) -> str:
-    machine = f"{platform.platform()}, {os.cpu_count()} logical cores"
+    machine = f"{get_host_cpu_name()}, {platform.platform()}, {os.cpu_count()} logical cores"
     versions = {name: version(name) for name in ("selfright", "torch", "transformers")}
     scenarios = {
         outcome.name: {

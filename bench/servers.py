@@ -6,8 +6,9 @@ import os
 import signal
 import socket
 import subprocess
+import time
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ class Server:
     http: aiohttp.ClientSession
     common_fields: dict[str, Any]
     process: psutil.Process | None  # None unless we started it
+    start_s: float = 0.0  # from its command to its first healthy answer
 
     def processes(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)] if self.process else []
@@ -70,7 +72,7 @@ async def running(launch: Launch, log: Path, timeout_s: float) -> AsyncIterator[
         if launch.url:
             yield Server(launch.url.rstrip("/").removesuffix("/v1"), http, fields, None)
             return
-        port = _free_port()
+        port, started_s = _free_port(), time.perf_counter()
         child = _spawn([*launch.command, "--port", str(port)], log, launch.is_log_unread)
         try:
             server = Server(f"http://127.0.0.1:{port}", http, fields, psutil.Process(child.pid))
@@ -79,7 +81,7 @@ async def running(launch: Launch, log: Path, timeout_s: float) -> AsyncIterator[
                     if child.poll() is not None:
                         raise BenchError(f"the server exited with status {child.returncode}; see {log}")
                     await asyncio.sleep(0.25)
-            yield server
+            yield replace(server, start_s=time.perf_counter() - started_s)
         finally:
             _stop(child)
 

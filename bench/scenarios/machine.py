@@ -8,7 +8,7 @@ from ..options import Options
 from .base import LocalTrial, Scenario
 
 _BANDWIDTH = "memory read (GB/s)"
-_MATRIX_SIDE = 2048
+_WIDTH = 2048
 
 
 def _best_s(work: Callable[[], object]) -> float:
@@ -19,16 +19,20 @@ def _best_s(work: Callable[[], object]) -> float:
 def _peaks(num_threads: int) -> Figures:
     import torch  # here, so that the process which times the streams stays small
 
+    from selfright.engine.kernels.choice import choose_linear
+
+    def product_s(dtype: torch.dtype, num_rows: int, num_outputs: int) -> float:
+        """By torch or by our kernel, whichever is faster."""
+        rows, weight = (torch.ones(count, _WIDTH, dtype=dtype) for count in (num_rows, num_outputs))
+        multiply, floats = choose_linear("cpu", dtype, dtype).prepare(weight, None), rows.float()
+        return min(_best_s(lambda: rows @ weight.T), _best_s(lambda: multiply(floats)))
+
     torch.set_num_threads(num_threads)
-    weights, vector = torch.ones(2**16, 4096), torch.ones(4096)  # 1 GiB, beyond any cache
-    read_s = min(_best_s(weights.sum), _best_s(lambda: weights @ vector))
-    square = torch.rand(_MATRIX_SIDE, _MATRIX_SIDE)
-    product = torch.empty_like(square)
-    multiply_s = _best_s(lambda: torch.mm(square, square, out=product))
-    return {
-        _BANDWIDTH: weights.nbytes / read_s / 1e9,
-        "float32 (GFLOP/s)": 2 * _MATRIX_SIDE**3 / multiply_s / 1e9,
-    }
+    num_outputs = 2**30 // (4 * _WIDTH)  # 1 GiB, beyond any cache
+    figures = {_BANDWIDTH: 2**30 / product_s(torch.float32, 1, num_outputs) / 1e9}
+    for name in ("float32", "bfloat16"):
+        figures[f"{name} (GFLOP/s)"] = 2 * _WIDTH**3 / product_s(getattr(torch, name), _WIDTH, _WIDTH) / 1e9
+    return figures
 
 
 def _trials(options: Options) -> Sequence[LocalTrial]:
@@ -36,5 +40,7 @@ def _trials(options: Options) -> Sequence[LocalTrial]:
 
 
 SCENARIOS = (
-    Scenario("machine", "The fastest that torch reads memory and multiplies matrices.", _BANDWIDTH, _trials),
+    Scenario(
+        "machine", "The fastest that this CPU reads memory and multiplies matrices.", _BANDWIDTH, _trials
+    ),
 )

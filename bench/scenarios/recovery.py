@@ -44,7 +44,7 @@ def own_processes(server: Server, pids: list[int]) -> list[psutil.Process]:
     return [process for process in server.processes() if process.pid in pids]
 
 
-async def _kill_busy_engine(server: Server) -> float:
+async def kill_busy_engine(server: Server) -> float:
     pids = [pid for engine in await _engines(server) if engine["num_requests"] for pid in engine["pids"]]
     victims = own_processes(server, pids)
     if not victims:
@@ -62,7 +62,7 @@ def kill_during(make_body: Callable[[Prompts], Body]) -> Measure:
             streaming = group.create_task(stream(server, body, reply))
             while len(reply.arrivals_s) < _NUM_EVENTS_BEFORE_KILL and not streaming.done():
                 await asyncio.wait([streaming], timeout=0.02)
-            killed_s = await _kill_busy_engine(server)
+            killed_s = await kill_busy_engine(server)
         if reply.num_output_tokens != body["max_tokens"]:
             raise BenchError(f"the stream had {reply.num_output_tokens} of its {body['max_tokens']} tokens")
         await wait_until_whole(server, num_restarts + 1)

@@ -33,19 +33,19 @@ def load(
     async def measure(server: Server, prompts: Prompts) -> Figures:
         bodies = [make_body(options, prompts) for _ in range(num_users * options.requests_per_user)]
         replies = await run_users(server, bodies, num_users)
-        memory = {MEMORY: server.memory_mb()} if server.process else {}
+        memory = {MEMORY: server.memory_mb(), "start (s)": server.start_s} if server.process else {}
         return load_figures(replies) | memory | (more_figures(bodies, replies) if more_figures else {})
 
     return measure
 
 
-def _story(options: Options, prompts: Prompts, num_tokens: int = 100) -> Body:
+def story(options: Options, prompts: Prompts, num_tokens: int = 100) -> Body:
     return chat(prompts.story_request(num_tokens), options.output_tokens, options.temperature)
 
 
 def _text(num_users: int, options: Options) -> Sequence[Trial]:
     contenders = for_text(options, num_users, 192 + options.output_tokens)
-    return [Trial(*contender, load(options, num_users, _story)) for contender in contenders]
+    return [Trial(*contender, load(options, num_users, story)) for contender in contenders]
 
 
 def _picture(options: Options, prompts: Prompts) -> Body:
@@ -54,7 +54,7 @@ def _picture(options: Options, prompts: Prompts) -> Body:
 
 
 def _images(options: Options) -> Sequence[Trial]:
-    contenders = for_images(options, single_tile_model(options))
+    contenders = for_images(options, 8, single_tile_model(options))
     return [Trial(*contender, load(options, 8, _picture)) for contender in contenders]
 
 
@@ -62,7 +62,7 @@ def _guided_story(options: Options, prompts: Prompts) -> Body:
     schema = {"name": "records", "schema": prompts.schema(options.output_tokens)}
     # The schema itself keeps the reply going, and servers disagree on ignore_eos under a grammar.
     guide = {"response_format": {"type": "json_schema", "json_schema": schema}, "ignore_eos": False}
-    return _story(options, prompts) | guide
+    return story(options, prompts) | guide
 
 
 def _schemas(options: Options) -> Sequence[Trial]:
@@ -70,7 +70,7 @@ def _schemas(options: Options) -> Sequence[Trial]:
     return if_selfright(
         options,
         Trial("guided", "", launch, load(options, 16, _guided_story)),
-        Trial("unguided", "", launch, load(options, 16, _story)),
+        Trial("unguided", "", launch, load(options, 16, story)),
     )
 
 
@@ -116,8 +116,8 @@ def _storing(options: Options) -> Sequence[Trial]:
 
 def _scaling(options: Options) -> Sequence[Trial]:
     def trial(group: str, num_users: int, num_tokens: int) -> Trial:
-        story = partial(_story, num_tokens=num_tokens)
-        measure = load(options, num_users, story, lambda _, replies: {_DURATION: duration_s(replies)})
+        make_body = partial(story, num_tokens=num_tokens)
+        measure = load(options, num_users, make_body, lambda _, replies: {_DURATION: duration_s(replies)})
         # A server of its own, since memory that one load has touched stays counted.
         return Trial(group, "", selfright(options, options.model), measure)
 
