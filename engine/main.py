@@ -14,6 +14,7 @@ from ..contract.messages import Baseline, Ready, Start
 from ..contract.model import Capacity, Vocabulary
 from .assembly import assemble, assemble_decoder_embedding
 from .checks.parity import ParityError, check_parity
+from .device.file_pages import release_file_pages
 from .device.probe import claim
 from .device.ranks import Ranks
 from .embedding.pooler import EmbeddingHead
@@ -46,7 +47,13 @@ class EngineTemplate(Template):
         self._preloaded: list[Weights] = []
         if config.limits.device == "cpu":
             self._preloaded = [self._load(rank) for rank in range(config.settings.tensor_parallel_size)]
+            self._release_checkpoints()
         self._cpu_weight_bytes = sum(weights.num_bytes for weights in self._preloaded)
+
+    def _release_checkpoints(self) -> None:
+        """Reading them has brought a second copy of the weights into memory."""
+        for checkpoint in filter(None, (self._checkpoint, self._draft_checkpoint)):
+            release_file_pages(checkpoint.parameters())
 
     def _load(self, rank: int) -> Weights:
         return Weights.load(self._config, self._checkpoint, self._draft_checkpoint, rank, self._device)
@@ -93,6 +100,7 @@ class EngineTemplate(Template):
             models = Models(models.target.with_run(ranks.lead(models.target.run)), models.draft)
         if baseline is None:
             self._check_parity(models.target)
+            self._release_checkpoints()
         keepers = [Keeper(kept, store) for store in range(len(kept.stores))] if kept else []
         self._lead(channel, start, takeover, weights, models, capacity, keepers, graphed is not None)
 

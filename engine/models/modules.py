@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 from transformers.activations import GELUTanh, QuickGELUActivation, SiLUActivation
 
@@ -29,10 +30,11 @@ class _Activation(nn.Module):
 
 def load_module(module: nn.Module, loader: WeightLoader, skip: nn.Module | None = None) -> int:
     """Moves it to the device and gives it our linear kernels. Returns how many weights it has."""
-    num_weights = 0
+    # On a CPU only the products gain from 16 bits, so the rows between them stay in float32.
+    num_weights, dtype = 0, torch.float32 if loader.device.type == "cpu" else loader.dtype
     for name, parameter in list(module.named_parameters(recurse=False)):
         num_weights += parameter.numel()
-        setattr(module, name, nn.Parameter(loader.tensor(parameter), requires_grad=False))
+        setattr(module, name, nn.Parameter(loader.tensor(parameter, dtype), requires_grad=False))
     for name, buffer in module.named_buffers(recurse=False):
         # Rotary frequencies must stay in float32.
         module._buffers[name] = buffer.to(loader.device, copy=True)

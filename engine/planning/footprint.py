@@ -114,7 +114,7 @@ def _rank(config: EngineConfig, capacity: Capacity, rank: int) -> RankBytes:
     if rank > 0:
         return follower
     if target.is_encoder:
-        table_bytes = target.counts.embeddings * config.dtype.itemsize
+        table_bytes = target.counts.embeddings * _module_itemsize(config)
         return follower._replace(layers=_encoder_bytes(config), embeddings=table_bytes)
     return follower._replace(
         embeddings=_embedding_bytes(config, target),
@@ -149,17 +149,22 @@ def _embedding_bytes(config: EngineConfig, model: ModelConfig) -> int:
     return tables * config.dtype.itemsize + (0 if counts.is_tied else head)
 
 
+def _module_itemsize(config: EngineConfig) -> int:
+    """Of a tower's or an encoder's weights that are not matrices."""
+    return 4 if config.device == "cpu" else config.dtype.itemsize
+
+
 def _encoder_bytes(config: EngineConfig) -> int:
     """All but the table of tokens."""
     skeleton = config.target.skeleton
     matrices: int = sum(module.weight.numel() for module in skeleton.modules() if type(module) is nn.Linear)
     rest: int = skeleton.num_parameters() - matrices - config.target.counts.embeddings
-    return matrices * _matrix_itemsize(config, config.target) + rest * config.dtype.itemsize
+    return matrices * _matrix_itemsize(config, config.target) + rest * _module_itemsize(config)
 
 
 def _tower_bytes(config: EngineConfig, model: ModelConfig) -> int:
     matrices = model.counts.tower_matrices * _matrix_itemsize(config, model)
-    return matrices + model.counts.tower_rest * config.dtype.itemsize
+    return matrices + model.counts.tower_rest * _module_itemsize(config)
 
 
 def _draft_bytes(config: EngineConfig, draft: ModelConfig) -> int:

@@ -9,13 +9,11 @@ from .config import EngineConfig, ModelConfig
 from .paging import page_layout
 from .shape import Shard
 
-_CPU_CACHE_CAP_BYTES = 2 * 2**30
-
 
 def cpu_cache_bytes(config: EngineConfig, weight_bytes: int) -> int:
-    """One rank's part of a quarter of the memory that the weights leave, up to a cap."""
-    whole = min(_CPU_CACHE_CAP_BYTES, (usable_memory_bytes() - weight_bytes) // 4)
-    return whole // config.num_local_ranks
+    """A quarter of the memory that the weights leave each rank, or up to half if one request needs it."""
+    left = (usable_memory_bytes() - weight_bytes) // config.num_local_ranks
+    return min(max(left // 4, bytes_for_one_request(config)), left // 2)
 
 
 def kept_copy_bytes(config: EngineConfig) -> int | None:
