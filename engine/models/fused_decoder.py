@@ -1,6 +1,7 @@
 """The backbone for Llama-type decoders: transformers' weights, run by our own fused layers."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,12 @@ class FusedDecoder(Backbone):
         self.cache_specs = [layer.cache_spec for layer in self._layers if layer not in self._cross_layers]
         self.cross_cache_specs = [layer.cache_spec for layer in self._cross_layers]
         self._norm = RmsNorm(text_model.norm, loader)
+        self._array_layers: Callable[[Tensor, ForwardContext, int], Tensor] | None = None
+        if shard.num_ranks == 1 and all(kernel.packs for kernel in loader.kernels):
+            from .array_layers import ArrayLayers  # imports only where the kernels compile
+
+            own = [layer for layer in self._layers if isinstance(layer, SelfAttentionLayer)]
+            self._array_layers = ArrayLayers(own, self._norm)
         self._rotary = copy.deepcopy(text_model.rotary_emb).to(self.device)
         self._float32 = torch.zeros((), device=self.device)  # tells `_rotary` its device and dtype
 
@@ -99,6 +106,9 @@ class FusedDecoder(Backbone):
         """Device work alone, with no copy from the host and no wait, so that a CUDA graph can hold it."""
         hidden, *layer_inputs = inputs.split(self.shape.hidden_size, dim=1)
         hidden = context.attention.pointwise.residual(hidden)
+        if self._array_layers and context.attention.needs_head_major and not (cross or layer_inputs):
+            depth = sum(isinstance(layer, SelfAttentionLayer) for layer in self._layers[:depth])
+            return self._array_layers(hidden, context, depth)
         update = None  # the last MLP's output, which is yet to be added
         for number, layer in enumerate(self._layers[:depth]):
             if isinstance(layer, SelfAttentionLayer):

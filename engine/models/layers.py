@@ -30,25 +30,25 @@ class ForwardContext(NamedTuple):
 
 class RmsNorm:
     def __init__(self, module: Any, loader: WeightLoader) -> None:
-        self._weight = loader.tensor(module.weight)
-        self._epsilon = module.variance_epsilon
+        self.weight = loader.tensor(module.weight)
+        self.epsilon = module.variance_epsilon
 
     def __call__(self, pointwise: Pointwise, rows: Tensor, update: Tensor | None = None) -> Tensor:
         """`update` is first added to `rows`, in place."""
         if update is None:
-            return pointwise.norm(rows, self._weight, self._epsilon)
-        return pointwise.add_norm(rows, update, self._weight, self._epsilon)
+            return pointwise.norm(rows, self.weight, self.epsilon)
+        return pointwise.add_norm(rows, update, self.weight, self.epsilon)
 
 
 class Mlp:
     def __init__(self, module: Any, shard: Shard, loader: WeightLoader) -> None:
-        self._gate_up = column_parallel(
+        self.gate_up = column_parallel(
             loader, [(module.gate_proj, shard.columns), (module.up_proj, shard.columns)]
         )
-        self._down = row_parallel(loader, module.down_proj, shard.columns, shard)
+        self.down = row_parallel(loader, module.down_proj, shard.columns, shard)
 
     def __call__(self, pointwise: Pointwise, rows: Tensor) -> Tensor:
-        return self._down(pointwise.gate(self._gate_up(rows)))
+        return self.down(pointwise.gate(self.gate_up(rows)))
 
 
 class SelfAttentionLayer:
@@ -63,7 +63,7 @@ class SelfAttentionLayer:
         # transformers rotates channel i with channel i + head_dim / 2. With each such pair side by side,
         # in queries and keys alike, the rotation is one complex product and the scores are unchanged.
         paired = torch.arange(head_dim).view(2, -1).T.flatten()
-        self._qkv = column_parallel(
+        self.qkv = column_parallel(
             loader,
             [
                 (attention.q_proj, channels(shard.heads, head_dim, paired)),
@@ -71,17 +71,17 @@ class SelfAttentionLayer:
                 (attention.v_proj, channels(shard.kv_heads, head_dim)),
             ],
         )
-        self._head_norms = None
+        self.head_norms = None
         if hasattr(attention, "q_norm"):
-            self._head_norms = HeadNorms(
+            self.head_norms = HeadNorms(
                 loader.tensor(attention.q_norm.weight[paired]),
                 loader.tensor(attention.k_norm.weight[paired]),
                 float(attention.q_norm.variance_epsilon),
             )
-        self._output = row_parallel(loader, attention.o_proj, head_columns(shard), shard)
-        self._attention_norm = RmsNorm(module.input_layernorm, loader)
-        self._mlp_norm = RmsNorm(module.post_attention_layernorm, loader)
-        self._mlp = Mlp(module.mlp, shard, loader)
+        self.output = row_parallel(loader, attention.o_proj, head_columns(shard), shard)
+        self.attention_norm = RmsNorm(module.input_layernorm, loader)
+        self.mlp_norm = RmsNorm(module.post_attention_layernorm, loader)
+        self.mlp = Mlp(module.mlp, shard, loader)
 
     def __call__(self, hidden: Tensor, update: Tensor | None, context: ForwardContext) -> Tensor:
         """`hidden` is the residual stream [rows, hidden_size], and changes in place.
@@ -90,14 +90,14 @@ class SelfAttentionLayer:
         layer's first norm adds in the same kernel.
         """
         attention, pointwise = context.attention, context.attention.pointwise
-        heads = self._qkv(self._attention_norm(pointwise, hidden, update))
+        heads = self.qkv(self.attention_norm(pointwise, hidden, update))
         heads = heads.view(hidden.shape[0], -1, self._head_dim)
         queries = pointwise.rope_and_store(
-            heads, context.rotation, attention.pool, self._index, context.slots, self._head_norms
+            heads, context.rotation, attention.pool, self._index, context.slots, self.head_norms
         )
         attended = attention.attend(self._index, context.metadata, queries)
-        update = context.all_reduce(self._output(attended.flatten(1)))
-        return context.all_reduce(self._mlp(pointwise, self._mlp_norm(pointwise, hidden, update)))
+        update = context.all_reduce(self.output(attended.flatten(1)))
+        return context.all_reduce(self.mlp(pointwise, self.mlp_norm(pointwise, hidden, update)))
 
 
 def cache_spec(attention: Any, shard: Shard, window: int | None = None) -> CacheSpec:

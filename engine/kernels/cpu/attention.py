@@ -9,7 +9,7 @@ from ...device.forward_batch import Segment
 from ..attention import AttentionBackend, AttentionMetadata
 from ..kv_pool import KVPool
 from . import attention_kernel
-from .compiler import Integers
+from .compiler import Floats, Integers
 from .elements import arrays_of, floats_of, tensor_of
 from .microkernel import PANEL, TILE_ROWS
 from .pointwise import CompiledPointwise
@@ -44,6 +44,7 @@ class CompiledAttention(AttentionBackend):
         assert pool.page_size % PANEL == 0
         super().__init__(pool)
         self._attend = attention_kernel.attend(pool.storage.dtype)
+        self._arrays = arrays_of(pool)
         self._sinks = [np.array(spec.sinks or [-np.inf] * spec.num_heads, np.float32) for spec in pool.specs]
         group = max((spec.num_heads // spec.num_kv_heads for spec in pool.specs), default=1)
         self._rows_per_tile = max(1, _TILE_QUERIES // group)
@@ -61,29 +62,32 @@ class CompiledAttention(AttentionBackend):
         return _CompiledMetadata([], np.array(pages, np.int64), _table(tiles, 3), _table(spans, 2))
 
     def attend(self, layer: int, metadata: AttentionMetadata, queries: Tensor) -> Tensor:
+        return tensor_of(self.attend_floats(layer, metadata, floats_of(queries)), queries.dtype)
+
+    def attend_floats(self, layer: int, metadata: AttentionMetadata, queries: Floats) -> Floats:
         assert isinstance(metadata, _CompiledMetadata)
         visible = metadata.visible(self.pool.specs[layer].window)
         return self._run(layer, metadata.pages, metadata.tiles, visible, queries)
 
     def attend_range(self, layer: int, pages: Tensor, slots: range, queries: Tensor) -> Tensor:
         assert slots.stop <= len(pages) * self.pool.page_size, "the kernel would read past its pages"
+        tiles = _table(self._tiles(0, len(queries), 0), 3)
         visible = _table([(slots.start, slots.stop)] * len(queries), 2)
-        return self._run(layer, pages.numpy(), _table(self._tiles(0, len(queries), 0), 3), visible, queries)
+        return tensor_of(self._run(layer, pages.numpy(), tiles, visible, floats_of(queries)), queries.dtype)
 
     def _tiles(self, first_row: int, stop_row: int, first_page: int) -> list[tuple[int, int, int]]:
         step = self._rows_per_tile
         return [(row, min(row + step, stop_row), first_page) for row in range(first_row, stop_row, step)]
 
     def _run(
-        self, layer: int, pages: Integers, tiles: Integers, visible: Integers, queries: Tensor
-    ) -> Tensor:
-        spec, given = self.pool.specs[layer], floats_of(queries)
-        keys, values = arrays_of(self.pool)[layer]
-        assert given.shape == (len(visible), spec.num_heads, spec.head_dim)
-        output = np.empty((len(given), spec.num_heads, values.shape[3]), np.float32)
-        sinks, soft_cap = self._sinks[layer], spec.soft_cap or 0
-        self._attend(given, keys, values, pages, tiles, visible, sinks, spec.scale, soft_cap, output)
-        return tensor_of(output, queries.dtype)
+        self, layer: int, pages: Integers, tiles: Integers, visible: Integers, queries: Floats
+    ) -> Floats:
+        spec, (keys, values) = self.pool.specs[layer], self._arrays[layer]
+        assert queries.shape == (len(visible), spec.num_heads, spec.head_dim)
+        output = np.empty((len(queries), spec.num_heads, values.shape[3]), np.float32)
+        sinks, soft_cap = self._sinks[layer], spec.soft_cap or 0.0
+        self._attend(queries, keys, values, pages, tiles, visible, sinks, spec.scale, soft_cap, output)
+        return output
 
 
 def _table(rows: list[tuple[int, int]] | list[tuple[int, int, int]], width: int) -> Integers:
