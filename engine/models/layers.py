@@ -116,7 +116,7 @@ def head_columns(shard: Shard) -> slice:
 
 def column_parallel(loader: WeightLoader, parts: list[tuple[Any, Tensor | slice]]) -> Linear:
     """One linear layer that gives the chosen output rows of several modules."""
-    weight = torch.cat([loader.rows(module.weight, rows) for module, rows in parts])
+    weight = loader.joined([loader.rows(module.weight, rows) for module, rows in parts])
     if parts[0][0].bias is None:
         return loader.linear(weight)
     return loader.linear(weight, torch.cat([module.bias[rows] for module, rows in parts]))

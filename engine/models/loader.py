@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,6 +47,13 @@ class WeightLoader:
             return weight[rows].to(self.device)
         first, last = int(rows.min()), int(rows.max())
         return weight[first : last + 1].to(self.device)[(rows - first).to(self.device)]
+
+    def joined(self, parts: list[Tensor]) -> Tensor:
+        if self.device.type != "cpu":
+            return torch.cat(parts)
+        # NumPy asks for huge pages. With small ones, page faults would take most of a model's load.
+        room = torch.from_numpy(np.empty(sum(part.nbytes for part in parts), np.uint8))
+        return torch.cat(parts, out=room.view(parts[0].dtype).view(-1, parts[0].shape[1]))
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         # Float32 arithmetic on 16-bit weights gives the same bits as on widened ones, and reads half as much.

@@ -25,7 +25,7 @@ class _LoadedLinear(nn.Module):
 class _Activation(nn.Module):
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.forward = function  # type: ignore[method-assign]
+        self.forward = function
 
 
 def load_module(module: nn.Module, loader: WeightLoader, skip: nn.Module | None = None) -> int:

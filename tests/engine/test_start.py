@@ -1,11 +1,14 @@
 """What an engine proves before it serves: parity with transformers, and the first engine's canary."""
 
+import sys
 from unittest.mock import patch
 
 import msgspec
+import psutil
 import pytest
 import torch
 
+from selfright.cli.launcher.loading import facts_for
 from selfright.contract.faults import Fault, FaultKind
 from selfright.contract.messages import CannotStart, Ready
 from selfright.contract.model import Capacity
@@ -19,11 +22,13 @@ from selfright.engine.models import fused_decoder
 from selfright.engine.models.general import decoder
 from selfright.engine.models.model import Models
 from selfright.engine.models.weights import Weights, map_checkpoint
+from selfright.engine.planning import sizing
 from selfright.engine.planning.files import fetch_weights
 from selfright.engine.planning.footprint import Footprint
 from selfright.engine.planning.tracing import trace_model
 from selfright.engine.runner import Runner
-from support.checkpoints import VISION_MODELS
+from selfright.guards.loading import load_guard
+from support.checkpoints import VISION_MODELS, copy_in_bfloat16
 from support.decoders import CPU, config_of
 from support.engine_start import first_message
 from support.model_files import copy_of, other_weights, overwrite_in_place
@@ -121,6 +126,24 @@ def test_a_processor_uses_the_fastest_kernels_that_it_has(dtype):
     assert (ready.matrix_kernel, ready.description) == (f"compiled-{used}", f"cpu, {used}, compiled kernels")
     assert ready.is_exact
     assert ready.weight_bytes < 1.01 * (config.target.folder / "model.safetensors").stat().st_size
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_launcher_does_not_hold_the_checkpoint_beside_its_own_copy(tmp_path):
+    config = config_of(str(copy_in_bfloat16("llama", tmp_path)), dtype="float32")
+    codec = load_guard(facts_for(config), config.limits).codec
+    template = main.EngineTemplate(config, codec.vocabulary, codec.tokenizer)
+    mapped = [each for each in psutil.Process().memory_maps() if each.path.startswith(str(tmp_path))]
+    assert [each.rss for each in mapped] == [0]
+    del template
+
+
+def test_the_default_cache_holds_a_full_request_if_half_the_spare_memory_does(monkeypatch):
+    config = config_of(SMOL_LM)
+    request_bytes = sizing.bytes_for_one_request(config)
+    for spare, wanted in [(400, 100), (3, 1), (1, 0.5)]:
+        monkeypatch.setattr(sizing, "usable_memory_bytes", lambda spare=spare: 1000 + spare * request_bytes)
+        assert sizing.cpu_cache_bytes(config, 1000) == wanted * request_bytes
 
 
 def test_the_canary_compares_bits_but_on_another_processor():

@@ -21,13 +21,13 @@ from ..kv_pool import KVPool
 Elements = NDArray[Any]
 
 BFLOAT16, FLOAT16, PAIR = types.uint16, types.int16, types.uint32
-NUMBA_TYPES = {torch.float32: "f4", torch.bfloat16: "u2", torch.float16: "i2"}
-_STAND_INS = {torch.float32: torch.float32, torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+NUMBA_TYPES = {torch.float32: "f4", torch.bfloat16: "u2", torch.float16: "i2", torch.uint32: "u4"}
+_STAND_INS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 
 
 def elements_of(tensor: Tensor) -> Elements:
     """The same memory."""
-    return tensor.view(_STAND_INS[tensor.dtype]).numpy()
+    return tensor.view(_STAND_INS.get(tensor.dtype, tensor.dtype)).numpy()
 
 
 def floats_of(tensor: Tensor) -> NDArray[np.float32]:

@@ -1,5 +1,6 @@
 """Linear layers on weights that are packed once, in the order in which the kernel reads them."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from ..linear import LinearKernel, PackedLinear
 from . import linear_kernel
 from .compiler import Floats
-from .elements import elements_of, floats_of, tensor_of
+from .elements import Elements, elements_of, floats_of, tensor_of
 from .microkernel import PANEL
 
 _ARENA_BYTES = 2**28
@@ -23,13 +24,12 @@ class _Arena:
     def __init__(self) -> None:
         self._spare = np.empty(0, np.uint8)
 
-    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        size = int(np.prod(shape)) * dtype.itemsize
+    def take(self, size: int) -> Elements:
         if size + _CACHE_LINE > len(self._spare):
             self._spare = np.empty(max(size + _CACHE_LINE, _ARENA_BYTES), np.uint8)
         start = -self._spare.ctypes.data % _CACHE_LINE
         taken, self._spare = self._spare[start : start + size], self._spare[start + size :]
-        return torch.from_numpy(taken).view(dtype).view(shape)
+        return taken
 
 
 _ARENA = _Arena()
@@ -42,12 +42,12 @@ class CompiledLinear(PackedLinear):
         self._dtype, self._rounds_rows = weight.dtype, rounds_rows
         if rounds_rows:
             weight = (F.pad(weight, (0, 1)) if self._num_inputs % 2 else weight).contiguous()
-        self._packed = _pack(weight.detach().view(torch.int32) if rounds_rows else weight.detach())
-        self._panels = self._packed.numpy().view(np.uint32) if rounds_rows else elements_of(self._packed)
+        self._panels = _pack(weight.detach().view(torch.uint32) if rounds_rows else weight.detach())
         self._bias = np.zeros((1, len(self._panels) * PANEL), np.float32)
         if bias is not None:
             self._bias[0, : len(bias)] = floats_of(bias.detach())
-        self._kernel = (linear_kernel.multiply_pairs if rounds_rows else linear_kernel.multiply)(self._dtype)
+        kernels = linear_kernel.multiply_pairs if rounds_rows else linear_kernel.multiply
+        self._kernel: Callable[..., None] = kernels(self._dtype)
 
     def __call__(self, rows: Tensor) -> Tensor:
         return tensor_of(self.multiply(floats_of(rows)), rows.dtype)
@@ -64,17 +64,18 @@ class CompiledLinear(PackedLinear):
         return output[:, : self.num_outputs].copy() if self.num_outputs % PANEL else output
 
     def weight_rows(self, indices: Tensor) -> Tensor:
-        rows = self._packed[indices // PANEL, :, indices % PANEL]
-        return rows.contiguous().view(self._dtype)[:, : self._num_inputs]
+        panels, columns = divmod(indices.numpy(), PANEL)
+        rows = np.ascontiguousarray(self._panels[panels, :, columns])
+        return torch.from_numpy(rows).view(self._dtype)[:, : self._num_inputs]
 
 
-def _pack(weight: Tensor) -> Tensor:
-    (num_whole, num_left), depth = divmod(len(weight), PANEL), weight.shape[1]
-    packed = _ARENA.take((num_whole + bool(num_left), depth, PANEL), weight.dtype)
-    packed[:num_whole] = weight[: num_whole * PANEL].unflatten(0, (num_whole, PANEL)).transpose(1, 2)
-    if num_left:
-        packed[-1] = F.pad(weight[-num_left:].T, (0, PANEL - num_left))
-    return packed
+def _pack(weight: Tensor) -> Elements:
+    given, num_panels = elements_of(weight), -(-len(weight) // PANEL)
+    panels = (
+        _ARENA.take(num_panels * PANEL * given[0].nbytes).view(given.dtype).reshape(num_panels, -1, PANEL)
+    )
+    linear_kernel.pack(weight.dtype)(given, panels)
+    return panels
 
 
 BFLOAT16 = LinearKernel("compiled-bfloat16", partial(CompiledLinear, rounds_rows=True), True, packs=True)

@@ -56,3 +56,15 @@ def multiply_pairs(rows: Floats, pairs: Elements, panels: Elements, bias: Floats
     """The same by the processor's bfloat16 instruction. `pairs` is room for the rows, once rounded."""
     for_each(_round_row, len(rows), (rows, pairs))
     _multiply(pairs, panels, bias, output)
+
+
+@kernel_by_dtype("{}[:, :], {}[:, :, ::1]")
+def pack(weight: Elements, panels: Elements) -> None:
+    """A cache line of each row at a time, which is several times quicker than torch's transposed copy."""
+    panels[-1] = 0
+    for panel in range(len(panels)):
+        for low in range(0, weight.shape[1], 16):
+            rows, packed = weight[panel * PANEL : (panel + 1) * PANEL, low : low + 16], panels[panel, low:]
+            for row in range(len(rows)):
+                for i in range(rows.shape[1]):
+                    packed[i, row] = rows[row, i]
