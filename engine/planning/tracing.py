@@ -18,7 +18,7 @@ from ..device.diagnosis import first_line
 from ..kernels.kv_pool import CacheSpec
 from ..kernels.linear import Linear
 from .module_copy import Function, ModuleCopier, SplitModel, decoder_of
-from .recurrence import LayerState, StateShapes, is_recurrent
+from .recurrence import LayerState, PackedLayer, StateShapes, TracedLayer, is_recurrent
 from .shape import DecoderShape
 
 _NAME = "selfright_trace"
@@ -135,6 +135,10 @@ class _CountingCopier(ModuleCopier):
         converted = super().convert(module)
 
         def record_state(hidden_states: Tensor, **_: Any) -> Any:
+            if PackedLayer.fits(converted):
+                traced = TracedLayer(converted)
+                self.state_shapes.append(traced.shapes)
+                return traced(hidden_states)
             state = LayerState({})
             output = converted(hidden_states, cache=state)
             self.state_shapes.append({name: tuple(each.shape[1:]) for name, each in state.tensors.items()})

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...kernels.cpu import has_kernels
 from ...kernels.linear import Linear
 from ...planning.module_copy import Function, ModuleCopier
-from ...planning.recurrence import is_recurrent
+from ...planning.recurrence import PackedLayer, is_recurrent
 from ..loader import WeightLoader
 from .attention import NAME, current_pass
 from .experts import PackedExperts
@@ -56,12 +57,17 @@ class LoadingCopier(ModuleCopier):
     def convert(self, module: Any) -> nn.Module:
         converted = super().convert(module)
         if is_recurrent(module):
-            return Function(
-                lambda hidden_states, **_: current_pass.get().recurrence.run(converted, hidden_states)
-            )
+            return self._recurrent(converted)
         if type(module).__name__.endswith("RMSNorm") and self.dtype == torch.float32:
             return self._one_call_norm(converted) or converted
         return converted
+
+    def _recurrent(self, layer: nn.Module) -> nn.Module:
+        if PackedLayer.fits(layer) and has_kernels(self.device.type, self._loader.dtype):
+            from .compiled_recurrence import CompiledLayer  # imports only where the kernels compile
+
+            return Function(CompiledLayer(layer))
+        return Function(lambda hidden_states, **_: current_pass.get().recurrence.run(layer, hidden_states))
 
     def _one_call_norm(self, norm: Any) -> nn.Module | None:
         """Each architecture has a norm class of its own, so a trial shows whether it is the usual one."""

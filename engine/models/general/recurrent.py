@@ -1,19 +1,26 @@
 """Runs a hybrid model's recurrent layers on a packed row, where each sequence goes on from its own state.
 
 transformers' layers take a batch of equal lengths. So decodes go through together, and each prompt alone.
+`compiled_recurrence.py` has a faster way for the commonest layers on a CPU.
 """
 
 import math
+from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ...device.forward_batch import Segment
 from ...kernels.kv_pool import KVPool
 from ...kernels.state_pages import StatePages
 from ...planning.recurrence import LayerState, StateShapes
+
+Places = dict[str, tuple[int, tuple[int, ...]]]  # the start and shape of each of a layer's tensors in a state
+_Integers = NDArray[np.int64]
 
 _MAX_DECODES = 32  # in one call, which makes several copies of their states
 
@@ -27,32 +34,48 @@ class _Call(NamedTuple):
 
 class RecurrentStep:
     def __init__(self, layers: list[StateShapes], pool: KVPool, segments: list[Segment]) -> None:
-        self._layers = iter(layers)
+        self._layers, self._pool, self._segments = iter(layers), pool, segments
         self._start = 0  # where in a state the next layer's numbers begin
-        self._calls = [
-            _Call(
-                len(batch),
-                sum(each.stop - each.start for each in batch),
-                StatePages(pool, [each.state for each in batch]) if batch[0].start else None,
-                StatePages(pool, [each.next_state for each in batch]),
-            )
-            for batch in (_batches(segments) if layers else ())
-        ]
 
-    def run(self, layer: nn.Module, hidden: Tensor) -> Tensor:
-        """The next recurrent layer's output. Both it and `hidden` are [1, rows, hidden_size]."""
+    def next_layer(self) -> Places:
         places = {}
         for name, shape in next(self._layers).items():
             places[name] = self._start, shape
             self._start += math.prod(shape)
-        inputs = hidden[0].split([call.num_rows for call in self._calls])
+        return places
+
+    def run(self, layer: nn.Module, hidden: Tensor) -> Tensor:
+        """The next recurrent layer's output. Both it and `hidden` are [1, rows, hidden_size]."""
+        places, inputs = self.next_layer(), hidden[0].split([call.num_rows for call in self._calls])
         outputs = [_run(layer, call, rows, places) for call, rows in zip(self._calls, inputs, strict=True)]
         return torch.cat(outputs)[None]
 
+    @cached_property
+    def arrays(self) -> tuple[NDArray[np.float32], _Integers, _Integers, _Integers]:
+        """The step as the CPU's kernels take it, which check no index."""
+        segments, storage = self._segments, self._pool.storage.view(torch.float32).numpy()
+        lengths = np.array([each.stop - each.start for each in segments])
+        table = np.stack([lengths.cumsum() - lengths, lengths, [each.start > 0 for each in segments]], axis=1)
+        pages = np.array(
+            [[each.state for each in segments], [each.next_state for each in segments]], np.int64
+        )
+        assert pages.size, "the sequences have no pages for their state"
+        return storage, table, pages[0], pages[1]
 
-def _run(
-    layer: nn.Module, call: _Call, rows: Tensor, places: dict[str, tuple[int, tuple[int, ...]]]
-) -> Tensor:
+    @cached_property
+    def _calls(self) -> list[_Call]:
+        return [
+            _Call(
+                len(batch),
+                sum(each.stop - each.start for each in batch),
+                StatePages(self._pool, [each.state for each in batch]) if batch[0].start else None,
+                StatePages(self._pool, [each.next_state for each in batch]),
+            )
+            for batch in _batches(self._segments)
+        ]
+
+
+def _run(layer: nn.Module, call: _Call, rows: Tensor, places: Places) -> Tensor:
     state = LayerState({})
     if call.states:
         for name, (start, shape) in places.items():
