@@ -78,6 +78,7 @@ class PageTables:
         sequence.state, sequence.is_at_checkpoint = prefix.state, bool(prefix.state)
         sequence.num_published_pages = prefix.num_pages
         sequence.num_computed_tokens = prefix.num_pages * self._page_size
+        sequence.next_lasting_checkpoint = sequence.num_computed_tokens
         sequence.num_shared_tokens = prefix.num_shared_pages * self._page_size
         if self._keeps_parts and sequence.job.output_ids and sequence.may_reuse_pages:
             self._adopt_part(sequence)
@@ -210,12 +211,24 @@ class PageTables:
             return
         self._pool.release(sequence.next_state)
         sequence.next_state, sequence.is_at_checkpoint = [], False
-        # A checkpoint can be as large as a thousand tokens' keys, so a reply keeps only its latest.
-        if start > len(sequence.job.prompt_ids):
-            latest = sequence.digests(start // self._page_size, self._page_size)[-1]
-            if sequence.reply_checkpoint and sequence.reply_checkpoint != latest:
-                self._pool.forget(self._find_state(sequence.reply_checkpoint))
-            sequence.reply_checkpoint = latest
+        if self._should_last(sequence, start):
+            sequence.next_lasting_checkpoint = start + self._state_pages * self._page_size
+            return
+        latest = sequence.digests(start // self._page_size, self._page_size)[-1]
+        if sequence.passing_checkpoint and sequence.passing_checkpoint != latest:
+            self._pool.forget(self._find_state(sequence.passing_checkpoint))
+        sequence.passing_checkpoint = latest
+
+    def _should_last(self, sequence: Sequence, checkpoint: int) -> bool:
+        """A checkpoint can be as large as thousands of tokens' keys, so most give way to the next one.
+
+        Those last that are at a prompt's end, where prompts part, or so far apart that the keys weigh more.
+        """
+        to_end = len(sequence.job.prompt_ids) - checkpoint
+        is_due = checkpoint >= sequence.next_lasting_checkpoint
+        return to_end >= 0 and (
+            to_end <= self._page_size or checkpoint == sequence.num_shared_tokens or is_due
+        )
 
 
 def _part(digest: bytes, number: int) -> bytes:

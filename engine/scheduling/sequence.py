@@ -55,7 +55,8 @@ class Sequence(SamplingState):
         self.state: list[int] = []  # the pages of its recurrent state after the computed tokens
         self.next_state: list[int] = []  # where its next step writes that state
         self.is_at_checkpoint = False  # if so, others may read `state`
-        self.reply_checkpoint: bytes | None = None  # the digest of the latest one past its prompt
+        self.passing_checkpoint: bytes | None = None  # the digest of one that its next will replace
+        self.next_lasting_checkpoint = 0  # the position from which one stays in the prefix cache again
         self.num_shared_tokens = 0  # where it parts from the sequences in the prefix cache
         self.cross_pages: list[int] = []
         self.num_computed_tokens = 0

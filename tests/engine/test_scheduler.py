@@ -130,6 +130,14 @@ def test_a_recurrent_state_is_reused_at_a_prompts_end_a_replys_end_and_where_pro
     assert [answer(scheduler, prompt)[0].num_cached_tokens for prompt in prompts] == [40, 60, 16, 24]
 
 
+def test_a_long_prompts_checkpoints_do_not_push_another_conversation_out_of_the_cache():
+    scheduler, _ = caching_scheduler(400, PageLayout(state_pages=20))
+    answer(scheduler, [1] * 41)
+    answer(scheduler, [2] * 401)  # in 25 chunks, with 100 pages of keys
+    prompts = [[1] * 42, [2] * 402, [2] * 200 + [3]]
+    assert [answer(scheduler, prompt)[0].num_cached_tokens for prompt in prompts] == [40, 400, 176]
+
+
 def scheduler_with(lengths, config):
     """Each of `lengths` is a prompt's and that of the reply so far."""
     scheduler = Scheduler(Capacity(PAGE, 1000), 2, Budget(16, 8), config)
