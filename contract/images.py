@@ -68,6 +68,7 @@ class ImagePlanner(Protocol):
     """Cuts images into units and counts their tokens, for the guards. It needs no weights and no device."""
 
     image_token: str  # what the chat template writes for an image
+    placeholder_token: str  # what stands for a row of features in a layout. Most models use the image token
 
     def lay_out(self, image: "Image", *, cheapest: bool) -> AnyImageLayout:
         """Tile an RGB image of any size; `cheapest` asks for the fewest tokens that the model allows."""

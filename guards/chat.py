@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..contract.errors import Code, Refusal
-from ..contract.images import AnyImageLayout, ImagePlanner
+from ..contract.images import AnyImageLayout, ImageLayout, ImagePlanner
 from ..contract.model import Limits
 from ..contract.settings import Settings
 from .apis.openai import Conversation
@@ -51,8 +51,8 @@ class ChatGuard:
         if not layouts:
             return Prompt("messages", token_ids, self.codec.unescape(text))
         assert self.planner is not None
-        (image_token_id,) = self.codec.encode(self.planner.image_token, add_special_tokens=False)
-        token_ids, spans, units = place(layouts, token_ids, image_token_id)
+        (placeholder_id,) = self.codec.encode(self.planner.placeholder_token, add_special_tokens=False)
+        token_ids, spans, units = place(layouts, token_ids, placeholder_id)
         return Prompt("messages", token_ids, self.codec.unescape(text), spans, units, len(layouts))
 
     def _starts_with_bos(self, text: str) -> bool:
@@ -85,16 +85,8 @@ class ChatGuard:
         for attachment in attachments:
             assert self.planner is not None
             layouts.append(lay_out(attachment, self.planner, fetched, announce))
-            cost, budget = sum(layouts[-1].lengths), self.limits.max_num_batched_tokens
-            if cost > budget and not self.settings.enable_chunked_prefill:
-                raise Refusal(
-                    Code.IMAGE_EXCEEDS_BATCH_BUDGET,
-                    f"The image costs {cost} tokens, and one step holds {budget}. Send a smaller image or "
-                    'detail "low", or start with a larger --max-num-batched-tokens or with '
-                    "--enable-chunked-prefill.",
-                    attachment.param,
-                )
-            num_tokens += cost
+            self._check_fits_a_step(layouts[-1], attachment.param)
+            num_tokens += sum(layouts[-1].lengths)
             if num_tokens > self.limits.max_model_len:
                 raise Refusal(
                     Code.CONTEXT_LENGTH_EXCEEDED,
@@ -103,6 +95,28 @@ class ChatGuard:
                     attachment.param,
                 )
         return layouts
+
+    def _check_fits_a_step(self, layout: AnyImageLayout, param: str) -> None:
+        budget = self.limits.max_num_batched_tokens
+        if (
+            isinstance(layout, ImageLayout)
+            and layout.is_bidirectional
+            and (cost := max(layout.lengths)) > budget
+        ):
+            raise Refusal(
+                Code.IMAGE_EXCEEDS_BATCH_BUDGET,
+                f"The image has {cost} tokens that attend to each other and so need one step, which holds "
+                f"{budget}. Start with --max-num-batched-tokens {cost} or more.",
+                param,
+            )
+        if (cost := sum(layout.lengths)) > budget and not self.settings.enable_chunked_prefill:
+            raise Refusal(
+                Code.IMAGE_EXCEEDS_BATCH_BUDGET,
+                f"The image costs {cost} tokens, and one step holds {budget}. Send a smaller image or "
+                'detail "low", or start with a larger --max-num-batched-tokens or with '
+                "--enable-chunked-prefill.",
+                param,
+            )
 
     def _expand(self, text: str, layouts: list[AnyImageLayout]) -> str:
         if not layouts:

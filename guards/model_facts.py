@@ -95,11 +95,12 @@ class ModelFacts:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         backend, planner = self.tokenizer.backend_tokenizer, self.image_planner
+        markers = [planner.image_token, planner.placeholder_token] if planner else []
         num_embeddings, num_logits = self._count_embeddings_and_logits()
         return read_vocabulary(
             backend,
             end_ids=self._end_ids(),
-            marker_ids=[backend.token_to_id(planner.image_token)] if planner else [],
+            marker_ids=[backend.token_to_id(marker) for marker in markers],
             num_embeddings=num_embeddings,
             num_logits=num_logits,
         )

@@ -11,6 +11,7 @@ from ...contract.errors import shown
 from ...contract.resources import usable_memory_bytes
 from ...contract.settings import AUTO
 from ...engine.families import name_of
+from ...engine.families.base import FAMILIES
 from ...engine.planning.config import EngineConfig, ModelConfig
 from ...engine.planning.footprint import Footprint
 from ...guards.model_facts import ModelFacts, load_tokenizer
@@ -117,10 +118,11 @@ def _general_backbone(config: EngineConfig) -> Iterator[Conflict]:
             f"so that is the longest context; pass --max-model-len {threshold}, or use --engine vllm.",
             is_fatal=asked not in (None, AUTO),
         )
-    if hasattr(target.family.config, "vision_config") and not target.vision and settings.max_images:
+    if getattr(target.family.config, "vision_config", None) and not target.vision and settings.max_images:
+        has_family = target.family.config.model_type in FAMILIES
+        cure = "copy preprocessor_config.json from the original model" if has_family else "use --engine vllm"
         yield Conflict(
-            f"{subject} as a text model, so images will be refused; pass --language-model-only, "
-            "or use --engine vllm.",
+            f"{subject} as a text model, so images will be refused; pass --language-model-only, or {cure}.",
             is_fatal=False,
         )
 
@@ -198,6 +200,12 @@ def _invariance(config: EngineConfig) -> Iterator[Conflict]:
 
 def _step_budget(config: EngineConfig) -> Iterator[Conflict]:
     budget, length = config.limits.max_num_batched_tokens, config.limits.max_model_len
+    if (needed := config.max_bidirectional_tokens) > budget:
+        yield Conflict(
+            f"An image has up to {needed} tokens that attend to each other and need one step, which holds "
+            f"{budget}, so such images will be refused; pass --max-num-batched-tokens {needed}.",
+            is_fatal=False,
+        )
     if config.settings.enable_chunked_prefill or budget >= length:
         return
     refused = "longer prompts will be refused"

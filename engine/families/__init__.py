@@ -10,6 +10,8 @@ from ...contract.embedding import EmbeddingConfig
 from ...contract.errors import StartupError
 from .base import FAMILIES, Family, VisionFamily
 from .embedding import embedding_family_for
+from .gemma3 import Gemma3 as Gemma3
+from .gemma4 import Gemma4 as Gemma4
 from .idefics3 import Idefics3 as Idefics3
 from .llava import Llava as Llava
 from .llava_next import LlavaNext as LlavaNext
@@ -17,6 +19,7 @@ from .mllama import Mllama as Mllama
 from .qwen_vl import Qwen25VL as Qwen25VL
 
 _TEXT_TYPES = [model_type for model_type, family in FAMILIES.items() if family is Family]
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _LENGTH_DEPENDENT_ROPES = ("dynamic", "longrope")
 
 
@@ -31,7 +34,7 @@ def family_for(folder: Path, config: Any, processor_kwargs: dict[str, Any]) -> F
             f"{name_of(config)} is not one of transformers' causal language models; "
             "use --engine vllm, or choose a model from docs/models.md."
         )
-    family = FAMILIES.get(config.model_type, Family)(folder, config, processor_kwargs)
+    family = _family_class(folder, config)(folder, config, processor_kwargs)
     if processor_kwargs and isinstance(family, VisionFamily):
         _try_settings(family, processor_kwargs)
     return family
@@ -50,6 +53,14 @@ def fits_fused_decoder(family: Family) -> bool:
     text_config = family.config.get_text_config()
     is_llama_type = text_config.model_type in (*_TEXT_TYPES, family.own_decoder_type)
     return is_llama_type and family.config.model_type in FAMILIES and not _unfused_variation(text_config)
+
+
+def _family_class(folder: Path, config: Any) -> type[Family]:
+    family = FAMILIES.get(config.model_type, Family)
+    if issubclass(family, VisionFamily) and family.text_family:
+        has_processor = any((folder / name).is_file() for name in _PROCESSOR_FILES)
+        return family if has_processor and config.vision_config else family.text_family
+    return family
 
 
 def _unfused_variation(text_config: Any) -> str | None:

@@ -39,9 +39,15 @@ class Family:
     unused_weights: ClassVar[tuple[str, ...]] = ()  # prefixes of those that a checkpoint may lack
     # The `model_type` of its language model, if that exists only inside this family.
     own_decoder_type: ClassVar[str | None] = None
+    bidirectional_layers: frozenset[int] = frozenset()  # where an image's tokens also see its later ones
 
     def __init__(self, folder: Path, config: Any, processor_kwargs: dict[str, Any]) -> None:
         self.config = config
+
+    @property
+    def replaced_ids(self) -> dict[int, int]:
+        """Token ids in whose place the language model reads another."""
+        return {}
 
     def positions(self, spans: tuple[ImageSpan, ...], prompt_length: int) -> NDArray[np.int64] | None:
         """The prompt's rotary positions [3, length] for multimodal RoPE; None if they are 0, 1, 2...
@@ -57,6 +63,11 @@ class VisionFamily(Family, ABC):
     auto_class = AutoModelForImageTextToText
 
     image_token: str
+    placeholder_token: str
+    processor_class: ClassVar[Any] = None  # in place of the image processor that the checkpoint names
+    # What serves a checkpoint that was saved without its tower or image processor. With None it is refused.
+    text_family: ClassVar[type[Family] | None] = None
+    max_bidirectional_tokens = 0  # of a unit whose tokens attend to each other, and so need one step
     # A whole multiple of the hidden size. The first block replaces the placeholders' embeddings,
     # and block n + 1 is added to their rows after decoder layer n.
     feature_width: int
@@ -68,7 +79,10 @@ class VisionFamily(Family, ABC):
 
     def __init__(self, folder: Path, config: Any, processor_kwargs: dict[str, Any]) -> None:
         super().__init__(folder, config, processor_kwargs)
-        self.preprocessor = Preprocessor(folder, config, processor_kwargs, self.tunable_settings)
+        self.preprocessor = Preprocessor(
+            folder, config, processor_kwargs, self.tunable_settings, self.processor_class
+        )
+        self.placeholder_token = self.image_token
         self.feature_width = config.text_config.hidden_size
 
     @abstractmethod
@@ -88,6 +102,10 @@ class VisionFamily(Family, ABC):
     @abstractmethod
     def encoder_shape(self, unit: ImageUnit) -> tuple[int, int]:
         """How many sequences the tower runs for this unit, and their length in patches."""
+
+    @property
+    def tower_width(self) -> int:
+        return int(self.config.vision_config.hidden_size)
 
     def costliest_layout(self) -> ImageLayout:
         return self.lay_out(PIL.Image.new("RGB", self.costliest_image_size()), cheapest=False)

@@ -24,7 +24,12 @@ _MAX_STRIP_LENGTH = 8192
 
 class Preprocessor:
     def __init__(
-        self, folder: Path, config: Any, overrides: dict[str, Any], tunable: tuple[str, ...]
+        self,
+        folder: Path,
+        config: Any,
+        overrides: dict[str, Any],
+        tunable: tuple[str, ...],
+        processor_class: Any,
     ) -> None:
         allowed = sorted(tunable + _ALWAYS_TUNABLE)
         if unknown := sorted(overrides.keys() - allowed):
@@ -34,8 +39,12 @@ class Preprocessor:
             )
         try:
             # Always PIL, so that the output does not depend on whether torchvision is installed.
-            self._processor = AutoImageProcessor.from_pretrained(
-                folder, config=config, backend="pil", trust_remote_code=False
+            self._processor = (
+                processor_class.from_pretrained(folder)
+                if processor_class
+                else AutoImageProcessor.from_pretrained(
+                    folder, config=config, backend="pil", trust_remote_code=False
+                )
             )
         except (OSError, ValueError) as error:
             raise StartupError(

@@ -1,4 +1,4 @@
-"""Qwen2.5-VL and Qwen3-VL: an image keeps its shape, and its tokens have positions in time, height and width.
+"""Qwen2.5-VL, Qwen3-VL and Qwen3.5: an image keeps its shape, and its tokens have positions on three axes.
 
 All of an image's patches attend to each other, so it is one unit. Its geometry is transformers'
 `image_grid_thw`: one frame, then the rows and columns of patches. A token is a small square of patches.
@@ -19,7 +19,7 @@ from transformers.vision_utils import get_vision_cu_seqlens, get_vision_window_i
 from ...contract.arrays import Array
 from ...contract.images import ImageLayout, ImageSpan, ImageUnit
 from ..device.tensors import upload
-from .base import VisionFamily, register
+from .base import Family, VisionFamily, register
 from .features import as_rows
 from .preprocessor import limit_aspect_ratio, pack_pixels
 from .windows import WindowAttention
@@ -163,3 +163,14 @@ class Qwen3VL(Qwen25VL):
     def encode(self, model: Any, units: list[ImageUnit]) -> list[Tensor]:
         output = self._run_tower(model.model.visual, units)
         return self._by_unit(torch.cat([output.pooler_output, *output.deepstack_features], dim=-1), units)
+
+
+@register("qwen3_5", "qwen3_5_moe")
+class Qwen35(Qwen25VL):
+    """It has Qwen3-VL's tower, without deepstack."""
+
+    own_decoder_type = None
+    text_family = Family
+
+    def encode(self, model: Any, units: list[ImageUnit]) -> list[Tensor]:
+        return self._by_unit(self._run_tower(model.model.visual, units).pooler_output, units)

@@ -17,6 +17,7 @@ class _LoadedLinear(nn.Module):
     def __init__(self, linear: nn.Linear, loader: WeightLoader) -> None:
         super().__init__()
         self._linear = loader.linear(linear.weight, linear.bias)
+        self.weight = torch.empty(0, dtype=loader.dtype, device=loader.device)  # some towers read its dtype
 
     def forward(self, rows: Tensor) -> Tensor:
         return self._linear(rows.reshape(-1, rows.shape[-1])).view(*rows.shape[:-1], -1)

@@ -62,7 +62,7 @@ class Weights:
         target: Backbone
         draft: Backbone | None = None
         if config.target.trace:
-            target = GeneralDecoder(checkpoint, loader)
+            target = GeneralDecoder(checkpoint, loader, config.target.family)
         else:
             target = FusedDecoder(checkpoint, shard, loader)
         tower = None
@@ -71,7 +71,7 @@ class Weights:
                 config.target.vision, checkpoint, loader, is_batch_invariant=config.settings.batch_invariant
             )
         if rank == 0 and config.draft and config.draft.trace:
-            draft = GeneralDecoder(draft_checkpoint, loader)
+            draft = GeneralDecoder(draft_checkpoint, loader, config.draft.family)
         elif rank == 0 and config.draft:
             draft = FusedDecoder(draft_checkpoint, Shard(config.draft.shape), loader, sees_images=False)
         is_invariant = target.is_batch_invariant and all(each.is_batch_invariant for each in loader.kernels)

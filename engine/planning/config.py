@@ -209,6 +209,7 @@ class EngineConfig:
         max_num_seqs, budget = (64, 512) if self.device == "cpu" else (256, 8192)
         if not settings.enable_chunked_prefill:
             budget = max(budget, max_model_len)
+        budget = max(budget, self.max_bidirectional_tokens)
         return Limits(
             self.device,
             max_model_len,
@@ -231,6 +232,11 @@ class EngineConfig:
     @property
     def takes_images(self) -> bool:
         return self.target.vision is not None and self.settings.max_images > 0
+
+    @property
+    def max_bidirectional_tokens(self) -> int:
+        """The most tokens of an image that no step may split."""
+        return self.target.vision.max_bidirectional_tokens if self.target.vision and self.takes_images else 0
 
     @property
     def num_local_ranks(self) -> int:

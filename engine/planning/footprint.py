@@ -183,10 +183,9 @@ def _working_bytes(config: EngineConfig, shard: Shard) -> int:
     if shard.rank == 0:
         num_logits = target.counts.head // target.shape.hidden_size
         peaks.append(config.max_sampled_rows * num_logits * 4 * _LOGIT_COPIES)
-    if shard.rank == 0 and config.takes_images:
+    if shard.rank == 0 and target.vision and config.takes_images:
         count, length = target.costliest_image.encoder_shape
-        width = target.family.config.vision_config.hidden_size
-        peaks.append(count * length * width * _TOWER_COPIES * itemsize)
+        peaks.append(count * length * target.vision.tower_width * _TOWER_COPIES * itemsize)
     if config.device == "cpu":
         return max(peaks)
     return max(peaks) + runtime_bytes(config) + graph_bytes(config)

@@ -8,7 +8,14 @@ import msgspec
 
 from ...contract.checks import Attempting
 from ...contract.errors import Code, Refusal
-from ...contract.images import AnyImageLayout, ImagePlanner, ImageSpan, ImageUnit, WholeImageLayout
+from ...contract.images import (
+    AnyImageLayout,
+    ImageLayout,
+    ImagePlanner,
+    ImageSpan,
+    ImageUnit,
+    WholeImageLayout,
+)
 from ..apis.openai import Part
 from .decoding import decode_base64, open_image
 from .embeds import read_embeds
@@ -58,10 +65,10 @@ def lay_out(
 
 
 def place(
-    layouts: list[AnyImageLayout], token_ids: list[int], image_token_id: int
+    layouts: list[AnyImageLayout], token_ids: list[int], placeholder_id: int
 ) -> tuple[list[int], tuple[ImageSpan, ...], dict[str, ImageUnit]]:
     """The prompt's tokens, spans and units. User text is escaped, so every placeholder is the template's."""
-    positions = [position for position, token_id in enumerate(token_ids) if token_id == image_token_id]
+    positions = [position for position, token_id in enumerate(token_ids) if token_id == placeholder_id]
     if whole := [layout for layout in layouts if isinstance(layout, WholeImageLayout)]:
         return _expand_whole(whole, token_ids, positions)
     assert len(positions) == sum(sum(layout.lengths) for layout in layouts)
@@ -69,10 +76,15 @@ def place(
     units: dict[str, ImageUnit] = {}
     taken = 0
     for layout in layouts:
+        assert isinstance(layout, ImageLayout)
         for unit, length in zip(layout.units, layout.lengths, strict=True):
             key = _key_of(unit)
             assert positions[taken + length - 1] == positions[taken] + length - 1
-            spans.append(ImageSpan(key, positions[taken], length, unit.geometry))
+            spans.append(
+                ImageSpan(
+                    key, positions[taken], length, unit.geometry, is_bidirectional=layout.is_bidirectional
+                )
+            )
             units[key] = unit
             taken += length
     return token_ids, tuple(spans), units

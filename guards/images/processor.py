@@ -32,6 +32,7 @@ class ProcessorPlanner:
         try:
             self._processor = _load_processor(folder, settings)
             self.image_token: str = self._processor.image_token
+            self.placeholder_token = self.image_token
             self._tokens_for(_TRIAL_SIZE)
         except Exception as error:  # transformers raises many types
             reason = " ".join(str(error).split()).partition(". ")[0].rstrip(".")

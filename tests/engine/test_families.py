@@ -20,12 +20,14 @@ from selfright.contract.errors import StartupError
 from selfright.contract.images import ImageSpan
 from selfright.engine.device.tensors import to_array, to_tensor
 from selfright.engine.families import family_for
-from selfright.engine.families.base import Family
+from selfright.engine.families.base import Family, VisionFamily
 from support import oracle
-from support.checkpoints import TEXT_MODELS, VISION_MODELS, checkpoint
+from support.checkpoints import GENERAL_VISION_MODELS, TEXT_MODELS, VISION_MODELS, checkpoint
 from support.pictures import picture
 
-QWEN_MODELS = ("qwen2_5_vl", "qwen3_vl")
+QWEN_MODELS = ("qwen2_5_vl", "qwen3_vl", "qwen3_5")
+ALL_VISION_MODELS = VISION_MODELS + GENERAL_VISION_MODELS
+PAN_AND_SCAN = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 64}
 SIZES = [(150, 200), (640, 481), (1, 1), (3, 3), (260, 20), (20, 260), (50, 100), (2560, 1669)]
 STRIPS = [(1, 5000), (5000, 1), (7, 60000), (3_000_000, 2)]
 
@@ -64,8 +66,10 @@ def reference_features(model, inputs):
         names = ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask")
         states = model.model.vision_model(*(inputs[name] for name in names)).last_hidden_state
         return model.model.multi_modal_projector(states).flatten(0, -2)
-    names = ("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw")
+    names = ("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw", "image_position_ids")
     output = model.model.get_image_features(**{name: inputs[name] for name in names if name in inputs})
+    if "token_type_ids" in inputs:  # Gemma 3 gives each crop as an image
+        return output.pooler_output.flatten(0, 1)
     deepstack = [blocks[0] for blocks in output.get("deepstack_features", [])]
     return torch.cat([output.pooler_output[0], *deepstack], dim=-1)
 
@@ -91,7 +95,7 @@ def assert_matches_transformers(folder, image, **processor_kwargs):
 
 def assert_encodable(name, layout):
     family, model = family_of(name), oracle.load_model(checkpoint(name))
-    assert layout.text.count(family.image_token) == sum(layout.lengths)
+    assert layout.text.count(family.placeholder_token) == sum(layout.lengths)
     for unit, length in zip(layout.units, layout.lengths, strict=True):
         with torch.inference_mode():
             (features,) = family.encode(model, [unit])
@@ -106,7 +110,7 @@ def cost(family, size, *, cheapest=False):
 
 
 @pytest.mark.parametrize("size", SIZES, ids=str)
-@pytest.mark.parametrize("name", VISION_MODELS)
+@pytest.mark.parametrize("name", ALL_VISION_MODELS)
 def test_tokens_and_features_equal_transformers(name, size):
     assert_matches_transformers(checkpoint(name), picture(*size, seed=1))
 
@@ -121,6 +125,8 @@ def test_tokens_and_features_equal_transformers(name, size):
         ("qwen2_5_vl", {"size": {"shortest_edge": 784, "longest_edge": 7840}}),
         ("qwen3_vl", {"max_pixels": 10240, "resample": 2}),
         ("qwen3_vl", {"min_pixels": 200_000}),
+        ("gemma3", PAN_AND_SCAN),
+        ("gemma4", {"max_soft_tokens": 280}),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Passing `min_pixels`")
@@ -128,13 +134,13 @@ def test_processor_kwargs_mean_what_they_do_in_transformers(name, processor_kwar
     assert_matches_transformers(checkpoint(name), picture(300, 200), **processor_kwargs)
 
 
-@pytest.mark.parametrize("name", ["idefics3", "llava_next", "mllama"])
+@pytest.mark.parametrize("name", ["idefics3", "llava_next", "mllama", "gemma3", "gemma4"])
 def test_a_hairline_equals_transformers_where_it_can_take_one(name):
     assert_matches_transformers(checkpoint(name), picture(5000, 1))
 
 
 @pytest.mark.parametrize("size", STRIPS, ids=str)
-@pytest.mark.parametrize("name", VISION_MODELS)
+@pytest.mark.parametrize("name", [*VISION_MODELS, "gemma3", "gemma4"])
 def test_any_strip_is_laid_out_in_little_memory(name, size):
     family, image = family_of(name), picture(*size)
     tracemalloc.start()
@@ -195,7 +201,15 @@ def test_llava_next_costs_what_the_published_model_does():
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("idefics3", 16), ("llava", 576), ("llava_next", 577), ("mllama", 17), *((q, 64) for q in QWEN_MODELS)],
+    [
+        ("idefics3", 16),
+        ("llava", 576),
+        ("llava_next", 577),
+        ("mllama", 17),
+        ("gemma3", 36),
+        ("gemma4", 64),
+        *((q, 64) for q in QWEN_MODELS),
+    ],
 )
 def test_the_cheapest_layout(name, expected):
     assert cost(family_of(name), (1000, 1000), cheapest=True) == expected
@@ -205,7 +219,8 @@ def test_the_cheapest_layout(name, expected):
 @pytest.mark.parametrize(
     ("name", "processor_kwargs"),
     [
-        *((name, {}) for name in VISION_MODELS),
+        *((name, {}) for name in (*VISION_MODELS, "gemma4")),
+        ("gemma3", PAN_AND_SCAN),
         ("idefics3", {"size": {"longest_edge": 130}}),
         ("qwen2_5_vl", {"max_pixels": 257 * 28**2}),
         ("qwen2_5_vl", {"max_pixels": 20 * 28**2}),
@@ -228,7 +243,7 @@ def test_positions_equal_transformers(name):
     )
     ids, spans = inputs["input_ids"][0], []
     for image in images:
-        _, (unit,), (length,) = family.lay_out(image, cheapest=False)
+        _, (unit,), (length,), _ = family.lay_out(image, cheapest=False)
         start = ids.index(processor.image_token_id, spans[-1].stop if spans else 0)
         spans.append(ImageSpan("", start, length, unit.geometry))
 
@@ -273,7 +288,7 @@ def test_encoding_needs_only_the_tower_however_it_was_prepared(name):
     torch.testing.assert_close(features.float(), encode(family, original, layout), atol=1e-2, rtol=0)
 
 
-@pytest.mark.parametrize("name", VISION_MODELS)
+@pytest.mark.parametrize("name", [*VISION_MODELS, "gemma3", "gemma4"])
 def test_encoder_shape_is_what_the_tower_runs(name):
     family, model = family_of(name), oracle.load_model(checkpoint(name))
     unit = family.lay_out(picture(500, 400), cheapest=False).units[0]
@@ -293,6 +308,8 @@ def test_encoder_shape_is_what_the_tower_runs(name):
         ("mllama", (1, 1, 2)),
         ("qwen2_5_vl", (1, 4, 8)),
         ("qwen3_vl", (1, 4, 6)),
+        ("gemma3", None),
+        ("gemma4-moe", None),
     ],
 )
 @pytest.mark.parametrize("batched", [False, True])
@@ -303,11 +320,11 @@ def test_precomputed_features_stand_where_the_image_would(name, grid, batched):
 
     layout = family.lay_out_features(to_array(features[None] if batched else features), grid)
 
-    assert (layout.text, layout.lengths) == (from_pixels.text, from_pixels.lengths)
+    assert layout._replace(units=[]) == from_pixels._replace(units=[])
     assert torch.equal(torch.cat([to_tensor(unit.features) for unit in layout.units]), features)
     assert all(unit.pixels is None for unit in layout.units)
     geometry, expected = layout.units[0].geometry, from_pixels.units[0].geometry
-    assert geometry == {"llava_next": (), "mllama": expected[:1]}.get(name, expected)
+    assert geometry == {"llava_next": (), "gemma4-moe": (), "mllama": expected[:1]}.get(name, expected)
 
 
 def test_mllama_pads_features_that_have_only_their_real_tiles():
@@ -358,6 +375,19 @@ def test_a_known_architecture_with_an_unknown_tower_is_refused_by_name(tmp_path)
         family_at(folder)
 
 
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "qwen3_5"])
+def test_a_model_that_is_often_saved_for_text_alone_needs_no_image_processor(tmp_path, name):
+    shutil.copy(checkpoint(name) / "config.json", tmp_path)
+    family = family_at(tmp_path)
+    assert not isinstance(family, VisionFamily)
+    assert family.replaced_ids == family_of(name).replaced_ids
+
+
+def test_gemma4_without_a_tower_is_a_text_model(tmp_path):
+    folder = edited_copy("gemma4", tmp_path, "config.json", lambda file: file.update(vision_config=None))
+    assert not isinstance(family_at(folder), VisionFamily)
+
+
 def test_a_missing_image_processor_is_named(tmp_path):
     shutil.copy(checkpoint("llava") / "config.json", tmp_path)
     with pytest.raises(StartupError, match=r"preprocessor_config\.json"):
@@ -372,6 +402,8 @@ def test_a_missing_image_processor_is_named(tmp_path):
         ("idefics3", {"size": "large"}, "does not work"),
         ("idefics3", {"do_image_splitting": "no"}, "does not work"),
         ("qwen3_vl", {"max_pixels": 0}, "positive integers"),
+        ("gemma4-moe", {"max_soft_tokens": 100}, "must be one of"),
+        ("gemma3", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 0}, "does not work"),
         ("qwen3_vl", {"resample": 99}, "does not work"),
         ("llava", {"image_std": [1, 0, 1]}, "must be positive"),
         ("llava", {"image_mean": [1, 2]}, "one number or three"),
@@ -396,5 +428,7 @@ print(psutil.Process().num_threads() - before)
 
 def test_planning_needs_no_weights_and_starts_no_threads(tmp_path):
     without_weights = shutil.ignore_patterns("*.safetensors")
-    folders = [shutil.copytree(checkpoint(n), tmp_path / n, ignore=without_weights) for n in VISION_MODELS]
+    folders = [
+        shutil.copytree(checkpoint(n), tmp_path / n, ignore=without_weights) for n in ALL_VISION_MODELS
+    ]
     assert subprocess.check_output([sys.executable, "-c", _COUNT_THREADS, *folders], text=True) == "0\n"

@@ -179,6 +179,7 @@ def test_a_later_engine_is_held_to_the_first():
         ("qwen2", {"kv_cache_memory_bytes": 2**20}),
         ("llava_next", {"dtype": "bfloat16"}),
         ("qwen3_vl", {"dtype": "float16"}),
+        ("gemma4", {"dtype": "bfloat16"}),
         (SMOL_VLM, {}),
     ],
 )

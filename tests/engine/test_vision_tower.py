@@ -18,7 +18,7 @@ from selfright.engine.scheduling.base import Budget
 from selfright.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from selfright.engine.scheduling.sequence import ImageInput, Sequence
 from support import oracle
-from support.checkpoints import VISION_MODELS, checkpoint
+from support.checkpoints import GENERAL_VISION_MODELS, VISION_MODELS, checkpoint
 from support.decoders import CPU, config_of
 from support.pictures import picture
 
@@ -45,7 +45,7 @@ def count_attention_calls(tower, units):
     return attention.call_count
 
 
-@pytest.mark.parametrize("name", VISION_MODELS)
+@pytest.mark.parametrize("name", VISION_MODELS + GENERAL_VISION_MODELS)
 def test_a_batch_gives_what_transformers_tower_gives_for_each_unit(name):
     family, weights = loaded(name)
     units = units_of(family, (300, 200), (90, 260))

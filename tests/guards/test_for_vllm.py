@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-from transformers import AutoProcessor
 
 from selfright.contract.checks import Check
 from selfright.contract.errors import Code, Refusal, StartupError
@@ -15,7 +14,6 @@ from selfright.guards.loading import load_guard
 from selfright.guards.model_facts import ModelFacts
 from support import oracle
 from support.checkpoints import checkpoint
-from support.gemma3 import build_gemma3
 from support.pictures import image_part, picture
 
 SIZES = [(64, 64), (300, 120), (90, 700), (1000, 999)]
@@ -50,6 +48,8 @@ def qwen():
     [
         ("idefics3", {}),
         ("idefics3", {"do_image_splitting": False}),
+        ("gemma3", {}),
+        ("gemma3", {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 64}),
         ("llava_next", {}),
         ("qwen2_5_vl", {}),
         ("qwen3_vl", {"size": {"shortest_edge": 64**2, "longest_edge": 128**2}}),
@@ -63,18 +63,6 @@ def test_a_prompt_is_the_processors_own(name, options):
             checkpoint(name), [{"role": "user", "content": [*parts, TEXT]}], **options
         )
         assert check(*parts).jobs[0].prompt_ids == expected["input_ids"][0].tolist()
-
-
-@pytest.mark.parametrize("options", [{}, {"do_pan_and_scan": True}])
-def test_so_is_that_of_a_family_which_the_native_engine_lacks(tmp_path, options):
-    check = checker(build_gemma3(tmp_path), mm_processor_kwargs=options)
-    processor, lengths = AutoProcessor.from_pretrained(tmp_path), set()
-    for image in (picture(64, 64), picture(900, 300)):
-        messages = [{"role": "user", "content": [{"type": "image", "image": image}, TEXT]}]
-        (expected,) = processor.apply_chat_template(messages, tokenize=True, processor_kwargs=dict(options))
-        assert check(image_part(image)).jobs[0].prompt_ids == expected
-        lengths.add(len(expected))
-    assert len(lengths) == (2 if options else 1)
 
 
 def test_a_span_covers_an_images_tokens_and_its_unit_is_the_whole_image():

@@ -3,7 +3,14 @@
 import pytest
 
 from support import oracle
-from support.checkpoints import GENERAL_MODELS, TEXT_MODELS, VISION_MODELS, checkpoint, copy_in_bfloat16
+from support.checkpoints import (
+    GENERAL_MODELS,
+    GENERAL_VISION_MODELS,
+    TEXT_MODELS,
+    VISION_MODELS,
+    checkpoint,
+    copy_in_bfloat16,
+)
 from support.pictures import image_part, picture
 from support.replies import chat, disturbed, outcome_of, text_part, together
 from support.server import Server
@@ -16,7 +23,7 @@ LONG_TEXT = "A self-righting boat capsizes and comes back up with its crew still
 
 def conversations(name):
     texts = [chat("Why do boats float?"), chat(LONG_TEXT)]
-    if name not in VISION_MODELS:
+    if name not in VISION_MODELS + GENERAL_VISION_MODELS:
         return [each["messages"] for each in texts]
     first, second = image_part(picture(300, 200)), image_part(picture(90, 260, seed=1))
     between_turns = [
@@ -39,9 +46,9 @@ def server(name):
         yield server
 
 
-def serve(model, *flags):
+def serve(model, *flags, budget=48):
     """With a budget so small that prompts and images span steps."""
-    return Server(model, "--max-num-batched-tokens", 48, "--generation-config", "vllm", *flags)
+    return Server(model, "--max-num-batched-tokens", budget, "--generation-config", "vllm", *flags)
 
 
 def bodies(name, **fields):
@@ -64,6 +71,16 @@ def assert_equal_in_one_batch(server, name, model):
     assert [outcome.choices[0].token_ids for outcome in outcomes] == expected
 
 
+def assert_equal_from_inside_a_cached_image(server, name, model):
+    """A new question about a known image finds the pages up to the image's last whole one."""
+    body = bodies(name)[2] | chat([image_part(picture(300, 200)), text_part("Tell me a story.")])
+    reply, answer = server.answer(body), oracle.greedy(model, body["messages"], MAX_TOKENS)
+    num_cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+    assert num_cached
+    assert answer.prompt_ids[num_cached] == oracle.load_model(model).config.image_token_id
+    assert reply["choices"][0]["token_ids"] == answer.output_ids
+
+
 def test_alone(server, name):
     assert_equal_alone(server, name, checkpoint(name))
 
@@ -84,3 +101,21 @@ def test_float32_on_half_precision_weights_gives_the_answers_of_generate(name, t
     with serve(model, "--device", "cpu", "--dtype", "float32") as server:
         assert_equal_alone(server, name, model)
         assert_equal_in_one_batch(server, name, model)
+
+
+@pytest.mark.parametrize("name", GENERAL_VISION_MODELS)
+def test_images_on_the_general_backbone(name):
+    model = checkpoint(name)
+    # A step must hold an image whose tokens attend to each other.
+    with serve(model, budget=150 if name in ("gemma4-moe", "gemma4_unified") else 48) as server:
+        assert_equal_alone(server, name, model)
+        assert_equal_in_one_batch(server, name, model)
+        assert_equal_from_inside_a_cached_image(server, name, model)
+
+        pictured = bodies(name, max_tokens=100, ignore_eos=True)[2:]
+        undisturbed = together(server, pictured)
+        for outcome, body in zip(undisturbed, pictured, strict=True):
+            expected = oracle.greedy(model, body["messages"], MAX_TOKENS).output_ids
+            assert len(set(expected)) > 5, "a model that repeats itself proves little"
+            assert outcome.choices[0].token_ids[:MAX_TOKENS] == expected
+        assert disturbed(server, pictured, server.kill_engine) == undisturbed

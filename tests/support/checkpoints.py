@@ -16,6 +16,8 @@ from support.engines import IS_VLLM
 TEXT_MODELS = ("llama", "mistral", "qwen2", "qwen3")
 GENERAL_MODELS = ("gpt_oss",)  # text models that only the general backbone runs
 VISION_MODELS = ("idefics3", "llava", "llava_next", "mllama", "qwen2_5_vl", "qwen3_vl")
+# Their language models run on the general backbone.
+GENERAL_VISION_MODELS = ("gemma3", "gemma4", "gemma4-moe", "gemma4_unified", "qwen3_5", "qwen3_5_moe")
 
 
 def checkpoint(name: str) -> Path:

@@ -1,9 +1,12 @@
 """What transformers answers, in float32, to one request alone. It shares no code with the server."""
 
 import functools
+import importlib
 import json
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import cachetools
 import torch
@@ -14,12 +17,17 @@ Model = Path | str  # a folder or a hub name
 Message = dict[str, Any]
 
 _PROCESSOR_CLASSES = {
+    "gemma3": "Gemma3Processor",
+    "gemma4": "Gemma4Processor",
+    "gemma4_unified": "Gemma4UnifiedProcessor",
     "idefics3": "Idefics3Processor",
     "llava": "LlavaProcessor",
     "llava_next": "LlavaNextProcessor",
     "mllama": "MllamaProcessor",
     "qwen2_5_vl": "Qwen2_5_VLProcessor",
     "qwen3_vl": "Qwen3VLProcessor",
+    "qwen3_5": "Qwen3VLProcessor",
+    "qwen3_5_moe": "Qwen3VLProcessor",
 }
 # Their templates loop over a message's parts, and silently drop content that is a string.
 _NEED_PARTS = {"idefics3", "llava", "llava_next"}
@@ -93,12 +101,46 @@ def load_processor(model: Model) -> Any:
             """Qwen's processors insist on a video processor, which needs torchvision and is never used."""
 
     parts = {
-        "image_processor": AutoImageProcessor.from_pretrained(model, backend="pil"),
+        "image_processor": _load_image_processor(model),
         "tokenizer": load_tokenizer(model),
         "video_processor": None,
+        "feature_extractor": None,
     }
     settings, _ = StillImageProcessor.get_processor_dict(model)
     return StillImageProcessor.from_dict(settings | parts)
+
+
+def _load_image_processor(model: Model) -> Any:
+    if _model_type(model) != "gemma4_unified":
+        return AutoImageProcessor.from_pretrained(model, backend="pil")
+
+    class UnifiedProcessor(transformers.Gemma4ImageProcessorPil):
+        """Its own resizes with torchvision. The rest is Gemma 4's, and then its `patches_merge`."""
+
+        def _preprocess(self, *args: Any, max_soft_tokens: int, **kwargs: Any) -> Any:
+            output = super()._preprocess(*args, max_soft_tokens=max_soft_tokens, **kwargs)
+            patches, positions = (
+                torch.as_tensor(output[key]) for key in ("pixel_values", "image_position_ids")
+            )
+            merged = [
+                source.pad_along_first_dim(
+                    *source.patches_merge(each[real], places[real], int(length)), max_soft_tokens
+                )
+                for each, places, real, length in zip(
+                    patches,
+                    positions,
+                    positions[..., 0] >= 0,
+                    output["num_soft_tokens_per_image"],
+                    strict=True,
+                )
+            ]
+            output["pixel_values"], output["image_position_ids"] = map(torch.stack, zip(*merged, strict=True))
+            return output
+
+    processor = UnifiedProcessor.from_pretrained(model)
+    with mock.patch.dict(sys.modules, {"torchvision.transforms.v2": mock.Mock()}):
+        source = importlib.import_module("transformers.models.gemma4_unified.image_processing_gemma4_unified")
+    return processor
 
 
 @functools.cache
@@ -129,9 +171,12 @@ def _raw_inputs(model: Model, prompt: str | list[int]) -> dict[str, torch.Tensor
 def _generate(model: Model, inputs: Any, max_tokens: int) -> Answer:
     network, tokenizer = load_model(model), load_tokenizer(model)
     unspellable_ids = list(range(len(tokenizer), network.get_output_embeddings().out_features))
+    # Only with a static cache does this model get Gemma 4's image mask, which vLLM gives it too.
+    cache = {"cache_implementation": "static"} if _model_type(model) == "gemma4_unified" else {}
     with torch.inference_mode():
         result = network.generate(
             **inputs,
+            **cache,
             max_new_tokens=max_tokens,
             do_sample=False,
             suppress_tokens=unspellable_ids or None,

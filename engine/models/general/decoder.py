@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...device.forward_batch import ForwardBatch
 from ...device.tensors import upload
+from ...families.base import Family
 from ...kernels.attention_step import AttentionStep
 from ...planning.module_copy import SplitModel, first_layers, layers_of
 from ...planning.tracing import trace_model
@@ -19,18 +20,23 @@ from .recurrent import RecurrentStep
 
 
 class GeneralDecoder(Backbone):
-    def __init__(self, checkpoint: Any, loader: WeightLoader) -> None:
+    def __init__(self, checkpoint: Any, loader: WeightLoader, family: Family) -> None:
         self.device, self.dtype = loader.device, loader.dtype
         trace = trace_model(checkpoint)  # again, since the skeleton had no values for the sinks
-        self.shape, self.cache_specs, self.cross_cache_specs = trace.shape, trace.cache_specs, []
         self.state_size, self._state_shapes = trace.state_size, trace.state_shapes
+        self.shape, self.cross_cache_specs = trace.shape, []
+        self.cache_specs = [
+            spec._replace(has_bidirectional_images=layer in family.bidirectional_layers)
+            for layer, spec in enumerate(trace.cache_specs)
+        ]
+        self._replaced_ids = family.replaced_ids
         self._model = SplitModel(checkpoint, LoadingCopier(checkpoint, loader))
         self._layers = layers_of(self._model.decoder)
         self.num_embeddings, self._input_width = checkpoint.get_input_embeddings().weight.shape
         self.num_logits = len(checkpoint.get_output_embeddings().weight)
 
     def embed(self, token_ids: list[int]) -> Tensor:
-        inputs: Tensor = self._model.embed(upload(np.array(token_ids), self.device))
+        inputs: Tensor = self._model.embed(self._upload_ids(token_ids))
         return inputs
 
     def run(
@@ -41,7 +47,7 @@ class GeneralDecoder(Backbone):
         inputs: Tensor,
         image_states: Tensor | None,
     ) -> Tensor:
-        token_ids = upload(np.array(batch.token_ids or [0] * len(inputs)), self.device)
+        token_ids = self._upload_ids(batch.token_ids or [0] * len(inputs))
         positions = upload(np.array(batch.positions), self.device)
         position_ids = positions if len(positions) == 1 else positions[:, None]
         inputs, *layer_inputs = inputs.split(self._input_width, dim=1)
@@ -58,3 +64,6 @@ class GeneralDecoder(Backbone):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._model.logits(hidden).to(torch.float32)
+
+    def _upload_ids(self, token_ids: list[int]) -> Tensor:
+        return upload(np.array([self._replaced_ids.get(each, each) for each in token_ids]), self.device)

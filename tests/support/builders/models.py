@@ -29,6 +29,34 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 256,
 }
+_QWEN3_TOWER = {"patch_size": 16, "out_hidden_size": 64, "num_position_embeddings": 64}
+_QWEN3_PIXELS = _EVEN_COLOURS | {
+    "image_processor_type": "Qwen2VLImageProcessorFast",
+    "size": {"shortest_edge": 64**2, "longest_edge": 512**2},
+}
+_QWEN3_ROPE = {
+    "rope_type": "default",
+    "rope_theta": 100.0,
+    "mrope_section": [4, 2, 2],
+    "mrope_interleaved": True,
+}
+_QWEN3_5_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+# The window is shorter than an image.
+_GEMMA_LAYERS = {
+    "sliding_window": 24,
+    "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+}
+_GEMMA4_TOWER = _TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 840}
+_LARGE_GEMMA4 = {
+    "use_bidirectional_attention": "vision",
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+}
 _FOR_VLLM = {"head_dim": 32} if IS_VLLM else {}  # its CPU kernels have no narrower heads
 _TOOL_MARKERS = ["<tool_call>", "</tool_call>"]
 
@@ -63,7 +91,8 @@ def build(name: str, folder: Path) -> None:
     if recipe.image_processor:
         # Published vision models keep the template with the processor, where the tokenizer does not look.
         (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
-        (folder / "preprocessor_config.json").write_text(json.dumps(recipe.image_processor))
+        if "image_processor" not in (recipe.processor or {}):  # newer ones have it in the processor's file
+            (folder / "preprocessor_config.json").write_text(json.dumps(recipe.image_processor))
     else:
         tokenizer.chat_template = template
     if recipe.processor:
@@ -252,23 +281,93 @@ def _qwen2_5_vl() -> Recipe:
 
 
 def _qwen3_vl() -> Recipe:
-    tower = {
-        "patch_size": 16,
-        "out_hidden_size": 64,
-        "num_position_embeddings": 64,
-        "deepstack_visual_indexes": [0, 1],
+    tower = _QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]}
+    return _qwen_vl(hf.Qwen3VLConfig, tower, _QWEN3_PIXELS, head_dim=16, rope_parameters=dict(_QWEN3_ROPE))
+
+
+def _qwen3_5(config_name: str, **changes: Any) -> Recipe:
+    decoder = {
+        "head_dim": 32,
+        "rope_parameters": _QWEN3_ROPE | {"partial_rotary_factor": 0.5},
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
     }
-    pixels = _EVEN_COLOURS | {
-        "image_processor_type": "Qwen2VLImageProcessorFast",
-        "size": {"shortest_edge": 64**2, "longest_edge": 512**2},
+    return _qwen_vl(getattr(hf, config_name), _QWEN3_TOWER, _QWEN3_PIXELS, **decoder, **changes)
+
+
+def _gemma_tokenizer(special: list[str], **named: str) -> Any:
+    special = ["<pad>", "<bos>", "<eos>", *special]
+    return vocabularies.byte_level(special, bos="<bos>", eos="<eos>", adds_bos=True, **named)
+
+
+def _gemma3() -> Recipe:
+    markers = {
+        "boi_token": "<start_of_image>",
+        "eoi_token": "<end_of_image>",
+        "image_token": "<image_soft_token>",
     }
-    rope = {
-        "rope_type": "default",
-        "rope_theta": 100.0,
-        "mrope_section": [4, 2, 2],
-        "mrope_interleaved": True,
+    tokenizer = _gemma_tokenizer(["<start_of_turn>", "<end_of_turn>"], **markers)
+    config = hf.Gemma3Config(
+        text_config=_decoder(tokenizer, head_dim=16, query_pre_attn_scalar=20, **_GEMMA_LAYERS),
+        vision_config=_TOWER | {"image_size": 96, "patch_size": 8, "vision_use_head": False},
+        mm_tokens_per_image=36,
+        **{f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in markers.items()},
+    )
+    image_processor = _EVEN_COLOURS | {
+        "image_processor_type": "Gemma3ImageProcessor",
+        "size": {"height": 96, "width": 96},
     }
-    return _qwen_vl(hf.Qwen3VLConfig, tower, pixels, head_dim=16, rope_parameters=rope)
+    return Recipe(config, tokenizer, "gemma3", image_processor, {"image_seq_length": 36})
+
+
+def _gemma4(name: str, tower: dict[str, Any], audio: dict[str, Any] | None, **changes: Any) -> Recipe:
+    markers = {
+        "boi_token": "<|image>",
+        "eoi_token": "<image|>",
+        "image_token": "<|image|>",
+        "boa_token": "<|audio>",
+        "eoa_token": "<audio|>",
+        "audio_token": "<|audio|>",
+        "video_token": "<|video|>",
+    }
+    tokenizer = _gemma_tokenizer(["<|turn>", "<turn|>"], **markers)
+    decoder = _GEMMA_LAYERS | {
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "final_logit_softcapping": 30.0,
+        "pad_token_id": tokenizer.pad_token_id,
+        "vocab_size_per_layer_input": len(tokenizer),
+    }
+    config = getattr(hf, f"{name}Config")(
+        text_config=_decoder(tokenizer, **decoder | changes),
+        vision_config=tower | {"patch_size": 4},
+        audio_config=audio,
+        **{f"{each}_token_id": tokenizer.vocab[f"<|{each}|>"] for each in ("image", "audio", "video")},
+    )
+    pixels = {"image_processor_type": f"{name}ImageProcessor", "patch_size": 4, "max_soft_tokens": 140}
+    return Recipe(config, tokenizer, "gemma4", pixels, {"image_processor": pixels})
+
+
+def _small_gemma4() -> Recipe:
+    """As E2B and E4B: causal images, per-layer embeddings, layers that share keys, and an audio tower."""
+    audio = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16}
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    tower = _GEMMA4_TOWER | {"use_clipped_linears": True}
+    return _gemma4("Gemma4", tower, audio, hidden_size_per_layer_input=8, num_kv_shared_layers=2, **layers)
+
+
+def _gemma4_with_experts() -> Recipe:
+    experts = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+    tower = _GEMMA4_TOWER | {"standardize": True}
+    return _gemma4("Gemma4", tower, None, hidden_size_per_layer_input=0, **experts, **_LARGE_GEMMA4)
+
+
+def _unified_gemma4() -> Recipe:
+    tower = {"mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 280}
+    return _gemma4("Gemma4Unified", tower, {"audio_embed_dim": 16}, **_LARGE_GEMMA4)
 
 
 _RECIPES: dict[str, Callable[[], Recipe]] = {
@@ -287,4 +386,10 @@ _RECIPES: dict[str, Callable[[], Recipe]] = {
     "mllama-draft": partial(_mllama, num_hidden_layers=3, cross_attention_layers=[1], intermediate_size=64),
     "qwen2_5_vl": _qwen2_5_vl,
     "qwen3_vl": _qwen3_vl,
+    "qwen3_5": partial(_qwen3_5, "Qwen3_5Config"),
+    "qwen3_5_moe": partial(_qwen3_5, "Qwen3_5MoeConfig", **_QWEN3_5_EXPERTS),
+    "gemma3": _gemma3,
+    "gemma4": _small_gemma4,
+    "gemma4-moe": _gemma4_with_experts,
+    "gemma4_unified": _unified_gemma4,
 }

@@ -26,17 +26,19 @@ Café, naïve, über, 日本語, 你好, 🙂 and 🚤 take several bytes each.
 _WORD = re.compile(r" ?[^\W\d]+| ?[^\s\w]+|\d|\s+(?!\S)|\s+")
 
 
-def byte_level(special: list[str], *, bos: str | None, eos: str, adds_bos: bool = False) -> Any:
+def byte_level(special: list[str], *, bos: str | None, eos: str, adds_bos: bool = False, **named: str) -> Any:
     """As in Llama 3 and SmolLM2. The special tokens come last, in the order given."""
     tokenizer = Tokenizer(models.BPE(*_learn_byte_level()))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(special)
+    tokenizer.add_special_tokens([*special, *named.values()])
     if adds_bos:
         tokenizer.post_processor = processors.TemplateProcessing(
             single=f"{bos} $A", special_tokens=[(bos, tokenizer.token_to_id(bos))]
         )
-    return TokenizersBackend(tokenizer_object=tokenizer, bos_token=bos, eos_token=eos, pad_token=special[0])
+    return TokenizersBackend(
+        tokenizer_object=tokenizer, bos_token=bos, eos_token=eos, pad_token=special[0], **named
+    )
 
 
 def qwen(special: list[str], plain: list[str]) -> Any:

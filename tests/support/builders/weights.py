@@ -11,21 +11,34 @@ from torch import Tensor, nn
 
 _LOGIT_SPREAD = 3.0
 _SHARPNESS = 1.8  # of queries and keys: attention settles on a few tokens, even among thousands
+_LEARNT_BUFFERS = {"layer_scalar": 0.9, "std_bias": 0, "std_scale": 1, "input_max": 2, "output_min": -2}
 
 
 @torch.no_grad()
 def randomise(model: Any, tokenizer: Any, seed: int) -> None:
     generator = torch.Generator().manual_seed(seed)
+    # Some norms store their scale's difference from one, and so begin at zero.
+    norms = [module for module in model.modules() if "Norm" in type(module).__name__]
+    differences = [norm.weight for norm in norms if hasattr(norm, "weight") and not norm.weight.any()]
     for module_name, module in model.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
             noise = torch.randn(parameter.shape, generator=generator)
             parameter.copy_(_scaled(noise, module_name, module, name))
+        for name, buffer in module.named_buffers(recurse=False):
+            if name in _LEARNT_BUFFERS:
+                buffer.copy_(_LEARNT_BUFFERS[name] + 0.1 * torch.randn(buffer.shape, generator=generator))
+    for module in model.modules():
+        if getattr(module, "scaling", None) == 1:  # Gemma 4 leaves it to the norm to scale the scores
+            module.q_norm.weight /= len(module.q_norm.weight) ** 0.5
     head = model.get_output_embeddings().weight
+    embed_scale = getattr(model.get_input_embeddings(), "scalar_embed_scale", 1)
     if head is model.get_input_embeddings().weight:
         # With tied weights a token votes for itself, unless the final norm flips half of it.
         norm = getattr(model.get_decoder(), "norm", None) or model.get_decoder().ln_f
         norm.weight[::2] *= -1
-        norm.weight *= _LOGIT_SPREAD / head.shape[1] ** 0.5
+        norm.weight *= _LOGIT_SPREAD / head.shape[1] ** 0.5 * embed_scale
+    for difference in differences:
+        difference -= 1
     # A row near zero is never the greedy choice and is seldom drawn, so replies run to their length limit.
     for token, token_id in tokenizer.get_vocab().items():
         if token_id < len(head) and (token_id in tokenizer.added_tokens_decoder or token.startswith("<0x")):
@@ -35,6 +48,8 @@ def randomise(model: Any, tokenizer: Any, seed: int) -> None:
 def _scaled(noise: Tensor, module_name: str, module: nn.Module, name: str) -> Tensor:
     if "experts" in module_name:
         return noise / noise.shape[1] ** 0.5
+    if hasattr(module, "scalar_embed_scale"):
+        return noise / module.scalar_embed_scale
     if "gate" in name:
         return 0.8 + 0.15 * noise
     if name == "A_log":  # a recurrent state then lasts for tens of tokens
