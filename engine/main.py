@@ -22,6 +22,7 @@ from .kept.keeper import Keeper
 from .kept.memory import KeptMemory
 from .kernels.checks import KernelChecks
 from .kernels.choice import choose_backend, fast_backends, name_processor
+from .kernels.torch_check import is_torch_invariant
 from .models.graphs import capture_graphs
 from .models.model import LanguageModel, Models
 from .models.weights import Weights, map_checkpoint
@@ -133,8 +134,10 @@ class EngineTemplate(Template):
     def _exact_on(self, weights: Weights, models: Models, baseline: Baseline | None) -> str:
         """The processor's name if this engine is exact, and otherwise nothing."""
         processor = name_processor(self._device)
-        # An embedding's pooling adds up its tokens chunk by chunk.
         is_invariant = weights.is_batch_invariant and models.target.cache.attention.is_batch_invariant
+        if is_invariant and baseline is None and self._device.type == "cpu":
+            is_invariant = is_torch_invariant()
+        # An embedding's pooling adds up its tokens chunk by chunk.
         if is_invariant and not self._head and (baseline is None or baseline.exact_on == processor):
             return processor
         if self._config.settings.batch_invariant and not self._head:

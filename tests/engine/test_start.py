@@ -18,6 +18,7 @@ from selfright.engine.checks import parity
 from selfright.engine.checks.canary import Canary
 from selfright.engine.kernels.attention import AttentionBackend
 from selfright.engine.kernels.attention_check import relative_error
+from selfright.engine.kernels.cpu.attention import CompiledAttention
 from selfright.engine.models import fused_decoder
 from selfright.engine.models.general import decoder
 from selfright.engine.models.model import Models
@@ -144,6 +145,20 @@ def test_the_default_cache_holds_a_full_request_if_half_the_spare_memory_does(mo
     for spare, wanted in [(400, 100), (3, 1), (1, 0.5)]:
         monkeypatch.setattr(sizing, "usable_memory_bytes", lambda spare=spare: 1000 + spare * request_bytes)
         assert sizing.cpu_cache_bytes(config, 1000) == wanted * request_bytes
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "backend"),
+    [(torch.Tensor, "exp", "compiled kernels"), (CompiledAttention, "attend", "sdpa")],
+)
+def test_a_kernel_that_depends_on_its_batch_leaves_an_engine_that_is_not_exact(
+    owner, name, backend, monkeypatch
+):
+    right = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given: right(*given) * (1 + 2**-20 * (len(given[-1]) == 1)))
+    ready = first_message(config_of("llama"))
+    assert (ready.is_exact, ready.description) == (False, f"cpu, float32, {backend}")
+    assert "--batch-invariant" in first_message(config_of("llama", batch_invariant=True)).message
 
 
 def test_the_canary_compares_bits_but_on_another_processor():
