@@ -20,7 +20,7 @@ VLLM_TESTS := tests/vllm tests/recovery/test_faults.py tests/recovery/test_blame
 	$(patsubst %,tests/api/test_%.py,logprobs resuming sampling structured_output slow_grammar)
 PACKAGES := chaos cli contract engine gateway guards supervisor
 
-.PHONY: serve test test-vllm vllm-env lint types layers sweep test-gpu gpu-kit format
+.PHONY: serve test test-vllm vllm-env lint types layers sweep test-large test-gpu gpu-kit format
 
 # Not echoed, since ARGS may hold a key.
 serve: $(VENV)/.installed
@@ -44,6 +44,10 @@ $(VLLM_VENV)/.installed: tests/vllm/install.sh
 # Tries every decoder architecture in transformers, and writes docs/architectures.md.
 sweep: $(VENV)/.installed-dev
 	PYTHONPATH=tests $(BIN)/python -m support.sweep $(ARGS)
+
+# Downloads 9 GB of real models for the general backbone.
+test-large: $(VENV)/.installed-dev
+	TEST_LARGE_MODELS=1 $(BIN)/pytest -q tests/serving/test_large_models.py $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/pytest -m gpu $(ARGS)

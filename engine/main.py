@@ -13,7 +13,7 @@ from ..contract.frames import Channel
 from ..contract.messages import Baseline, Ready, Start
 from ..contract.model import Capacity, Vocabulary
 from .assembly import assemble, assemble_decoder_embedding
-from .checks.parity import ParityError, check_parity
+from .checks.parity import ParityError, check_parity, release_unchecked_experts
 from .device.file_pages import release_file_pages
 from .device.probe import claim
 from .device.ranks import Ranks
@@ -49,6 +49,7 @@ class EngineTemplate(Template):
         if config.limits.device == "cpu":
             self._preloaded = [self._load(rank) for rank in range(config.settings.tensor_parallel_size)]
             self._release_checkpoints()
+            release_unchecked_experts(self._preloaded[0].target, self._checkpoint)
         self._cpu_weight_bytes = sum(weights.num_bytes for weights in self._preloaded)
 
     def _release_checkpoints(self) -> None:

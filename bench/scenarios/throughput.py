@@ -97,6 +97,15 @@ def _speculation(options: Options) -> Sequence[Trial]:
     )
 
 
+def _backbones(options: Options) -> Sequence[Trial]:
+    general = selfright(options, options.model, "--model-impl", "transformers")
+    return if_selfright(
+        options,
+        Trial("general", "", general, load(options, 16, story)),
+        Trial("fused", "", selfright(options, options.model), load(options, 16, story)),
+    )
+
+
 def _response(fields: dict[str, bool], options: Options, prompts: Prompts) -> Body:
     limits = {"max_output_tokens": options.output_tokens, "temperature": options.temperature}
     return {"input": prompts.story_request(100), **limits, **fields}
@@ -141,6 +150,13 @@ SCENARIOS = (
         RATE,
         _speculation,
         [Ratio(RATE, "n-gram", "no speculation")],
+    ),
+    Scenario(
+        "backbones",
+        "16 users, with transformers' modules on the general backbone, against the fused decoder.",
+        RATE,
+        _backbones,
+        [Ratio(RATE, "general", "fused")],
     ),
     Scenario(
         "storing",

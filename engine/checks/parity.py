@@ -1,6 +1,7 @@
 """The check, at first start, that our paged forward pass gives transformers' logits for the same ids."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from itertools import chain, pairwise
 from typing import Any
@@ -14,8 +15,9 @@ from ..device.forward_batch import CrossSegment, ForwardBatch, Segment
 from ..kernels.attention_check import relative_error
 from ..kernels.kv_pool import CANARY_PAGE, FIRST_CROSS_PAGE, FIRST_JOB_PAGE
 from ..kernels.linear import Linear
+from ..models.backbone import Backbone
 from ..models.model import LanguageModel
-from ..planning.module_copy import Function, ModuleCopier, decoder_of, first_layers, layers_of
+from ..planning.module_copy import ModuleCopier, decoder_of, first_layers, layers_of
 
 _MIN_DEPTH = 4
 _NUM_COMPARED_ROWS = 32
@@ -32,13 +34,21 @@ class ParityError(Exception):
 
 def check_parity(model: LanguageModel, checkpoint: Any) -> None:
     """Compare on a prompt that crosses a page and a window, computed in chunks and then as a single token."""
-    depth = _depth(checkpoint)
+    depth = _depth(model.backbone, checkpoint)
     length = _length(model, checkpoint, depth)
     try:
         _compare(model, checkpoint, _prompt(model, checkpoint, length, seed=0), depth)
     except ParityError:
         # Rounding can tip a near-tie between two experts. A mistake shows on any prompt.
         _compare(model, checkpoint, _prompt(model, checkpoint, length, seed=1), depth)
+
+
+def release_unchecked_experts(backbone: Backbone, checkpoint: Any) -> None:
+    """transformers stacks experts that a file stores apart, so unlike mapped weights they take memory."""
+    for module in layers_of(decoder_of(checkpoint))[_depth(backbone, checkpoint) :].modules():
+        for name, weight in module._parameters.items():
+            if hasattr(module, "has_gate") and weight is not None:
+                module._parameters[name] = nn.Parameter(weight.to("meta"), requires_grad=False)
 
 
 def _compare(model: LanguageModel, checkpoint: Any, token_ids: list[int], depth: int) -> None:
@@ -63,9 +73,11 @@ def _compare(model: LanguageModel, checkpoint: Any, token_ids: list[int], depth:
         )
 
 
-def _depth(checkpoint: Any) -> int:
+def _depth(backbone: Backbone, checkpoint: Any) -> int:
     """How many layers it takes to meet one of each kind."""
     kinds = [_kind_of(layer) for layer in layers_of(decoder_of(checkpoint))]
+    if len(backbone.cache_specs) > len(kinds):  # layers that run in a loop cannot be left out
+        return len(kinds)
     layer_types = getattr(checkpoint.config.get_text_config(), "layer_types", None) or []
     return max(_MIN_DEPTH, *(1 + each.index(kind) for each in (kinds, layer_types) for kind in set(each)))
 
@@ -150,8 +162,9 @@ def _reference(
         extra = {"cross_attention_states": image_states.to("cpu", dtype)[None], "cross_attention_mask": mask}
         decoder.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | extra), with_kwargs=True)
     if head := model.get_output_embeddings():
-        head.register_forward_pre_hook(lambda _, args: args[0][:, -_NUM_COMPARED_ROWS:])
-    with first_layers(layers_of(decoder), depth):
+        on_all_rows = head.forward
+        head.forward = lambda hidden: on_all_rows(hidden[:, -_NUM_COMPARED_ROWS:])
+    with first_layers(decoder, depth):
         output: Tensor = model(input_ids=torch.tensor([token_ids]), use_cache=False)[0]
     return _centred(output[0]) if head else output[0, -_NUM_COMPARED_ROWS:]
 
@@ -159,6 +172,14 @@ def _reference(
 def _centred(logits: Tensor) -> Tensor:
     """An offset that all logits share means nothing, and a large one would hide an error."""
     return logits.float() - logits.float().mean(-1, keepdim=True)
+
+
+class _LazyStack:
+    def __init__(self, weights: Tensor, dtype: torch.dtype) -> None:
+        self._weights, self._dtype = weights, dtype
+
+    def __getitem__(self, expert: Any) -> Tensor:
+        return self._weights[expert].to(self._dtype)
 
 
 class _LazyCopier(ModuleCopier):
@@ -173,11 +194,17 @@ class _LazyCopier(ModuleCopier):
 
         return multiply
 
-    def table(self, weight: Tensor) -> Tensor:
-        return weight
+    def table(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        return partial(weight.index_select, 0)
 
     def experts(self, module: Any) -> nn.Module:
-        return Function(lambda *args, **kwargs: self.clone(module, self.tensor)(*args, **kwargs))
+        experts = self.clone(module, lambda each: each if each.ndim > 2 else self.tensor(each))
+        experts.config._experts_implementation = "eager"  # it takes one expert at a time
+        vars(experts).update(
+            {name: _LazyStack(each, self.dtype) for name, each in module._parameters.items() if each.ndim > 2}
+        )
+        lazy: nn.Module = experts
+        return lazy
 
     def tensor(self, weight: Tensor) -> Tensor:
         return weight.to(self.dtype) if weight.is_floating_point() else weight

@@ -94,6 +94,7 @@ class AttentionBackend:
         first = slots.start // size
         wanted = slice(slots.start - first * size, slots.stop - first * size)
         keys, values = pool.gather(layer, pages[first : -(-slots.stop // size)])
+        keys, values = keys.to(queries.dtype), values.to(queries.dtype)  # a CPU's rows may be wider
         if spec.soft_cap or spec.sinks:
             if causal:
                 mask = queries.new_ones(len(queries), len(slots), dtype=torch.bool).tril_()

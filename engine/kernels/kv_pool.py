@@ -149,8 +149,8 @@ class KVPool:
         return np.array(slots).T.copy()
 
     def write(self, layer: int, slots: Slots, keys: Tensor, values: Tensor) -> None:
-        self.keys[layer].index_put_(slots, keys)
-        self.values[layer].index_put_(slots, values)
+        self.keys[layer].index_put_(slots, keys.to(self.storage.dtype))
+        self.values[layer].index_put_(slots, values.to(self.storage.dtype))
 
     def gather(self, layer: int, pages: Tensor) -> tuple[Tensor, Tensor]:
         """Copies of these pages' keys and values, each [slots, kv_heads, width]."""

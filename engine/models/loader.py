@@ -56,8 +56,7 @@ class WeightLoader:
         return torch.cat(parts, out=room.view(parts[0].dtype).view(-1, parts[0].shape[1]))
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        # Float32 arithmetic on 16-bit weights gives the same bits as on widened ones, and reads half as much.
-        stored_dtype = weight.dtype if weight.itemsize < self.dtype.itemsize else self.dtype
+        stored_dtype = self._stored_dtype(weight)
         kernel = self._choose_linear(stored_dtype)
         self._num_weights_by_kernel[kernel] += weight.numel()
         if kernel.packs:
@@ -67,9 +66,13 @@ class WeightLoader:
             weight = self.tensor(weight)
         return kernel.prepare(weight, None if bias is None else self.tensor(bias))
 
-    def tied_linear(self, loaded: Tensor) -> Linear:
-        """A layer that shares a weight which is on the GPU already."""
-        return self._choose_linear(self.dtype).prepare(loaded, None)
+    def packs(self, weight: Tensor) -> bool:
+        """Whether `linear` would give a PackedLinear."""
+        return self._choose_linear(self._stored_dtype(weight)).packs
+
+    def _stored_dtype(self, weight: Tensor) -> torch.dtype:
+        # Float32 arithmetic on 16-bit weights gives the same bits as on widened ones, and reads half as much.
+        return weight.dtype if weight.itemsize < self.dtype.itemsize else self.dtype
 
     def embeddings(self, table: Tensor, head: Tensor | None) -> tuple[LookUp, Linear | None]:
         """A head that is tied to the table shares its memory. An embedding model has no head."""
@@ -81,5 +84,5 @@ class WeightLoader:
             return partial(self.tensor(table, table.dtype).index_select, 0), linear
         loaded = self.tensor(table)
         if head is table:
-            return partial(loaded.index_select, 0), self.tied_linear(loaded)
+            return partial(loaded.index_select, 0), self._choose_linear(self.dtype).prepare(loaded, None)
         return partial(loaded.index_select, 0), None if head is None else self.linear(head)

@@ -131,9 +131,8 @@ def _matrix_itemsize(config: EngineConfig, model: ModelConfig) -> int:
 def _layer_bytes(config: EngineConfig, model: ModelConfig, shard: Shard) -> int:
     if model.trace:
         matrices, _, others = model.trace.counts
-        return (matrices - model.counts.head) * _matrix_itemsize(
-            config, model
-        ) + others * config.dtype.itemsize
+        other_bytes = others * (4 if config.device == "cpu" else config.dtype.itemsize)
+        return (matrices - model.counts.head) * _matrix_itemsize(config, model) + other_bytes
     norms = 2 * model.shape.hidden_size * config.dtype.itemsize
     one_layer = shard.num_layer_weights * _matrix_itemsize(config, model) + norms
     return one_layer * (shard.shape.num_layers + shard.shape.num_cross_layers)
@@ -144,8 +143,7 @@ def _embedding_bytes(config: EngineConfig, model: ModelConfig) -> int:
     head = counts.head * _matrix_itemsize(config, model)
     tables = model.trace.counts.tables if model.trace else counts.embeddings
     if config.device == "cpu":
-        is_shared = counts.is_tied and not model.trace
-        return head + (0 if is_shared else tables * model.stored_dtype.itemsize)
+        return head + (tables - counts.embeddings * counts.is_tied) * model.stored_dtype.itemsize
     return tables * config.dtype.itemsize + (0 if counts.is_tied else head)
 
 

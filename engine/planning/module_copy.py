@@ -12,12 +12,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, activations
 from transformers.pytorch_utils import Conv1D
 
 from ..kernels.linear import Linear
 
 _RECORDING_OPTIONS = ("output_attentions", "output_hidden_states", "output_router_logits")
+_EXPERT_MATRICES = ("gate_up_proj", "up_proj", "down_proj")
+# The activations that have kernels of ours.
+ACTIVATIONS: dict[type, str] = {
+    nn.SiLU: "silu",
+    activations.SiLUActivation: "silu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.NewGELUActivation: "gelu_tanh",
+}
 
 
 def decoder_of(model: Any) -> Any:
@@ -31,15 +39,28 @@ def layers_of(decoder: nn.Module) -> nn.ModuleList:
     return max(lists, key=lambda layers: len(list(layers.modules())))
 
 
+def activation_of(experts: Any) -> Callable[[Tensor], Tensor]:
+    """What lies between an expert's two products."""
+    activation: Callable[[Tensor], Tensor] = experts._apply_gate if experts.has_gate else experts.act_fn
+    return activation
+
+
 @contextmanager
-def first_layers(layers: nn.ModuleList, depth: int | None) -> Iterator[None]:
-    """Meanwhile the list has only so many layers."""
-    whole = layers._modules
-    layers._modules = dict(list(whole.items())[:depth])
+def first_layers(decoder: Any, depth: int | None) -> Iterator[None]:
+    """Meanwhile a copied decoder has only so many layers."""
+    if depth is None:
+        yield
+        return
+    layers, options = layers_of(decoder), vars(decoder.config)
+    modules, whole_options = layers._modules, options.copy()
+    layers._modules = dict(list(modules.items())[:depth])
+    if options.get("layer_types"):  # some models zip the two lists
+        options["layer_types"] = options["layer_types"][:depth]
     try:
         yield
     finally:
-        layers._modules = whole
+        layers._modules = modules
+        options.update(whole_options)
 
 
 class Function(nn.Module):
@@ -50,6 +71,10 @@ class Function(nn.Module):
         self.forward = function
         self.weight = weight  # models read its dtype, device and shape
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Skips nn.Module's search for hooks, which would take as long as a small kernel does."""
+        return self.forward(*args, **kwargs)
+
 
 class ModuleCopier(ABC):
     """A subclass says what becomes of each kind of weight."""
@@ -57,6 +82,7 @@ class ModuleCopier(ABC):
     def __init__(self, attention: str | None, device: torch.device, dtype: torch.dtype) -> None:
         """The copies call the attention function of that name. With None, they keep their own."""
         self.device, self.dtype = device, dtype
+        self.matrices: set[Tensor] = set()  # of the copies, those that their modules multiply by themselves
         self._attention = attention
         self._configs: dict[int, Any] = {}
         self._copies: dict[nn.Module, nn.Module] = {}
@@ -65,8 +91,8 @@ class ModuleCopier(ABC):
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear: ...
 
     @abstractmethod
-    def table(self, weight: Tensor) -> Tensor:
-        """An embedding table, in any precision."""
+    def table(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        """Looks up rows of an embedding table, in any precision."""
 
     @abstractmethod
     def experts(self, module: Any) -> nn.Module: ...
@@ -85,7 +111,7 @@ class ModuleCopier(ABC):
         return self._copies[module]
 
     def convert(self, module: Any) -> nn.Module:
-        if type(module) is nn.Linear:
+        if type(module) is nn.Linear or type(module).__name__ == "FalconLinear":
             return self._as_module(module.weight, module.bias)
         if type(module) is Conv1D:  # GPT-2's name for a linear layer with a transposed weight
             return self._as_module(module.weight.T, module.bias)
@@ -93,7 +119,16 @@ class ModuleCopier(ABC):
             return self._embedding(module)
         if hasattr(module, "has_gate"):  # transformers marks the experts that have its standard layout
             return self.experts(module)
-        return self.clone(module, self.tensor)
+        clone: nn.Module = self.clone(module, self.tensor)
+        self.matrices.update(
+            each for each in clone._parameters.values() if each is not None and each.ndim == 2
+        )
+        return clone
+
+    def between_products(self, experts: Any) -> Any:
+        """A copy of the experts without their matrices and biases."""
+        left_out = {getattr(experts, name + end, None) for name in _EXPERT_MATRICES for end in ("", "_bias")}
+        return self.clone(experts, lambda each: (self.placeholder if each in left_out else self.tensor)(each))
 
     def clone(self, module: nn.Module, convert: Callable[[Tensor], Tensor]) -> Any:
         """A module of the same class, with its own parameters converted and its children copied."""
@@ -124,19 +159,20 @@ class ModuleCopier(ABC):
         linear, width = self.linear(weight, bias), len(weight)
 
         def multiply(rows: Tensor) -> Tensor:
-            return linear(rows.reshape(-1, rows.shape[-1]).contiguous()).view(*rows.shape[:-1], width)
+            *leading, depth = rows.shape
+            return linear(rows.reshape(-1, depth).contiguous()).view(*leading, width)
 
         return Function(multiply, self.placeholder(weight))
 
     def _embedding(self, module: Any) -> nn.Module:
         """Converts only the rows that are looked up, and runs the module on those."""
-        table, clone = self.table(module.weight), self.clone(module, self.placeholder)
+        rows_of, clone = self.table(module.weight), self.clone(module, self.placeholder)
         clone.padding_idx = None
         if hasattr(module, "scalar_embed_scale"):  # the buffer was rounded to the checkpoint's precision
             clone.embed_scale = torch.tensor(module.scalar_embed_scale, device=self.device)
 
         def look_up(ids: Tensor) -> Any:
-            clone._parameters["weight"] = table.index_select(0, ids.flatten()).to(self.dtype)
+            clone._parameters["weight"] = rows_of(ids.flatten()).to(self.dtype)
             return clone(torch.arange(ids.numel(), device=self.device).view(ids.shape))
 
         return Function(look_up, self.placeholder(module.weight))

@@ -6,6 +6,7 @@ function. So ours is registered under a name, records each call, and refuses wha
 
 import math
 from collections import Counter
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,7 +18,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from ..device.diagnosis import first_line
 from ..kernels.kv_pool import CacheSpec
 from ..kernels.linear import Linear
-from .module_copy import Function, ModuleCopier, SplitModel, decoder_of
+from .invariance import InvarianceAudit
+from .module_copy import ACTIVATIONS, Function, ModuleCopier, SplitModel, activation_of, decoder_of
 from .recurrence import LayerState, PackedLayer, StateShapes, TracedLayer, is_recurrent
 from .shape import DecoderShape
 
@@ -51,6 +53,7 @@ class Trace(NamedTuple):
     cache_specs: list[CacheSpec]  # one for each call of attention, in their order
     shape: DecoderShape
     counts: WeightCounts
+    audit: InvarianceAudit
     state_shapes: list[StateShapes]  # one for each call of a recurrent layer
 
     @property
@@ -62,13 +65,15 @@ def trace_model(model: Any) -> Trace:
     """`model` may be a skeleton, whose sinks then read as zeros. Raises UnsupportedModelError."""
     _refuse_unknown_layers(model)
     copier, recorder = _CountingCopier(), _Recorder()
+    audit = InvarianceAudit(copier.matrices)
     token = _recorder.set(recorder)
     try:
         with torch.inference_mode():
             parts, ids = SplitModel(model, copier), torch.arange(_NUM_ROWS)
-            hidden = parts.run(ids, parts.embed(ids), ids[None])
-            num_active, width = copier.num_used_weights, copier.widest_output
-            parts.logits(hidden)
+            with audit:
+                hidden = parts.run(ids, parts.embed(ids), ids[None])
+                num_active, width = copier.num_used_weights, copier.widest_output
+                parts.logits(hidden)
     except UnsupportedModelError:
         raise
     except Exception as error:  # from the model's own code
@@ -85,7 +90,7 @@ def trace_model(model: Any) -> Trace:
         hidden.shape[1], width, first.num_heads, first.num_kv_heads, first.head_dim, len(specs), 0, num_active
     )
     counts = WeightCounts(*(copier.counts[kind] for kind in WeightCounts._fields))
-    return Trace(specs, shape, counts, copier.state_shapes)
+    return Trace(specs, shape, counts, audit, copier.state_shapes)
 
 
 def _refuse_unknown_layers(model: Any) -> None:
@@ -109,6 +114,10 @@ def _refuse_unknown_layers(model: Any) -> None:
         raise UnsupportedModelError("has cross-attention layers")
     if not getattr(config, "max_position_embeddings", None):
         raise UnsupportedModelError("states no max_position_embeddings")
+    if (
+        getattr(config, "recurrent_kv_cache_mode", None) == "last_loop"
+    ):  # a forward pass differs from `generate`
+        raise UnsupportedModelError("has looped layers that share one cache")
     # It counts positions by the length of transformers' cache, and only past 8,191, where no check reaches.
     if getattr(config, "attn_temperature_tuning", False):
         raise UnsupportedModelError("scales its queries by attn_temperature_tuning")
@@ -132,7 +141,7 @@ class _CountingCopier(ModuleCopier):
         self.state_shapes: list[StateShapes] = []
 
     def convert(self, module: Any) -> nn.Module:
-        converted = super().convert(module)
+        converted = nn.Identity() if type(module) in ACTIVATIONS else super().convert(module)
 
         def record_state(hidden_states: Tensor, **_: Any) -> Any:
             if PackedLayer.fits(converted):
@@ -156,17 +165,22 @@ class _CountingCopier(ModuleCopier):
 
         return multiply
 
-    def table(self, weight: Tensor) -> Tensor:
+    def table(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         self.counts["tables"] += weight.numel()
-        return torch.zeros(()).expand(weight.shape)
+        return lambda ids: torch.zeros(len(ids), weight.shape[1])
 
     def experts(self, module: Any) -> nn.Module:
-        num_weights = sum(weight.numel() for weight in module.parameters())
+        num_weights = sum(weight.numel() for weight in module.parameters() if weight.ndim > 2)
         self.counts["matrices"] += num_weights
+        between = self.between_products(module)
+        up = module.gate_up_proj if module.has_gate else module.up_proj
 
         def mix(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-            num_used = num_weights // len(module.down_proj) * top_k_index.shape[1]
-            self._note_use(num_used, num_used // (3 * hidden_states.shape[1]))
+            top_k, width = top_k_index.shape[1], up.shape[2 if module.is_transposed else 1]
+            self._note_use(num_weights // len(up) * top_k, top_k * max(width // 2, hidden_states.shape[1]))
+            activation_of(between)(torch.zeros(_NUM_ROWS, width))  # for the audit
+            if module.has_post_expert_norm:
+                between._apply_post_expert_norm(hidden_states, top_k_index[:, 0])
             return torch.zeros_like(hidden_states)
 
         return Function(mix)

@@ -3,18 +3,31 @@
 import pytest
 from transformers.models.gpt2 import modeling_gpt2
 
+from selfright.engine.models.loader import WeightLoader
 from support.sweep.manual import listed_verdicts
 from support.sweep.trial import Verdict, try_architecture
 
 # Between them: learned positions, soft caps, shared keys, sinks, experts, and values narrower than keys.
-SERVED = ["gpt2", "gemma2", "gemma4", "gpt_oss", "granitemoe", "deepseek_v3", "smollm3"]
-SERVED += ["qwen3_5_moe", "lfm2", "granitemoehybrid"]  # a delta rule, a convolution alone, and Mamba-2
+EXACT = ["gpt2", "gemma2", "gemma4", "gpt_oss", "granitemoe", "deepseek_v3", "smollm3"]
+# A delta rule, a convolution alone, Mamba-2, and experts that multiply by themselves.
+INEXACT = ["qwen3_5_moe", "lfm2", "granitemoehybrid", "jetmoe"]
 
 
-@pytest.mark.parametrize("model_type", SERVED)
-def test_it_equals_generate_and_the_manual_says_so(model_type, tmp_path):
-    assert try_architecture(model_type, tmp_path) == Verdict("served")
-    assert listed_verdicts()[model_type] == "served"
+@pytest.mark.parametrize("model_type", EXACT)
+def test_it_equals_generate_with_the_same_bits_in_any_batch_and_the_manual_says_so(model_type, tmp_path):
+    assert try_architecture(model_type, tmp_path) == Verdict("exact")
+    assert listed_verdicts()[model_type] == "exact"
+
+
+@pytest.mark.parametrize("model_type", INEXACT)
+def test_it_equals_generate_but_claims_no_exactness(model_type, tmp_path):
+    assert try_architecture(model_type, tmp_path).kind == listed_verdicts()[model_type] == "served"
+
+
+def test_transformers_grouped_experts_serve_where_the_kernels_do_not(monkeypatch, tmp_path):
+    """That is the path of a GPU."""
+    monkeypatch.setattr(WeightLoader, "packs", lambda *_: False)
+    assert try_architecture("gpt_oss", tmp_path).kind == "served"
 
 
 @pytest.mark.parametrize(

@@ -116,6 +116,7 @@ def threads(count):
         ("mistral", "bfloat16"),
         ("qwen2", "float32"),
         ("qwen3", "bfloat16"),
+        ("gpt_oss", "bfloat16"),
         *((name, ("bfloat16", "float32")[index % 2]) for index, name in enumerate(VISION_MODELS)),
     ],
 )

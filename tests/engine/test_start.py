@@ -50,7 +50,7 @@ def shifted_embeddings(self, token_ids):
     return self._model.embed(torch.tensor(token_ids) // 2)
 
 
-def trace_without(**changes):
+def trace_with(**changes):
     def trace(checkpoint):
         true = trace_model(checkpoint)
         return true._replace(cache_specs=[spec._replace(**changes) for spec in true.cache_specs])
@@ -64,7 +64,7 @@ def trace_without(**changes):
         ("llama", fused_decoder.FusedDecoder, "rotation", no_rotation),
         ("mistral", fused_decoder, "_window", lambda attention, config: 8),
         ("llama", fused_decoder.FusedDecoder, "logits", lambda self, hidden: 2 * self._head(hidden).float()),
-        ("gpt_oss", decoder, "trace_model", trace_without(window=None)),
+        ("gpt_oss", decoder, "trace_model", trace_with(scale=0.05)),
         ("gpt_oss", decoder.GeneralDecoder, "embed", shifted_embeddings),
         ("mllama", fused_decoder, "cross_context", lambda attention, segments: None),
     ],

@@ -93,3 +93,9 @@ def test_the_log_notices_a_stray_tensor_and_each_kind_of_wait(log):
     torch.ones(2).to(META, non_blocking=True)
     torch.ones(2).pin_memory().to(META, non_blocking=True)
     assert log.waits == ["download", "_local_scalar_dense", "upload"]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt_oss"])
+def test_the_general_backbone_keeps_its_tensors_on_the_device(name, log):
+    model = load(name, TritonAttention, META, dtype="bfloat16", model_impl="transformers")[0]
+    assert model.logits(decode_steps(model.run, model)).is_meta

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.card import IS_REHEARSAL, SHARING_FLAGS, has_fast_path, serving
-from support.checkpoints import TEXT_MODELS, VISION_MODELS, checkpoint
+from support.checkpoints import GENERAL_MODELS, TEXT_MODELS, VISION_MODELS, checkpoint
 from support.half_precision import assert_close_to_transformers, bodies
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda")]
@@ -22,13 +22,14 @@ def assert_serves(name, *flags, dtype="float16", env=None):
             assert_close_to_transformers(model, body, server.answer(body), dtype)
         device = server.status["engines"][0]["device"]
         has_kernels = env is not None or has_fast_path()
-        assert device.endswith("CUDA graphs") == (has_kernels and "--enforce-eager" not in flags), device
+        is_eager = "--enforce-eager" in flags or name in GENERAL_MODELS
+        assert device.endswith("CUDA graphs") == (has_kernels and not is_eager), device
         assert not (has_kernels and "sdpa" in device), device
         assert server.restarts == 0
     return device
 
 
-@pytest.mark.parametrize("name", TEXT_MODELS)
+@pytest.mark.parametrize("name", TEXT_MODELS + GENERAL_MODELS)
 def test_text_family(name, record_property, tmp_path):
     flags, env = [], None
     if IS_REHEARSAL and name == INTERPRETED:

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..linear import LinearKernel, PackedLinear
-from . import linear_kernel
-from .compiler import Floats
+from . import experts_kernel, linear_kernel
+from .compiler import Floats, Integers
 from .elements import Elements, elements_of, floats_of, tensor_of
 from .microkernel import PANEL
 
@@ -67,6 +67,34 @@ class CompiledLinear(PackedLinear):
         panels, columns = divmod(indices.numpy(), PANEL)
         rows = np.ascontiguousarray(self._panels[panels, :, columns])
         return torch.from_numpy(rows).view(self._dtype)[:, : self._num_inputs]
+
+
+class GroupedLinear:
+    """One linear layer for each expert. Their weights are packed as one matrix."""
+
+    def __init__(
+        self,
+        weights: Tensor,
+        biases: Tensor | None,
+        prepare: Callable[[Tensor, Tensor | None], CompiledLinear],
+    ) -> None:
+        """`weights` is [experts, outputs, inputs]."""
+        self._num_experts, self._num_outputs, _ = weights.shape
+        if padding := -self._num_outputs % PANEL:  # so that no panel has two experts' columns
+            weights = F.pad(weights, (0, 0, 0, padding))
+        bias = None if biases is None else F.pad(biases, (0, padding)).flatten()
+        self._whole = whole = prepare(weights.flatten(0, 1), bias)
+        kernels = experts_kernel.multiply_pairs if whole._rounds_rows else experts_kernel.multiply
+        self._kernel = kernels(whole._dtype)
+
+    def __call__(self, rows: Floats, offsets: Integers) -> Floats:
+        """Expert n multiplies the rows from `offsets[n]` to `offsets[n + 1]`."""
+        whole, (num_rows, num_inputs) = self._whole, rows.shape
+        assert (num_inputs, num_rows) == (whole._num_inputs, offsets[self._num_experts])
+        output = np.empty((num_rows, whole.num_outputs // self._num_experts), np.float32)
+        room = [np.empty((num_rows, (num_inputs + 1) // 2), np.uint32)] if whole._rounds_rows else []
+        self._kernel(rows, *room, offsets, whole._panels, whole._bias, output)
+        return np.ascontiguousarray(output[:, : self._num_outputs])
 
 
 def _pack(weight: Tensor) -> Elements:

@@ -1,5 +1,6 @@
 """Runs transformers' own model on one packed row of tokens, with our attention and matrix products."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from ...device.forward_batch import ForwardBatch
 from ...device.tensors import upload
 from ...families.base import Family
 from ...kernels.attention_step import AttentionStep
-from ...planning.module_copy import SplitModel, first_layers, layers_of
+from ...kernels.choice import choose_linear
+from ...planning.invariance import InvariantFunctions
+from ...planning.module_copy import SplitModel, first_layers
 from ...planning.tracing import trace_model
 from ..backbone import AllReduce, Backbone, KVCache
 from ..loader import WeightLoader
@@ -30,8 +33,18 @@ class GeneralDecoder(Backbone):
             for layer, spec in enumerate(trace.cache_specs)
         ]
         self._replaced_ids = family.replaced_ids
-        self._model = SplitModel(checkpoint, LoadingCopier(checkpoint, loader))
-        self._layers = layers_of(self._model.decoder)
+        copier = LoadingCopier(checkpoint, loader)
+        self._model, self._rows_dtype = SplitModel(checkpoint, copier), copier.dtype
+        # A recurrent layer sums a prompt by blocks, and a decode step by step.
+        self.is_batch_invariant = (
+            copier.is_batch_invariant and not trace.audit.varying and not trace.state_size
+        )
+        self._functions: AbstractContextManager[Any] = nullcontext()
+        if self.is_batch_invariant and trace.audit.needs_replacements:  # which slow every call down a little
+            kernel = choose_linear("cpu", torch.float32, torch.float32)
+            self._functions = InvariantFunctions(
+                {each: kernel.prepare(each, None) for each in copier.matrices}
+            )
         self.num_embeddings, self._input_width = checkpoint.get_input_embeddings().weight.shape
         self.num_logits = len(checkpoint.get_output_embeddings().weight)
 
@@ -50,7 +63,7 @@ class GeneralDecoder(Backbone):
         token_ids = self._upload_ids(batch.token_ids or [0] * len(inputs))
         positions = upload(np.array(batch.positions), self.device)
         position_ids = positions if len(positions) == 1 else positions[:, None]
-        inputs, *layer_inputs = inputs.split(self._input_width, dim=1)
+        inputs, *layer_inputs = inputs.to(self._rows_dtype).split(self._input_width, dim=1)
         arguments: dict[str, Any] = {}
         if layer_inputs:  # under the names that Qwen3-VL gave them
             every_row = torch.ones(1, len(inputs), dtype=torch.bool, device=self.device)
@@ -58,12 +71,14 @@ class GeneralDecoder(Backbone):
         recurrence = RecurrentStep(self._state_shapes, cache.attention.pool, batch.segments)
         with (
             forward_pass(batch, AttentionStep(cache.attention, batch), recurrence),
-            first_layers(self._layers, batch.depth),
+            first_layers(self._model.decoder, batch.depth),
+            self._functions,
         ):
             return self._model.run(token_ids, inputs, position_ids, **arguments)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._model.logits(hidden).to(torch.float32)
+        with self._functions:
+            return self._model.logits(hidden.to(self._rows_dtype)).to(torch.float32)
 
     def _upload_ids(self, token_ids: list[int]) -> Tensor:
         return upload(np.array([self._replaced_ids.get(each, each) for each in token_ids]), self.device)

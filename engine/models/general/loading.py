@@ -1,6 +1,8 @@
 """Loads a transformers model's weights into a copy of it, whose costliest modules are ours."""
 
 import inspect
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,57 +10,60 @@ from torch import Tensor, nn
 
 from ...kernels.cpu import has_kernels
 from ...kernels.linear import Linear
-from ...planning.module_copy import Function, ModuleCopier
+from ...planning.module_copy import ACTIVATIONS, Function, ModuleCopier
 from ...planning.recurrence import PackedLayer, is_recurrent
 from ..loader import WeightLoader
 from .attention import NAME, current_pass
-from .experts import PackedExperts
 
 
 class LoadingCopier(ModuleCopier):
     def __init__(self, checkpoint: Any, loader: WeightLoader) -> None:
-        super().__init__(NAME, loader.device, loader.dtype)
+        # On a CPU, rows are float32 from one kernel to the next, as in the fused decoder.
+        self._is_cpu = loader.device.type == "cpu"
+        super().__init__(NAME, loader.device, torch.float32 if self._is_cpu else loader.dtype)
         self._loader = loader
-        self._stored_dtype = checkpoint.get_input_embeddings().weight.dtype
-        self._tables: dict[Tensor, Tensor] = {}
+        self.is_batch_invariant = self._is_cpu  # whether the modules that it has put in are
+        self._table, head = checkpoint.get_input_embeddings().weight, checkpoint.get_output_embeddings()
+        self._look_up, self._tied_head = loader.embeddings(
+            self._table, head.weight if head.weight is self._table else None
+        )
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Linear:
-        if weight in self._tables and bias is None and self.device.type != "cpu":
-            return self._loader.tied_linear(self._tables[weight])
-        return self._loader.linear(weight, bias)
+        if weight is not self._table or not (head := self._tied_head):
+            return self._loader.linear(weight, bias)
+        if bias is None:
+            return head
+        loaded_bias = self.tensor(bias)
+        return lambda rows: head(rows) + loaded_bias
 
-    def table(self, weight: Tensor) -> Tensor:
-        # A step reads only a few rows, so on a CPU a table can stay in the checkpoint's precision.
-        self._tables[weight] = self._loader.tensor(
-            weight, weight.dtype if self.device.type == "cpu" else None
-        )
-        return self._tables[weight]
+    def table(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        return self._look_up if weight is self._table else self._loader.embeddings(weight, None)[0]
 
     def experts(self, module: Any) -> nn.Module:
-        if self.device.type != "cpu":
-            return self.grouped_experts(module)
-        activations = self.clone(
-            module, lambda each: (self.placeholder if each.ndim > 2 else self.tensor)(each)
-        )
-        return PackedExperts(module, activations, self._loader)
+        if self._loader.packs(module.down_proj):
+            from .experts import PackedExperts  # imports only where the kernels compile
 
-    def grouped_experts(self, module: Any) -> nn.Module:
-        """transformers' own grouped matrix products."""
-        experts: Any = self.clone(module, self.tensor)
+            return PackedExperts(module, self.between_products(module), self._loader)
+        self.is_batch_invariant = False
+        experts = self.clone(module, self.tensor)
         experts.config._experts_implementation = "grouped_mm"
         grouped: nn.Module = experts
         return grouped
 
     def tensor(self, weight: Tensor) -> Tensor:
         # Beside half-precision weights, a model keeps in float32 those that rounding would spoil.
-        is_kept = not weight.is_floating_point() or weight.itemsize > self._stored_dtype.itemsize
-        return self._loader.tensor(weight, weight.dtype if is_kept else None)
+        is_wider = weight.itemsize > self._table.itemsize
+        return self._loader.tensor(
+            weight, self.dtype if weight.is_floating_point() and not is_wider else weight.dtype
+        )
 
     def convert(self, module: Any) -> nn.Module:
+        if self._is_cpu and type(module) in ACTIVATIONS:
+            return self._activation(ACTIVATIONS[type(module)])
         converted = super().convert(module)
         if is_recurrent(module):
             return self._recurrent(converted)
-        if type(module).__name__.endswith("RMSNorm") and self.dtype == torch.float32:
+        if self._is_cpu and type(module).__name__.endswith("RMSNorm"):
             return self._one_call_norm(converted) or converted
         return converted
 
@@ -69,28 +74,21 @@ class LoadingCopier(ModuleCopier):
             return Function(CompiledLayer(layer))
         return Function(lambda hidden_states, **_: current_pass.get().recurrence.run(layer, hidden_states))
 
+    def _activation(self, kind: str) -> nn.Module:
+        pointwise = self._loader.pointwise
+        in_place = partial(pointwise.swish, slope=1.0) if kind == "silu" else pointwise.gelu_tanh
+        return Function(lambda rows: in_place(rows.clone(memory_format=torch.contiguous_format)))
+
     def _one_call_norm(self, norm: Any) -> nn.Module | None:
         """Each architecture has a norm class of its own, so a trial shows whether it is the usual one."""
         weight = getattr(norm, "weight", None)
         epsilon = getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None)
-        if (
-            weight is None
-            or weight.ndim != 1
-            or not epsilon
-            or len(inspect.signature(norm.forward).parameters) > 1
-        ):
+        takes_rows_only = len(inspect.signature(norm.forward).parameters) == 1
+        if weight is None or weight.ndim != 1 or not epsilon or not takes_rows_only:
             return None
         noise = torch.randn(2, len(weight), generator=torch.Generator().manual_seed(0))
-        trial = (noise * torch.tensor([[1], [epsilon**0.5]])).to(self.device)
+        trial = noise * torch.tensor([[1], [epsilon**0.5]])
         for scale in (weight, 1 + weight):  # Gemma stores the difference from one
             if torch.allclose(norm(trial), torch.rms_norm(trial, scale.shape, scale, epsilon), 1e-5, 1e-6):
-                return self._norm(scale, epsilon)
+                return Function(partial(self._loader.pointwise.norm, weight=scale, epsilon=epsilon), weight)
         return None
-
-    def _norm(self, scale: Tensor, epsilon: float) -> nn.Module:
-        norm = self._loader.pointwise.norm
-
-        def normalise(rows: Tensor) -> Tensor:
-            return norm(rows.reshape(-1, len(scale)).contiguous(), scale, epsilon).view(rows.shape)
-
-        return Function(normalise, self.placeholder(scale))

@@ -19,7 +19,8 @@ torch.set_num_threads(1)
 hf.logging.set_verbosity_error()
 hf.logging.disable_progress_bar()
 verdicts = {}
-for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+# Llama 3.2 Vision has a family on the fused decoder, and tests of its own.
+for model_type in sys.argv[1:] or [each for each in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if each != "mllama"]:
     with tempfile.TemporaryDirectory() as folder:
         try:
             verdicts[model_type] = try_architecture(model_type, Path(folder))

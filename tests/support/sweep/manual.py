@@ -8,19 +8,33 @@ from pathlib import Path
 import transformers
 
 _PAGE = Path(__file__).parents[3] / "docs" / "architectures.md"
-_HEADINGS = {"served": "Served", "refused": "Refused", "not built": "Not tried"}
+_HEADINGS = {
+    "exact": "Served and bit-exact",
+    "served": "Served",
+    "refused": "Refused",
+    "not built": "Not tried",
+}
 _TEXT = """\
 # Architectures
 
-`make sweep` writes this page. It builds a small random checkpoint of each of the {total} causal language
-models in transformers {version}, and runs it on [the general backbone](models.md#two-backbones), on a CPU.
+`make sweep` writes this page. It builds a small random checkpoint of {total} causal language
+models, all that transformers {version} has but `mllama`, and runs each on
+[the general backbone](models.md#two-backbones), on a CPU.
 The names are the `model_type` in `config.json`. A published checkpoint may set options that the small one
 lacks, so the server [checks the real one](models.md#right-or-refused) when it starts.
 
+The {num_served} that are served gave the tokens of `generate` in float32, and its five highest
+log-probabilities to within 0.002: alone, in a mixed batch, in chunks, and resumed in the middle of a reply.
+
+## Served and bit-exact
+
+These {num_exact} also gave the same bits in all four ways, in float32 and in bfloat16.
+
+{exact}
+
 ## Served
 
-These {num_served} gave the tokens of `generate` in float32, and its five highest log-probabilities to within
-0.002: alone, in a mixed batch, in chunks, and resumed in the middle of a reply.
+These are [not bit-exact](models.md#which-models-are-bit-exact).
 
 {served}
 
@@ -50,7 +64,9 @@ def write_list(verdicts):
         _TEXT.format(
             total=len(verdicts),
             version=transformers.__version__,
-            num_served=len(by_kind["served"]),
+            num_served=len(by_kind["exact"] + by_kind["served"]),
+            num_exact=len(by_kind["exact"]),
+            exact=_paragraph(by_kind["exact"]),
             served=_paragraph(by_kind["served"]),
             refused="\n".join(f"| {reason} | {_names(each)} |" for reason, each in sorted(by_reason.items())),
             not_built=_paragraph(by_kind["not built"]),

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from selfright.contract.errors import StartupError
 from selfright.contract.jobs import Job, Sampling
 from selfright.contract.settings import Settings
-from selfright.engine.checks.parity import ParityError, check_parity
+from selfright.engine.checks.parity import ParityError, check_parity, release_unchecked_experts
 from selfright.engine.device.diagnosis import first_line
 from selfright.engine.kernels.attention import AttentionBackend
 from selfright.engine.kernels.choice import fast_backends
@@ -19,6 +19,7 @@ from selfright.engine.kernels.kv_pool import FIRST_JOB_PAGE
 from selfright.engine.models.model import Models
 from selfright.engine.models.weights import Weights, map_checkpoint
 from selfright.engine.planning.config import EngineConfig
+from selfright.engine.planning.footprint import Footprint
 from selfright.engine.planning.sizing import empty_capacity
 from selfright.engine.runner import Runner
 from selfright.engine.scheduling.base import Budget
@@ -40,7 +41,7 @@ class Reply(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    kind: str  # "served", "refused", "wrong" or "not built"
+    kind: str  # "exact", "served", "refused", "wrong" or "not built"
     reason: str = ""
 
 
@@ -57,12 +58,23 @@ def try_architecture(model_type, folder):
         expected = _generated(folder, engine)
     except Exception as error:
         return Verdict("not built", f"generate raises {type(error).__name__}: {first_line(error)}")
-    for way, replies in engine.replies_in_every_way().items():
+    (planned,), loaded_bytes = Footprint.of(engine.config).ranks, engine.weights.num_bytes
+    if planned.weights != pytest.approx(loaded_bytes, rel=0.02):
+        return Verdict(
+            "wrong", f"`check` counts {planned.weights} bytes of weights instead of {loaded_bytes}"
+        )
+    replies_by_way = engine.replies_in_every_way()
+    for way, replies in replies_by_way.items():
         for ours, theirs in zip(replies, expected, strict=True):
             logprobs = [pytest.approx(each, abs=2e-3) for each in theirs.top_logprobs]
             if ours.token_ids != theirs.token_ids or ours.top_logprobs != logprobs:
                 return Verdict("wrong", f"{way}: {ours} instead of {theirs}")
-    return Verdict("served")
+    if not engine.weights.is_batch_invariant:
+        return Verdict("served", ", ".join(sorted(engine.config.target.trace.audit.varying)))
+    for ways in (replies_by_way, SmallEngine(folder, dtype="bfloat16").replies_in_every_way()):
+        if differing := [way for way in ways if ways[way] != ways["alone"]]:
+            return Verdict("wrong", f"it claims to be exact, but has other bits {differing[0]}")
+    return Verdict("exact")
 
 
 class SmallEngine:
@@ -80,6 +92,7 @@ class SmallEngine:
             backends = [*fast_backends("cpu", config.dtype), AttentionBackend]
             backend = next(each for each in backends if each.serves(self.weights.cache_specs))
             self.model = Models.allocate(self.weights, backend, self._capacity).target
+            release_unchecked_experts(self.weights.target, checkpoint)
             check_parity(self.model, checkpoint)
 
     def replies_in_every_way(self):
