@@ -45,6 +45,7 @@ async def _interleave(name: str, trials: list[tuple[Trial, Row]], options: Optio
                     server = await stack.enter_async_context(running(trial.launch, log, options.timeout_s))
                     prompts = Prompts(f"{options.seed} {name}")
                     await stream(server, chat(prompts.story_request(100), 8))  # pays for lazy loading
+                    await server.settle()
                     servers[trial.launch] = server, prompts
 
         for number in range(options.rounds):

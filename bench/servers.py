@@ -18,6 +18,7 @@ import psutil
 from .figures import BenchError
 
 _STOP_TIMEOUT_S = 15
+_MOST_SETTLING_WAITS = 15
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +51,21 @@ class Server:
                 memory = process.memory_full_info()
                 num_bytes += getattr(memory, "pss", memory.uss)  # only Linux has PSS
         return num_bytes / 1e6
+
+    async def settle(self) -> None:
+        """Wait until it has ended the work that follows a start, such as preparing a standby."""
+        for _ in range(_MOST_SETTLING_WAITS):
+            before_s = self._cpu_s()
+            await asyncio.sleep(1)
+            if self._cpu_s() - before_s < 0.1:
+                return
+
+    def _cpu_s(self) -> float:
+        used_s = 0.0
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                used_s += sum(process.cpu_times()[:2])
+        return used_s
 
     async def ask(self, route: str, body: dict[str, Any] | None = None) -> Any:
         """The JSON answer to a GET, or to a POST if there is a body."""

@@ -14,6 +14,7 @@ from ..contract.messages import Baseline, Ready, Start
 from ..contract.model import Capacity, Vocabulary
 from .assembly import assemble, assemble_decoder_embedding
 from .checks.parity import ParityError, check_parity, release_unchecked_experts
+from .device.cores import return_freed_memory
 from .device.file_pages import release_file_pages
 from .device.probe import claim
 from .device.ranks import Ranks
@@ -56,6 +57,7 @@ class EngineTemplate(Template):
         """Reading them has brought a second copy of the weights into memory."""
         for checkpoint in filter(None, (self._checkpoint, self._draft_checkpoint)):
             release_file_pages(checkpoint.parameters())
+        return_freed_memory()
 
     def _load(self, rank: int) -> Weights:
         return Weights.load(self._config, self._checkpoint, self._draft_checkpoint, rank, self._device)

@@ -44,6 +44,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
 
 
+def return_freed_memory() -> None:
+    """After work that will not recur, such as loading and checking the weights."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class Threads:
     def __init__(self) -> None:
         self._most = 0
