@@ -8,6 +8,7 @@ import ctypes
 import mmap
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -64,7 +65,16 @@ def use_huge_pages(tensor: Tensor, rows: list[int]) -> None:
         )
         if number < tensor.nbytes // _HUGE_PAGE_BYTES
     }
-    for number in numbers:
-        address = tensor.data_ptr() + number * _HUGE_PAGE_BYTES
-        ctypes.string_at(address, 1)  # the kernel collapses only a range that has a page already
-        _libc.madvise(address, _HUGE_PAGE_BYTES, _MADV_COLLAPSE)
+    addresses = [tensor.data_ptr() + number * _HUGE_PAGE_BYTES for number in numbers]
+    if len(addresses) < 2 or torch.get_num_threads() == 1:
+        for address in addresses:
+            _collapse(address)
+        return
+    # The kernel zeroes each page, which in a virtual machine can take milliseconds.
+    with ThreadPoolExecutor(torch.get_num_threads(), "huge pages") as threads:
+        threads.map(_collapse, addresses)
+
+
+def _collapse(address: int) -> None:
+    ctypes.string_at(address, 1)  # the kernel collapses only a range that has a page already
+    _libc.madvise(address, _HUGE_PAGE_BYTES, _MADV_COLLAPSE)

@@ -9,6 +9,7 @@ from .memory import KeptMemory
 from .store import Entry, Verdict
 
 _IN_USE = np.iinfo(np.int64).max  # as `last_used`
+_BYTES_PREPARED_AHEAD = 14 * 2**20  # several huge pages, so that threads can share the work
 _BYTES_BETWEEN_REPORTS = 128 * 2**20  # work on a long context must not look like a hang
 
 
@@ -63,6 +64,11 @@ class Keeper(PageKeeper):
         unused = (
             [page for page in pages if page >= self._first_unused_page] if self._store.is_in_place else []
         )
+        if unused:
+            first = max(unused) + 1
+            unused += range(
+                first, min(first + _BYTES_PREPARED_AHEAD // self._store.page_bytes, len(self._index))
+            )
         for start in range(0, len(unused), self._pages_between_reports):
             if start:
                 self._on_checked(0, 0)
