@@ -22,8 +22,8 @@ _COPYING = """
     copy detach dropout embedding empty empty_like expand expand_as flatten float full full_like gather
     index_select masked_fill max maximum min minimum movedim narrow neg new_empty new_full new_ones new_zeros
     ones ones_like pad permute relu repeat repeat_interleave reshape reshape_as scalar_tensor scatter split
-    split_with_sizes squeeze stack tensor to topk transpose type type_as unbind unflatten unsqueeze view
-    view_as where zeros zeros_like
+    split_with_sizes squeeze stack tensor tensor_split to topk transpose type type_as unbind unflatten
+    unsqueeze view view_as where zeros zeros_like
 """
 # IEEE 754 fixes their results.
 _ARITHMETIC = "abs add div floor mul multiply rdiv reciprocal rsqrt rsub sqrt square sub"

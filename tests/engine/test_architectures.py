@@ -8,9 +8,9 @@ from support.sweep.manual import listed_verdicts
 from support.sweep.trial import Verdict, try_architecture
 
 # Between them: learned positions, soft caps, shared keys, sinks, experts, and values narrower than keys.
-EXACT = ["gpt2", "gemma2", "gemma4", "gpt_oss", "granitemoe", "deepseek_v3", "smollm3"]
+EXACT = ["gpt2", "gemma2", "gemma4", "gpt_oss", "granitemoe", "deepseek_v3", "smollm3", "qwen3_5_moe", "lfm2"]
 # A delta rule, a convolution alone, Mamba-2, and experts that multiply by themselves.
-INEXACT = ["qwen3_5_moe", "lfm2", "granitemoehybrid", "jetmoe"]
+INEXACT = ["granitemoehybrid", "jetmoe"]
 
 
 @pytest.mark.parametrize("model_type", EXACT)

@@ -12,12 +12,13 @@ from msgspec.structs import replace
 
 from selfright.cli.launcher.loading import facts_for
 from selfright.contract.checks import Check
-from selfright.contract.model import Capacity
+from selfright.contract.model import Capacity, PageLayout
 from selfright.engine import runner as runner_module
 from selfright.engine.kernels.choice import fast_backends
 from selfright.engine.kernels.kv_pool import FIRST_JOB_PAGE
 from selfright.engine.models.model import Models
 from selfright.engine.models.weights import Weights, map_checkpoint
+from selfright.engine.planning.paging import page_layout
 from selfright.engine.runner import Runner
 from selfright.engine.sampling.drafts import sample_with_drafts
 from selfright.engine.scheduling.base import Budget
@@ -46,6 +47,7 @@ class Engines:
         self.config = config = config_of(name, dtype=dtype)
         checkpoint = map_checkpoint(config.target.family, config.target.folder)
         self.weights = Weights.load(config, checkpoint, None, 0, CPU)
+        self.state_pages = page_layout(config).state_pages
         self.logits, self.scores, self.num_compared = {}, {}, 0
 
     def requests(self, contents):
@@ -58,7 +60,9 @@ class Engines:
 
     def capacity(self, num_pages):
         slots = self.config.cross_slots_per_image
-        return Capacity(32, num_pages, 4 * -(-slots // 32), slots)
+        return Capacity(
+            32, num_pages, 4 * -(-slots // 32), slots, layout=PageLayout(state_pages=self.state_pages)
+        )
 
     def start(self, requests, num_pages, budget, config):
         """A new engine, whose cache is full of NaN."""
@@ -117,6 +121,7 @@ def threads(count):
         ("qwen2", "float32"),
         ("qwen3", "bfloat16"),
         ("gpt_oss", "bfloat16"),
+        ("qwen3_5_text", "bfloat16"),
         *((name, ("bfloat16", "float32")[index % 2]) for index, name in enumerate(VISION_MODELS)),
     ],
 )
@@ -137,7 +142,7 @@ def test_logits_do_not_depend_on_batches_chunks_caches_drafts_threads_or_crashes
             engines.step()
         replies.append(sequence.token_ids)
 
-    num_pages = max(map(len, replies)) // 32 + 8
+    num_pages = max(map(len, replies)) // 32 + 8 + 6 * engines.state_pages
     config = SchedulerConfig(4, caches_prefixes=True, num_draft_tokens=3)
     happened = set()
     while requests:
@@ -155,7 +160,7 @@ def test_logits_do_not_depend_on_batches_chunks_caches_drafts_threads_or_crashes
                 if chance.random() < 0.15:
                     happened.add("preemption")
                     engines.scheduler._requeue(sequence)
-                elif chance.random() < 0.5:
+                elif chance.random() < 0.5 and not engines.state_pages:
                     right = replies[sequence.id][len(sequence) : -1][:2]
                     room = min(sequence.job.max_length - 1, 32 * len(sequence.pages)) - len(sequence)
                     engines.scheduler.set_drafts({sequence: [*right, 5][:room]})
@@ -166,5 +171,5 @@ def test_logits_do_not_depend_on_batches_chunks_caches_drafts_threads_or_crashes
             for (job, units), each in zip(requests, sequences, strict=True)
             if not each.finish_reason
         ]
-    assert happened == {"batch", "chunk", "preemption", "draft"}
+    assert happened == {"batch", "chunk", "preemption"} | (set() if engines.state_pages else {"draft"})
     assert engines.num_compared >= 4 * 14

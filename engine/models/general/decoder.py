@@ -35,10 +35,7 @@ class GeneralDecoder(Backbone):
         self._replaced_ids = family.replaced_ids
         copier = LoadingCopier(checkpoint, loader)
         self._model, self._rows_dtype = SplitModel(checkpoint, copier), copier.dtype
-        # A recurrent layer sums a prompt by blocks, and a decode step by step.
-        self.is_batch_invariant = (
-            copier.is_batch_invariant and not trace.audit.varying and not trace.state_size
-        )
+        self.is_batch_invariant = copier.is_batch_invariant and not trace.audit.varying
         self._functions: AbstractContextManager[Any] = nullcontext()
         if self.is_batch_invariant and trace.audit.needs_replacements:  # which slow every call down a little
             kernel = choose_linear("cpu", torch.float32, torch.float32)

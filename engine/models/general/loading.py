@@ -72,6 +72,7 @@ class LoadingCopier(ModuleCopier):
             from .compiled_recurrence import CompiledLayer  # imports only where the kernels compile
 
             return Function(CompiledLayer(layer))
+        self.is_batch_invariant = False  # transformers sums a prompt by blocks, and a decode step by step
         return Function(lambda hidden_states, **_: current_pass.get().recurrence.run(layer, hidden_states))
 
     def _activation(self, kind: str) -> nn.Module:
