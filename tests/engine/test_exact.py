@@ -122,6 +122,9 @@ def threads(count):
         ("qwen3", "bfloat16"),
         ("gpt_oss", "bfloat16"),
         ("qwen3_5_text", "bfloat16"),
+        ("gemma3", "bfloat16"),
+        ("gemma4", "bfloat16"),
+        ("gemma4-moe", "float32"),
         *((name, ("bfloat16", "float32")[index % 2]) for index, name in enumerate(VISION_MODELS)),
     ],
 )
@@ -130,7 +133,7 @@ def test_logits_do_not_depend_on_batches_chunks_caches_drafts_threads_or_crashes
     engines, chance = Engines(name, dtype), random.Random(f"{name} {dtype}")
     assert engines.weights.is_batch_invariant
     contents = [STORY * 30, STORY * 30 + "Why?", "Why do boats float?", STORY * 4]
-    if name in VISION_MODELS:
+    if engines.config.takes_images:
         image = image_part(picture(120, 90))
         contents[1:3] = [image, text_part("What is it?")], [text_part(STORY), image]
     requests = list(engines.requests(contents))
@@ -146,7 +149,8 @@ def test_logits_do_not_depend_on_batches_chunks_caches_drafts_threads_or_crashes
     config = SchedulerConfig(4, caches_prefixes=True, num_draft_tokens=3)
     happened = set()
     while requests:
-        sequences = engines.start(requests, num_pages, Budget(chance.randint(40, 300), 4), config)
+        budget = max(chance.randint(40, 300), engines.config.max_bidirectional_tokens)
+        sequences = engines.start(requests, num_pages, Budget(budget, 4), config)
         num_tokens = sum(map(len, sequences))
         # It crashes once it has given some tokens.
         while not engines.scheduler.is_idle and sum(map(len, sequences)) < num_tokens + 20:
