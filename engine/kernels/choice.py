@@ -1,9 +1,11 @@
 """The one place that chooses among kernels: for linear layers, for operations on rows, and for attention."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
@@ -31,9 +33,9 @@ def name_processor(device: torch.device) -> str:
     """Exact engines give the same bits if their processors have the same name."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    from .cpu.processor import NAME  # imports Numba
+    from .cpu.processor import HAS_AMX, NAME  # imports Numba
 
-    return f"{NAME}, {torch.backends.cpu.get_cpu_capability()}"
+    return f"{NAME}, {'AMX' if HAS_AMX else torch.backends.cpu.get_cpu_capability()}"
 
 
 def choose_page_size(device: str, *, is_batch_invariant: bool) -> int:
@@ -64,6 +66,17 @@ def choose_pointwise(device: str, dtype: torch.dtype) -> Pointwise:
 
         return CompiledPointwise()
     return Pointwise()
+
+
+def choose_tower_attention(device: str, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """A vision tower runs inside it."""
+    if dtype == torch.bfloat16 and has_kernels(device, dtype):
+        from .cpu.processor import HAS_AMX  # these import only where the kernels compile
+        from .cpu.tower_attention import TowerAttention
+
+        if HAS_AMX:
+            return TowerAttention()
+    return nullcontext()
 
 
 def fast_backends(device: str, dtype: torch.dtype) -> list[type[AttentionBackend]]:

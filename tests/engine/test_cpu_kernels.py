@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from functools import partial
+from itertools import pairwise
 
 import numba
 import pytest
@@ -19,6 +20,7 @@ from selfright.engine.kernels.cpu.attention import CompiledAttention
 from selfright.engine.kernels.cpu.compiler import kernel
 from selfright.engine.kernels.cpu.linear import CompiledLinear
 from selfright.engine.kernels.cpu.pointwise import CompiledPointwise
+from selfright.engine.kernels.cpu.tower_attention import TowerAttention
 from selfright.engine.kernels.kv_pool import CacheSpec
 from selfright.engine.kernels.pointwise import Pointwise
 from support.decoders import BATCHES, CPU, error_against_sdpa, spec_of
@@ -43,23 +45,61 @@ def test_attention_equals_sdpa(batch, window, heads):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_attention_takes_caps_sinks_narrow_values_and_images_in_every_dtype(dtype):
-    spec = CacheSpec(6, 2, 24, 0.3, None, 1.5, (0, 1, 2, -1, 5, 0.5), 40, has_bidirectional_images=True)
+@pytest.mark.parametrize(("head_dim", "value_dim"), [(24, 40), (96, 32)], ids=["odd widths", "fit for AMX"])
+def test_attention_takes_caps_sinks_narrow_values_and_images_in_every_dtype(dtype, head_dim, value_dim):
+    spec = CacheSpec(
+        6, 2, head_dim, 0.3, None, 1.5, (0, 1, 2, -1, 5, 0.5), value_dim, has_bidirectional_images=True
+    )
     check_backend(CompiledAttention, spec, 32, dtype, CPU)
     check_invariance(CompiledAttention, choose_linear("cpu", dtype, dtype), spec, 32, dtype, CPU)
+
+
+@pytest.mark.parametrize("window", [None, 5, 300])
+def test_bfloat16_attention_has_the_same_bits_in_any_chunks_and_ignores_slots_that_it_does_not_see(window):
+    length, pages = 601, torch.randperm(19).tolist()
+    spec = CacheSpec(6, 2, 64, 0.3, window)
+    keys, values, queries = (torch.randn(length, count, 64).bfloat16().float() for count in (2, 2, 6))
+
+    def attend(backend, dtype, start, stop):
+        attention = backend.with_new_pool([spec], len(pages), 32, dtype, CPU)
+        attention.pool.storage.fill_(torch.nan if backend is CompiledAttention else 0)
+        first = max(start + 1 - (window or length), 0)
+        slots = attention.pool.locate([Segment(pages, first, stop)]).unbind()
+        attention.pool.write(0, slots, keys[first:stop], values[first:stop])
+        return attention.attend(0, attention.metadata([Segment(pages, start, stop)]), queries[start:stop])
+
+    whole = attend(CompiledAttention, torch.bfloat16, 0, length)
+    torch.testing.assert_close(whole, attend(AttentionBackend, torch.float32, 0, length), rtol=0, atol=0.04)
+    for start, stop in pairwise([0, 1, 2, 31, 33, 44, 255, 256, 257, 400, 511, 600, length]):
+        assert torch.equal(attend(CompiledAttention, torch.bfloat16, start, stop), whole[start:stop])
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 64, 64), (3, 4, 45, 72)])
+def test_a_towers_attention_equals_sdpa_and_leaves_masks_to_it(shape):
+    sdpa, parts = torch.nn.functional.scaled_dot_product_attention, torch.randn(3, *shape).unbind()
+    mask = torch.rand(shape[2], shape[2]) < 0.8
+    with TowerAttention():
+        plain, masked, alone = (
+            sdpa(*parts),
+            sdpa(*parts, attn_mask=mask),
+            sdpa(*(each[-1:] for each in parts)),
+        )
+    assert 0 < (plain - sdpa(*parts)).abs().max() < 0.02
+    assert torch.equal(alone, plain[-1:])
+    assert torch.equal(masked, sdpa(*parts, attn_mask=mask))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("num_outputs", "num_inputs"), [(1, 1), (64, 33), (97, 2500)])
 def test_a_product_equals_torchs_and_gives_back_its_weight(dtype, num_outputs, num_inputs):
     weight, bias, rows = (
-        torch.randn(shape).to(dtype) for shape in [(num_outputs, num_inputs), num_outputs, (141, num_inputs)]
+        torch.randn(shape).to(dtype) for shape in [(num_outputs, num_inputs), num_outputs, (301, num_inputs)]
     )
     multiply = choose_linear("cpu", dtype, dtype).prepare(weight, bias)
     product = multiply(rows.float())
     wanted = torch.nn.functional.linear(rows.double(), weight.double(), bias.double())
     torch.testing.assert_close(product, wanted.float(), rtol=1e-5, atol=1e-3)
-    assert all(torch.equal(multiply(rows[-count:].float()), product[-count:]) for count in range(1, 20))
+    assert all(torch.equal(multiply(rows[-count:].float()), product[-count:]) for count in range(1, 40))
     assert torch.equal(multiply.weight_rows(torch.arange(num_outputs)), weight)
 
 
@@ -94,6 +134,17 @@ print(choice.has_bfloat16_products(), microkernel.TILE_ROWS, linear.name)
     assert subprocess.check_output([sys.executable, "-c", script], env=env) == b"False 6 compiled-float32\n"
 
 
+@pytest.mark.skipif(not processor.HAS_AMX, reason="the other tests take that path here, if it exists")
+def test_bfloat16_products_where_linux_refuses_amx():
+    script = """
+import torch
+torch.cpu._init_amx = lambda: False
+from selfright.engine.kernels import choice
+print(choice.choose_linear("cpu", torch.bfloat16, torch.bfloat16).name)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"compiled-bfloat16\n"
+
+
 @pytest.mark.parametrize("num_rows", [1, 2, 37])
 @pytest.mark.parametrize("scale", [1e-3, 1, 300])
 def test_norms_and_gates_equal_torchs(num_rows, scale):
@@ -107,19 +158,19 @@ def test_gelu_equals_torchs():
     torch.testing.assert_close(CompiledPointwise().gelu_tanh(rows.clone()), Pointwise().gelu_tanh(rows))
 
 
-def stored_and_attended(backend, heads):
-    attention = backend.with_new_pool([spec_of(4, 2, 16)], 3, 32, torch.float32, CPU)
+def stored_and_attended(backend, heads, dtype=torch.float32):
+    attention = backend.with_new_pool([spec_of(4, 2, 32)], 3, 32, dtype, CPU)
     pool, pointwise = attention.pool, CompiledPointwise() if backend is CompiledAttention else Pointwise()
     pool.clear([0, 1, 2])
     segments = [Segment([2, 0], 0, 40), Segment([1], 0, 3)]
-    rotation = torch.polar(torch.ones(43, 1, 8), torch.arange(43 * 8.0).view(43, 1, 8))
+    rotation = torch.polar(torch.ones(43, 1, 16), torch.arange(43 * 16.0).view(43, 1, 16))
     queries = pointwise.rope_and_store(heads.clone(), rotation, pool, 0, pool.locate(segments).unbind())
     return queries, pool.keys[0], pool.values[0], attention.attend(0, attention.metadata(segments), queries)
 
 
 @pytest.mark.parametrize("scale", [1, 8])
 def test_heads_are_rotated_and_stored_as_by_torch(scale):
-    heads = scale * torch.randn(43, 8, 16)
+    heads = scale * torch.randn(43, 8, 32)
     torch.testing.assert_close(
         stored_and_attended(CompiledAttention, heads),
         stored_and_attended(AttentionBackend, heads),
@@ -129,10 +180,11 @@ def test_heads_are_rotated_and_stored_as_by_torch(scale):
 
 
 @pytest.mark.parametrize("spoiled_head", [0, 4, 6], ids=["query", "key", "value"])
-def test_nan_shows_in_its_own_sequence_and_in_no_other(spoiled_head):
-    heads = torch.randn(43, 8, 16)
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_nan_shows_in_its_own_sequence_and_in_no_other(spoiled_head, dtype):
+    heads = torch.randn(43, 8, 32)
     heads[39, spoiled_head, 5] = torch.nan
-    attended = stored_and_attended(CompiledAttention, heads)[-1]
+    attended = stored_and_attended(CompiledAttention, heads, dtype)[-1]
     assert attended[39].isnan().any()
     assert attended[40:].isfinite().all()
     assert CompiledPointwise().gate(torch.tensor([[torch.nan, 1]])).isnan().all()

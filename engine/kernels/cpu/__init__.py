@@ -23,6 +23,8 @@ def has_kernels(device: str, dtype: torch.dtype) -> bool:
 def _compile(dtype: torch.dtype) -> bool:
     try:
         importlib.import_module(".attention_kernel", __package__).attend(dtype)
+        if dtype == torch.bfloat16 and importlib.import_module(".processor", __package__).HAS_AMX:
+            importlib.import_module(".amx_attention", __package__).attend(dtype)
         importlib.import_module(".row_kernels", __package__).rope_and_store(dtype)
     except Exception as error:  # torch may lack OpenMP, and Numba raises many types
         cause = f"{type(error).__name__}: {first_line(error)}"

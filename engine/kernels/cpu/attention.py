@@ -3,18 +3,20 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ...device.forward_batch import Segment
 from ..attention import AttentionBackend, AttentionMetadata
 from ..kv_pool import KVPool
-from . import attention_kernel
+from . import amx_attention, attention_kernel
 from .compiler import Floats, Integers
 from .elements import arrays_of, floats_of, tensor_of
 from .microkernel import PANEL, TILE_ROWS
 from .pointwise import CompiledPointwise
+from .processor import HAS_AMX
 
-_TILE_QUERIES = 8 * TILE_ROWS  # so many share each page that a thread has fetched
+_TILE_QUERIES = 192 if HAS_AMX else 8 * TILE_ROWS  # so many share each page that a thread has fetched
 
 
 @dataclass
@@ -43,7 +45,9 @@ class CompiledAttention(AttentionBackend):
     def __init__(self, pool: KVPool) -> None:
         assert pool.page_size % PANEL == 0
         super().__init__(pool)
-        self._attend = attention_kernel.attend(pool.storage.dtype)
+        fits_amx = all(spec.head_dim % PANEL == spec.value_width % PANEL == 0 for spec in pool.specs)
+        is_tiled = HAS_AMX and fits_amx and pool.storage.dtype == torch.bfloat16
+        self._attend = (amx_attention if is_tiled else attention_kernel).attend(pool.storage.dtype)
         self._arrays = arrays_of(pool)
         self._sinks = [np.array(spec.sinks or [-np.inf] * spec.num_heads, np.float32) for spec in pool.specs]
         group = max((spec.num_heads // spec.num_kv_heads for spec in pool.specs), default=1)

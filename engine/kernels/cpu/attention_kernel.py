@@ -21,7 +21,11 @@ from .elements import Elements
 from .microkernel import PANEL, multiply_add
 from .row_kernels import exp
 
-_BLOCK = 8 * PANEL
+BLOCK = 8 * PANEL
+PARAMETERS = (
+    "f4[:, :, ::1], {}[:, :, :, :], {}[:, :, :, :], i8[::1], i8[:, ::1], i8[:, ::1], f4[::1], f4, f4, "
+    "f4[:, :, ::1]"
+)
 _NOTHING = float32(-np.inf)
 
 
@@ -45,13 +49,31 @@ def _weight(below_peak: Any) -> Any:
     return float32(0) if below_peak < float32(-60) else exp(below_peak)
 
 
+@inlined_exactly
+def cap(scores: Floats, soft_cap: float32) -> None:
+    if soft_cap:
+        for i in range(len(scores)):
+            scores[i] = soft_cap - (soft_cap + soft_cap) / (
+                exp(float32(2) * scores[i] / soft_cap) + float32(1)
+            )
+
+
+@inlined_exactly
+def add_block(peak: float32, total: float32, state: Floats, sums: Floats) -> None:
+    """`state` is a row's peak score and its total weight so far. A higher peak shrinks what came before."""
+    if peak != state[0]:
+        rescale = _weight(state[0] - peak)
+        state[0], state[1] = peak, state[1] * rescale
+        for i in range(len(sums)):
+            sums[i] *= rescale
+    state[1] += total
+
+
 @inlined
 def _weigh(scores: Floats, first: int, stop: int, soft_cap: float32, state: Floats, sums: Floats) -> None:
-    """Turn one row's scores `first` to `stop` into weights. `state` is its peak and its total weight."""
+    """Turn one row's scores `first` to `stop` into weights."""
     whole = scores[first - first % PANEL : stop + -stop % PANEL]
-    if soft_cap:
-        for i in range(len(whole)):
-            whole[i] = soft_cap - (soft_cap + soft_cap) / (exp(float32(2) * whole[i] / soft_cap) + float32(1))
+    cap(whole, soft_cap)
     whole[: first % PANEL] = _NOTHING
     whole[len(whole) - -stop % PANEL :] = _NOTHING
     peak, total = state[0], float32(0)
@@ -60,10 +82,28 @@ def _weigh(scores: Floats, first: int, stop: int, soft_cap: float32, state: Floa
     for i in range(len(whole)):
         whole[i] = _weight(whole[i] - peak)
         total += whole[i]
-    rescale = _weight(state[0] - peak)
-    state[0], state[1] = peak, state[1] * rescale + total
-    for i in range(len(sums)):
-        sums[i] *= rescale
+    add_block(peak, total, state, sums)
+
+
+@inlined_exactly
+def begin_tile(visible: Integers, sinks: Floats, states: Floats, sums: Floats) -> tuple[int, int]:
+    """Returns the first key that any of its rows sees, and the one after the last."""
+    start, stop = visible[0, 0], visible[0, 1]
+    for row in range(len(visible)):
+        start, stop = min(start, visible[row, 0]), max(stop, visible[row, 1])
+    for query in range(len(states)):
+        states[query, 0], states[query, 1] = sinks[query % len(sinks)], 1
+        sums[query, :] = 0
+    return start, stop
+
+
+@inlined_exactly
+def end_tile(states: Floats, sums: Floats, first_head: int, output: Floats) -> None:
+    group = len(states) // len(output)
+    for query in range(len(states)):
+        own, total = output[query // group, first_head + query % group], states[query, 1]
+        for i in range(len(own)):
+            own[i] = sums[query, i] / total
 
 
 @inlined_exactly
@@ -99,21 +139,18 @@ def _attend_tile(
     group = queries.shape[1] // num_kv_heads
     count = (stop_row - first_row) * group
 
-    scaled, scores = on_stack(queries, count, head_dim), on_stack(queries, count, _BLOCK)
-    states, sums = on_stack(queries, count, 2), on_stack(queries, count, value_dim + -value_dim % PANEL)
-    zeros, last_columns = on_stack(queries, 1, PANEL), on_stack(values, PANEL, PANEL)
+    scaled, scores = on_stack(np.float32, count, head_dim), on_stack(np.float32, count, BLOCK)
+    states, sums = on_stack(np.float32, count, 2), on_stack(np.float32, count, value_dim + -value_dim % PANEL)
+    zeros, last_columns = on_stack(np.float32, 1, PANEL), on_stack(values.dtype, PANEL, PANEL)
     zeros[0, :] = 0
-    start, stop = visible[first_row, 0], visible[first_row, 1]
+    seen, first_head = visible[first_row:stop_row], kv_head * group
+    start, stop = begin_tile(seen, sinks[first_head : first_head + group], states, sums)
     for query in range(count):
-        row, head = first_row + query // group, kv_head * group + query % group
-        start, stop = min(start, visible[row, 0]), max(stop, visible[row, 1])
         for i in range(head_dim):
-            scaled[query, i] = queries[row, head, i] * scale
-        states[query, 0], states[query, 1] = sinks[head], 1
-        sums[query, :] = 0
+            scaled[query, i] = queries[first_row + query // group, first_head + query % group, i] * scale
 
-    for base in range(start - start % _BLOCK, stop, _BLOCK):
-        low, high = max(start, base), min(stop, base + _BLOCK)
+    for base in range(start - start % BLOCK, stop, BLOCK):
+        low, high = max(start, base), min(stop, base + BLOCK)
         for at in range(low - low % PANEL, high, PANEL):
             if at + PANEL < high:
                 ahead = keys[own_pages[(at + PANEL) // page_size], kv_head].ctypes.data
@@ -123,9 +160,9 @@ def _attend_tile(
             multiply_add(scaled, some_keys, zeros, scores[:, at - base :], ahead)
 
         for query in range(count):
-            row, weights = first_row + query // group, scores[query]
-            first = min(max(visible[row, 0], low), high) - base
-            last = max(min(visible[row, 1], high) - base, first)
+            row, weights = query // group, scores[query]
+            first = min(max(seen[row, 0], low), high) - base
+            last = max(min(seen[row, 1], high) - base, first)
             if first < last:
                 _weigh(weights, first, last, soft_cap, states[query], sums[query])
             weights[low - base : first] = 0
@@ -138,16 +175,10 @@ def _attend_tile(
             some_values = values[own_pages[at // page_size], kv_head, first % page_size :]
             _add_values(scores[:, first - base : last - base], some_values, sums, ahead, last_columns)
 
-    for query in range(count):
-        row, head = first_row + query // group, kv_head * group + query % group
-        for i in range(value_dim):
-            output[row, head, i] = sums[query, i] / states[query, 1]
+    end_tile(states, sums, first_head, output[first_row:stop_row])
 
 
-@kernel_by_dtype(
-    "f4[:, :, ::1], {}[:, :, :, :], {}[:, :, :, :], i8[::1], i8[:, ::1], i8[:, ::1], f4[::1], f4, f4, "
-    "f4[:, :, ::1]"
-)
+@kernel_by_dtype(PARAMETERS)
 def attend(
     queries: Floats,
     keys: Elements,

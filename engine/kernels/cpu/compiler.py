@@ -22,6 +22,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from .elements import NUMBA_TYPES
+from .processor import HAS_AMX
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Floats = NDArray[np.float32]
@@ -29,6 +30,7 @@ Integers = NDArray[np.int64]
 
 # Without Numba's runtime nothing can be allocated, and threads do not contend for reference counts.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+CACHE_LINE = 64
 _INT = ir.IntType(32)
 _SOURCES = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
 
@@ -42,7 +44,7 @@ def kernel(parameters: str) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         # Numba names its files after the function, and notices changes only in the function's own module.
         named = FunctionType(function.__code__, function.__globals__)
-        named.__qualname__ += f"_{zlib.crc32(_SOURCES + parameters.encode()):x}"
+        named.__qualname__ += f"_{zlib.crc32(_SOURCES + parameters.encode(), HAS_AMX):x}"
         try:
             return cast(Function, numba.njit(f"void({parameters})", cache=True, **_OPTIONS)(named))
         except Exception:  # Numba's cache folder cannot be written, or its files are damaged
@@ -139,28 +141,37 @@ def _for_each_in_turn(typing: Any, function: Any, count: Any, arguments: Any) ->
 
 
 @intrinsic
-def _on_stack(typing: Any, like: Any, height: Any, width: Any) -> Any:
-    """`on_stack(like, height, width)` is an unset matrix of `like`'s type, until the caller returns."""
-    matrix = types.Array(like.dtype, 2, "C")
+def _on_stack(typing: Any, kind: Any, height: Any, width: Any) -> Any:
+    """`on_stack(dtype, height, width)` is an unset matrix that lasts until the caller returns."""
+    matrix = types.Array(kind.dtype, 2, "C")
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        shape, element = values[1:], context.get_data_type(like.dtype)
+        shape, element = values[1:], context.get_data_type(kind.dtype)
         data = builder.alloca(element, builder.mul(*shape))
-        data.align = 64
+        data.align = CACHE_LINE
         size = shape[0].type(context.get_abi_sizeof(element))
         array = context.make_array(matrix)(context, builder)
         strides = builder.mul(shape[1], size), size
         context.populate_array(array, data=data, shape=shape, strides=strides, itemsize=size, meminfo=None)
         return array._getvalue()
 
-    return matrix(like, types.intp, types.intp), generate
+    return matrix(kind, types.intp, types.intp), generate
 
 
 _Loop = Callable[[Callable[..., None], int, tuple[Any, ...]], None]
 for_each, for_each_in_turn = cast(_Loop, _for_each), cast(_Loop, _for_each_in_turn)
-on_stack = cast(Callable[[NDArray[Any], int, int], NDArray[Any]], _on_stack)
+on_stack = cast(Callable[[Any, int, int], NDArray[Any]], _on_stack)
 
 
 def call(builder: Any, name: str, result: Any, *values: Any) -> Any:
     signature = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+def prefetch(builder: Any, cursor: Any, num_lines: int, advance_bytes: Any) -> None:
+    """Fetches cache lines from the address that `cursor` holds, and moves that on."""
+    ahead = builder.load(cursor)
+    for line in range(num_lines):
+        address = builder.gep(ahead, [_INT(line * CACHE_LINE)])
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, _INT(0), _INT(2), _INT(1))
+    builder.store(builder.gep(ahead, [advance_bytes]), cursor)

@@ -25,6 +25,14 @@ NUMBA_TYPES = {torch.float32: "f4", torch.bfloat16: "u2", torch.float16: "i2", t
 _STAND_INS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 
 
+class _BFloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BFLOATS = ir.VectorType(_BFloat(), 32)  # what AVX-512's bfloat16 instructions take
+
+
 def elements_of(tensor: Tensor) -> Elements:
     """The same memory."""
     return tensor.view(_STAND_INS.get(tensor.dtype, tensor.dtype)).numpy()

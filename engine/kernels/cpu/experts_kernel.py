@@ -11,8 +11,8 @@ from .compiler import (
     kernel_by_dtype,
 )
 from .elements import Elements
-from .linear_kernel import BLOCK_ROWS, NEAR_BYTES, round_row
-from .microkernel import PANEL, TILE_ROWS, multiply_add
+from .linear_kernel import BLOCK_ROWS, NEAR_BYTES, PASS_ROWS, round_rows
+from .microkernel import PANEL, multiply_add
 
 _RUN = 8  # a thread takes so many panels at a time, since experts differ in their numbers of rows
 
@@ -29,8 +29,8 @@ def _multiply_run(
         for panel in range(first_panel, min(first_panel + _RUN, num_panels)):
             index = expert * num_panels + panel
             weights, sums = panels[index], output[first:stop, panel * PANEL :]
-            ahead = weights.ctypes.data + (NEAR_BYTES if stop - first <= TILE_ROWS else panels.strides[0])
-            multiply_add(rows[first:stop], weights, bias[:, index * PANEL :], sums, ahead)
+            ahead = weights.ctypes.data + (NEAR_BYTES if stop - first <= PASS_ROWS else panels.strides[0])
+            multiply_add(rows[first:stop, : len(weights)], weights, bias[:, index * PANEL :], sums, ahead)
 
 
 @inlined
@@ -47,10 +47,9 @@ def multiply(rows: Floats, offsets: Integers, panels: Elements, bias: Floats, ou
 
 @kernel_by_dtype("f4[:, ::1], u4[:, ::1], i8[::1], u4[:, :, ::1], f4[:, ::1], f4[:, ::1]")
 def multiply_pairs(
-    rows: Floats, pairs: Elements, offsets: Integers, panels: Elements, bias: Floats, output: Floats
+    rows: Floats, room: Elements, offsets: Integers, panels: Elements, bias: Floats, output: Floats
 ) -> None:
-    for_each(round_row, len(rows), (rows, pairs))
-    _multiply(pairs, offsets, panels, bias, output)
+    _multiply(room[:, round_rows(rows, room) :], offsets, panels, bias, output)
 
 
 @inlined_exactly

@@ -9,13 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..linear import LinearKernel, PackedLinear
-from . import experts_kernel, linear_kernel
-from .compiler import Floats, Integers
+from . import amx, experts_kernel, linear_kernel
+from .compiler import CACHE_LINE, Floats, Integers
 from .elements import Elements, elements_of, floats_of, tensor_of
 from .microkernel import PANEL
 
 _ARENA_BYTES = 2**28
-_CACHE_LINE = 64
 
 
 class _Arena:
@@ -25,9 +24,9 @@ class _Arena:
         self._spare = np.empty(0, np.uint8)
 
     def take(self, size: int) -> Elements:
-        if size + _CACHE_LINE > len(self._spare):
-            self._spare = np.empty(max(size + _CACHE_LINE, _ARENA_BYTES), np.uint8)
-        start = -self._spare.ctypes.data % _CACHE_LINE
+        if size + CACHE_LINE > len(self._spare):
+            self._spare = np.empty(max(size + CACHE_LINE, _ARENA_BYTES), np.uint8)
+        start = -self._spare.ctypes.data % CACHE_LINE
         taken, self._spare = self._spare[start : start + size], self._spare[start + size :]
         return taken
 
@@ -41,7 +40,8 @@ class CompiledLinear(PackedLinear):
         self.num_outputs, self._num_inputs = weight.shape
         self._dtype, self._rounds_rows = weight.dtype, rounds_rows
         if rounds_rows:
-            weight = (F.pad(weight, (0, 1)) if self._num_inputs % 2 else weight).contiguous()
+            padding = -self._num_inputs % (2 * amx.STEP)
+            weight = (F.pad(weight, (0, padding)) if padding else weight).contiguous()
         self._panels = _pack(weight.detach().view(torch.uint32) if rounds_rows else weight.detach())
         self._bias = np.zeros((1, len(self._panels) * PANEL), np.float32)
         if bias is not None:
@@ -57,8 +57,7 @@ class CompiledLinear(PackedLinear):
         assert num_inputs == self._num_inputs, "the kernel would read past its rows"
         output = np.empty((num_rows, self._bias.size), np.float32)
         if self._rounds_rows:
-            pairs = np.empty((num_rows, (num_inputs + 1) // 2), np.uint32)
-            self._kernel(rows, pairs, self._panels, self._bias, output)
+            self._kernel(rows, self._room(num_rows), self._panels, self._bias, output)
         else:
             self._kernel(rows, self._panels, self._bias, output)
         return output[:, : self.num_outputs].copy() if self.num_outputs % PANEL else output
@@ -67,6 +66,10 @@ class CompiledLinear(PackedLinear):
         panels, columns = divmod(indices.numpy(), PANEL)
         rows = np.ascontiguousarray(self._panels[panels, :, columns])
         return torch.from_numpy(rows).view(self._dtype)[:, : self._num_inputs]
+
+    def _room(self, num_rows: int) -> Elements:
+        """For the rows as pairs, and a cache line more."""
+        return np.empty((num_rows, self._panels.shape[1] + amx.STEP), np.uint32)
 
 
 class GroupedLinear:
@@ -92,7 +95,7 @@ class GroupedLinear:
         whole, (num_rows, num_inputs) = self._whole, rows.shape
         assert (num_inputs, num_rows) == (whole._num_inputs, offsets[self._num_experts])
         output = np.empty((num_rows, whole.num_outputs // self._num_experts), np.float32)
-        room = [np.empty((num_rows, (num_inputs + 1) // 2), np.uint32)] if whole._rounds_rows else []
+        room = [whole._room(num_rows)] if whole._rounds_rows else []
         self._kernel(rows, *room, offsets, whole._panels, whole._bias, output)
         return np.ascontiguousarray(output[:, : self._num_outputs])
 

@@ -2,12 +2,15 @@
 
 import numpy as np
 
-from .compiler import Floats, for_each, inlined, kernel_by_dtype
+from . import amx
+from .compiler import CACHE_LINE, Floats, for_each, inlined, kernel_by_dtype
 from .elements import Elements, narrowed
 from .microkernel import PANEL, TILE_ROWS, multiply_add
+from .processor import HAS_AMX
 
 # A block of so many rows and inputs stays in a core's own cache while the weights pass.
-BLOCK_ROWS, _BLOCK_DEPTH = 16 * TILE_ROWS, 1024
+BLOCK_ROWS, _BLOCK_DEPTH = 256 if HAS_AMX else 16 * TILE_ROWS, 1024
+PASS_ROWS = amx.ROWS if HAS_AMX else TILE_ROWS  # so many rows take one pass over a panel
 NEAR_BYTES = 4096
 
 
@@ -16,13 +19,13 @@ def _multiply_panel(
     item: int, rows: Elements, panels: Elements, low: int, high: int, bias: Floats, output: Floats
 ) -> None:
     block, panel = item // len(panels), item % len(panels)
-    # Blocks differ by a tile at most, so that the threads end together.
-    num_tiles, num_blocks = -(-len(rows) // TILE_ROWS), -(-len(rows) // BLOCK_ROWS)
-    first = block * num_tiles // num_blocks * TILE_ROWS
-    stop = (block + 1) * num_tiles // num_blocks * TILE_ROWS
+    # Blocks differ by a pass at most, so that the threads end together.
+    num_passes, num_blocks = -(-len(rows) // PASS_ROWS), -(-len(rows) // BLOCK_ROWS)
+    first = block * num_passes // num_blocks * PASS_ROWS
+    stop = (block + 1) * num_passes // num_blocks * PASS_ROWS
     weights, column = panels[panel, low:high], panel * PANEL
     # Many rows pass over a panel several times, which leaves time to fetch the whole of the next one.
-    ahead = weights.ctypes.data + (NEAR_BYTES if num_tiles == 1 else panels.strides[0])
+    ahead = weights.ctypes.data + (NEAR_BYTES if num_passes == 1 else panels.strides[0])
     sums = output[first:stop, column:]
     multiply_add(rows[first:stop, low:high], weights, sums if low else bias[:, column:], sums, ahead)
 
@@ -31,10 +34,10 @@ def _multiply_panel(
 def _multiply(rows: Elements, panels: Elements, bias: Floats, output: Floats) -> None:
     """A later block of inputs goes on from the sums of the one before, so blocks change no bit."""
     depth, count = panels.shape[1], -(-len(rows) // BLOCK_ROWS) * len(panels)
-    num_blocks = 1 if len(rows) <= TILE_ROWS else -(-depth // _BLOCK_DEPTH)
-    for block in range(num_blocks):
-        low, high = block * depth // num_blocks, (block + 1) * depth // num_blocks
-        for_each(_multiply_panel, count, (rows, panels, low, high, bias, output))
+    num_blocks = 1 if len(rows) <= PASS_ROWS else -(-depth // _BLOCK_DEPTH)
+    step = -(-depth // (num_blocks * amx.STEP)) * amx.STEP
+    for low in range(0, depth, step):
+        for_each(_multiply_panel, count, (rows, panels, low, min(low + step, depth), bias, output))
 
 
 @kernel_by_dtype("f4[:, ::1], {}[:, :, ::1], f4[:, ::1], f4[:, ::1]")
@@ -44,18 +47,25 @@ def multiply(rows: Floats, panels: Elements, bias: Floats, output: Floats) -> No
 
 
 @inlined
-def round_row(row: int, rows: Floats, pairs: Elements) -> None:
-    given, rounded = rows[row], pairs[row].view(np.uint16)
-    rounded[-1] = 0  # pads an odd row
+def _round_row(row: int, rows: Floats, room: Elements, start: int) -> None:
+    given, halves = rows[row], room[row, start:].view(np.uint16)
     for i in range(len(given)):
-        rounded[i] = narrowed(given[i], rounded)
+        halves[i] = narrowed(given[i], halves)
+    halves[len(given) :] = 0
+
+
+@inlined
+def round_rows(rows: Floats, room: Elements) -> int:
+    """Writes them as pairs into `room`, from the column that it returns. That starts a cache line."""
+    start = -np.int64(room.ctypes.data) % CACHE_LINE // room.itemsize
+    for_each(_round_row, len(rows), (rows, room, start))
+    return int(start)
 
 
 @kernel_by_dtype("f4[:, ::1], u4[:, ::1], u4[:, :, ::1], f4[:, ::1], f4[:, ::1]")
-def multiply_pairs(rows: Floats, pairs: Elements, panels: Elements, bias: Floats, output: Floats) -> None:
-    """The same by the processor's bfloat16 instruction. `pairs` is room for the rows, once rounded."""
-    for_each(round_row, len(rows), (rows, pairs))
-    _multiply(pairs, panels, bias, output)
+def multiply_pairs(rows: Floats, room: Elements, panels: Elements, bias: Floats, output: Floats) -> None:
+    """The same by the processor's bfloat16 instructions."""
+    _multiply(room[:, round_rows(rows, room) :], panels, bias, output)
 
 
 @kernel_by_dtype("{}[:, :], {}[:, :, ::1]")

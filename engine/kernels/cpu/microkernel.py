@@ -11,9 +11,10 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-from .compiler import Floats, call
-from .elements import BFLOAT16, FLOAT16, PAIR, Elements
-from .processor import HAS_AVX512
+from . import amx
+from .compiler import CACHE_LINE, Floats, call, prefetch
+from .elements import BFLOAT16, BFLOATS, FLOAT16, PAIR, Elements
+from .processor import HAS_AMX, HAS_AVX512
 
 PANEL = 32  # columns that one call multiplies: a cache line of 16-bit weights
 # Each row of a tile has two vectors of sums. They take 16 of AVX-512's 32 registers, or 12 of AVX2's 16.
@@ -21,15 +22,6 @@ TILE_ROWS, _LANES = (8, 16) if HAS_AVX512 else (6, 8)
 
 _FLOAT, _WORD, _SIZE = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _BYTES = ir.IntType(8).as_pointer()
-_CACHE_LINE = 64
-
-
-class _BFloat(ir.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
-_BFLOATS = ir.VectorType(_BFloat(), 32)
 
 
 class _Matrix(NamedTuple):
@@ -43,7 +35,8 @@ def _multiply_add(typing: Any, left: Any, right: Any, addend: Any, output: Any, 
 
     It takes the first PANEL columns of the last three, whose rows must be contiguous. An `addend` of one
     row serves all. Meanwhile it fetches, from the address `ahead`, as many bytes as it reads of `right`.
-    `left` is float32, unless both it and `right` are pairs of bfloat16 along the sum.
+    `left` is float32, unless both it and `right` are pairs of bfloat16 along the sum. Those come in
+    multiples of `amx.STEP`.
     """
     kinds = left, right, addend, output
 
@@ -57,7 +50,11 @@ def _multiply_add(typing: Any, left: Any, right: Any, addend: Any, output: Any, 
         name = f"multiply_add_{right.dtype}"
         if name not in builder.module.globals:
             signature = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
-            _Writer(ir.Function(builder.module, signature, name), right.dtype).write()
+            function = ir.Function(builder.module, signature, name)
+            function.linkage = "internal"
+            function.attributes.add("noinline")
+            is_tiled = HAS_AMX and right.dtype == PAIR
+            (amx.TileWriter(function) if is_tiled else _Writer(function, right.dtype)).write()
         builder.call(builder.module.globals[name], arguments)
 
     return types.void(*kinds, types.intp), generate
@@ -70,8 +67,6 @@ class _Writer:
     """Writes the function's body for one type of `right`."""
 
     def __init__(self, function: Any, element: Any) -> None:
-        function.linkage = "internal"
-        function.attributes.add("noinline")
         self._code = ir.IRBuilder(function.append_basic_block())
         self._element, self._itemsize = element, element.bitwidth // 8
         self._vector = ir.VectorType(_FLOAT, _LANES)
@@ -105,7 +100,9 @@ class _Writer:
             for pair in pairs
         }
         with cgutils.for_range(code, self._depth) as loop:
-            self._prefetch(-(-len(pairs) * 2 * _LANES * self._itemsize // _CACHE_LINE), fetch_bytes)
+            prefetch(
+                code, self._ahead, -(-len(pairs) * 2 * _LANES * self._itemsize // CACHE_LINE), fetch_bytes
+            )
             terms = {pair: self._load_right(loop.index, pair) for pair in pairs}
             for row in rows:
                 number = code.load(self._address(self._left, row, loop.index, _FLOAT))
@@ -121,16 +118,8 @@ class _Writer:
         code = self._code
         if self._element != PAIR:
             return call(code, f"llvm.fmuladd.v{_LANES}f32", self._vector, factor, term, total)
-        pairs = code.bitcast(term, _BFLOATS), code.bitcast(factor, _BFLOATS)
+        pairs = code.bitcast(term, BFLOATS), code.bitcast(factor, BFLOATS)
         return call(code, "llvm.x86.avx512bf16.dpbf16ps.512", self._vector, total, *pairs)
-
-    def _prefetch(self, num_lines: int, advance_bytes: Any) -> None:
-        code = self._code
-        ahead = code.load(self._ahead)
-        for line in range(num_lines):
-            address = code.gep(ahead, [_SIZE(line * _CACHE_LINE)])
-            call(code, "llvm.prefetch.p0", ir.VoidType(), address, _WORD(0), _WORD(2), _WORD(1))
-        code.store(code.gep(ahead, [advance_bytes]), self._ahead)
 
     def _load_right(self, row: Any, column: Any) -> list[Any]:
         """For bfloat16, the even columns and the odd ones, which a shift and a mask set apart."""

@@ -45,7 +45,7 @@ def _convolve_channels(item: int, states: States, rows: Floats, taps: Floats, ou
     sequence, block = divmod(item, -(-width // _CHANNELS))
     first_row, num_rows = states[1][sequence, 0], states[1][sequence, 1]
     low, high = block * _CHANNELS, min(width, (block + 1) * _CHANNELS)
-    earlier = on_stack(rows, depth, high - low)
+    earlier = on_stack(np.float32, depth, high - low)
     for tap in range(depth):
         _move(states, sequence, tap * width + low, earlier[tap], False)
     for row in range(num_rows):
@@ -91,7 +91,7 @@ def _scan_head(
     sequence, head = divmod(item, num_heads)
     first_row, num_rows = states[1][sequence, 0], states[1][sequence, 1]
     key_head, size = head // (num_heads // keys.shape[1]), key_dim * width
-    memory, change = on_stack(values, 1, size)[0], on_stack(values, 1, width)[0]
+    memory, change = on_stack(np.float32, 1, size)[0], on_stack(np.float32, 1, width)[0]
     _move(states, sequence, head * size, memory, False)
     for row in range(first_row, first_row + num_rows):
         query, key, value, read = (
