@@ -68,7 +68,7 @@ types: $(VENV)/.installed-dev
 	@mkdir -p build/typecheck/selfright
 	@for package in $(PACKAGES); do ln -sfn ../../../$$package build/typecheck/selfright/$$package; done
 	MYPYPATH=build/typecheck $(BIN)/mypy -p selfright
-	$(BIN)/mypy bench gpu_kit
+	MYPYPATH=build/typecheck $(BIN)/mypy bench gpu_kit
 
 layers: $(VENV)/.installed-dev
 	$(BIN)/lint-imports --no-logo

@@ -43,8 +43,9 @@ class EngineTemplate(Template):
         embedding = config.target.embedding
         self._head = embedding and EmbeddingHead.read(config.target.folder, embedding)
         self._grammars = None if embedding else GrammarRuntime(vocabulary, tokenizer)
+        draft = config.draft
         self._checkpoint = map_checkpoint(config.target.family, config.target.folder)
-        self._draft_checkpoint = config.draft and map_checkpoint(config.draft.family, config.draft.folder)
+        self._draft_checkpoint = map_checkpoint(draft.family, draft.folder) if draft else None
         fast_backends(config.limits.device, config.dtype)  # imports their kernels
         self._preloaded: list[Weights] = []
         if config.limits.device == "cpu":

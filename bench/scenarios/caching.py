@@ -44,7 +44,7 @@ def _prefix_trials(options: Options) -> Sequence[Trial]:
 
 
 def _image_trials(options: Options) -> Sequence[Trial]:
-    return [Trial(*contender, _same_image) for contender in for_images(options, options.vision_model)]
+    return [Trial(*contender, _same_image) for contender in for_images(options, 1, options.vision_model)]
 
 
 SCENARIOS = (

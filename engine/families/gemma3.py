@@ -52,7 +52,7 @@ class Gemma3(VisionFamily):
         settings = self._settings
         if not settings["do_pan_and_scan"]:
             return self._tile_size, self._tile_size
-        side = settings["pan_and_scan_min_crop_size"]
+        side = int(settings["pan_and_scan_min_crop_size"])
         ratio = max(settings["pan_and_scan_max_num_crops"], settings["pan_and_scan_min_ratio_to_activate"])
         return math.ceil(ratio) * side, side
 

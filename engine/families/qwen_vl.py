@@ -6,7 +6,7 @@ All of an image's patches attend to each other, so it is one unit. Its geometry 
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ _CHEAPEST_TOKENS = 64  # Qwen3-VL's own minimum. Qwen2.5-VL allows 4, which show
 
 @register("qwen2_5_vl")
 class Qwen25VL(VisionFamily):
-    own_decoder_type = "qwen2_5_vl_text"
+    own_decoder_type: ClassVar[str | None] = "qwen2_5_vl_text"
     image_token = "<|image_pad|>"
     tunable_settings = ("max_pixels", "min_pixels", "size")
 

@@ -88,7 +88,7 @@ class GroupedLinear:
         bias = None if biases is None else F.pad(biases, (0, padding)).flatten()
         self._whole = whole = prepare(weights.flatten(0, 1), bias)
         kernels = experts_kernel.multiply_pairs if whole._rounds_rows else experts_kernel.multiply
-        self._kernel = kernels(whole._dtype)
+        self._kernel: Callable[..., None] = kernels(whole._dtype)
 
     def __call__(self, rows: Floats, offsets: Integers) -> Floats:
         """Expert n multiplies the rows from `offsets[n]` to `offsets[n + 1]`."""

@@ -1,12 +1,14 @@
 """The processor that Numba compiles for. `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` can name a lesser one."""
 
+import os
+
 import torch
 from numba.core import codegen, config
 from numba.core.registry import cpu_target
 
 # LLVM would use half of each vector on Intel's processors, since the first with AVX-512 slowed down for it.
-if config.CPU_FEATURES is None:
-    config.CPU_FEATURES = f"{codegen.get_host_cpu_features()},-prefer-256-bit"
+if "NUMBA_CPU_FEATURES" not in os.environ and "NUMBA_CPU_NAME" not in os.environ:
+    config.CPU_FEATURES = f"{codegen.get_host_cpu_features()},-prefer-256-bit"  # type: ignore[attr-defined]
 
 _TRIPLE, NAME, FEATURES = cpu_target.target_context.codegen().magic_tuple()
 

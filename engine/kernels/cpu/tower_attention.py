@@ -44,4 +44,4 @@ def _attend(*parts: Tensor, scale: float | None) -> Tensor:
     pages = torch.arange(num_images * num_pages).view(num_images, -1).tolist()
     metadata = attention.metadata([Segment(own, 0, length, is_causal=False) for own in pages])
     attended = attention.attend(0, metadata, F.pad(queries, (0, width - head_dim)).flatten(0, 1))
-    return attended.unflatten(0, (num_images, length))[..., :head_dim].transpose(1, 2)
+    return attended.view(num_images, length, num_heads, width)[..., :head_dim].transpose(1, 2)
