@@ -17,11 +17,14 @@ import structlog
 from ...contract.errors import Code, Problem, Refusal, StartupError
 from ...contract.faults import FaultKind
 from ...contract.model import ModelCard
+from ...contract.responses import Item
 from ..apis.documents import encode
+from ..apis.responses.cancelling import RestoredOutput
+from ..apis.responses.encoder import usage_of
 from ..apis.responses.ending import ending_fields, last_events
 from ..http.request_log import fields_of_reply, loggable
 from ..service import Service
-from ..store.responses import Batch, StoreFull, Unfinished
+from ..store.responses import Batch, Committed, StoreFull, Unfinished
 from ..store.store import Store
 from .background import BackgroundRun, NoLongerOurs
 from .resuming import Resumer
@@ -103,7 +106,8 @@ class Keeper:
         if run := self.runs.get(response_id):
             run.reply.cancel()
             await asyncio.wait([self._tasks[response_id]])
-        await self._abandon(response_id, None)  # if it is another server's, or waits to be resumed
+        # It may be another server's, or wait to be resumed.
+        await self.store.responses.cancel(response_id, _cancelled)
 
     def _spawn(self, response_id: str, work: Callable[[], Awaitable[None]], cleanup: ExitStack) -> None:
         async def see_to_it() -> None:
@@ -160,19 +164,16 @@ class Keeper:
             write = log.warning if problem else log.info
             write("background response ended", **loggable(fields | fields_of_reply(run.reply)))
 
-    async def _abandon(self, response_id: str, problem: Problem | None) -> None:
-        """Fails or cancels a response from the outside, which leaves it without output."""
+    async def _abandon(self, response_id: str, problem: Problem) -> None:
+        """Fails a response from the outside, which leaves it without output."""
 
         def end(body: bytes, num_events: int) -> tuple[bytes, Batch]:
-            response = msgspec.json.decode(body) | ending_fields(
-                "failed" if problem else "cancelled", problem
-            )
+            response = msgspec.json.decode(body) | ending_fields("failed", problem)
             events = last_events(response, num_events, problem)
             return encode(response), Batch(num_events, num_events + len(events), b"".join(events))
 
         await self.store.responses.abandon(response_id, end)
-        if problem:
-            log.warning("response abandoned", response_id=response_id, code=problem.code.value)
+        log.warning("response abandoned", response_id=response_id, code=problem.code.value)
 
     async def _take_over(self) -> None:
         if self._service.state == "draining" or time.monotonic() < self._retry_at:
@@ -238,3 +239,15 @@ class Keeper:
     async def _save_evidence(self) -> None:
         if self.store.is_durable:
             await self.store.evidence.save(self._service.supervisor.evidence())
+
+
+def _cancelled(committed: Committed) -> tuple[bytes, list[Item], Batch]:
+    restored, progress, start = RestoredOutput(committed.batches), committed.progress, committed.num_events
+    usage = usage_of(
+        len(committed.request.prompt_ids),
+        progress.num_cached_tokens,
+        len(progress.token_ids),
+        restored.num_reasoning_tokens,
+    )
+    response, output, events = restored.cancel(msgspec.json.decode(committed.body) | {"usage": usage}, start)
+    return encode(response), output, Batch(start, start + len(events), b"".join(events))

@@ -6,7 +6,7 @@ handler, can cancel or delete a response directly, and the writer finds out befo
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from sqlite3 import Connection
 from typing import NamedTuple
 
@@ -67,6 +67,16 @@ class Unfinished(NamedTuple):
     num_deaths: int
     request_id: str | None  # these two are None unless it is a background response
     fingerprint: str | None
+
+
+class Committed(NamedTuple):
+    """What there is of an unfinished background response."""
+
+    body: bytes
+    request: StoredRequest
+    progress: Progress
+    num_events: int
+    batches: Iterator[bytes]  # of events, read as they are needed
 
 
 class _Outcome(msgspec.Struct):
@@ -135,6 +145,22 @@ class ResponseStore:
             if row := db.execute(query, (response_id,)).fetchone():
                 body, batch = end(row[0], _last_batch(db, response_id).stop)
                 _finish(db, response_id, body, batch if row[1] else None)
+
+        await self._database.write(work)
+
+    async def cancel(
+        self, response_id: str, end: Callable[[Committed], tuple[bytes, list[Item], Batch]]
+    ) -> None:
+        """Ends a background response, whichever server has it. `end` gives its body, output and ending."""
+
+        def work(db: Connection) -> None:
+            query = "SELECT body FROM responses WHERE id = ? AND NOT is_finished"
+            if row := db.execute(query, (response_id,)).fetchone():
+                query = "SELECT events FROM batches WHERE response_id = ? ORDER BY stop, rowid"
+                batches = (events for (events,) in db.execute(query, (response_id,)))
+                body, output, batch = end(Committed(row[0], *_load(db, response_id), batches))
+                _add_items(db, response_id, output, is_output=True)
+                _finish(db, response_id, body, batch)
 
         await self._database.write(work)
 
@@ -244,25 +270,7 @@ class ResponseStore:
 
     async def load(self, response_id: str) -> tuple[StoredRequest, Progress, int]:
         """A background response's request, all its tokens, and its number of events."""
-
-        def work(db: Connection) -> tuple[StoredRequest, Progress, int]:
-            row = db.execute("SELECT request FROM requests WHERE response_id = ?", (response_id,)).fetchone()
-            if row is None:
-                raise _not_found(response_id)
-            whole = Progress()
-            query = "SELECT progress FROM batches WHERE response_id = ? ORDER BY stop, rowid"
-            for (data,) in db.execute(query, (response_id,)):
-                part = msgspec.msgpack.decode(data, type=Progress)
-                whole.token_ids += part.token_ids
-                whole.scores += part.scores
-                whole.num_cached_tokens, whole.checksum = part.num_cached_tokens, part.checksum
-            return (
-                msgspec.msgpack.decode(row[0], type=StoredRequest),
-                whole,
-                _last_batch(db, response_id).stop,
-            )
-
-        return await self._database.read(work)
+        return await self._database.read(lambda db: _load(db, response_id))
 
     def _has(self, db: Connection, response_id: str) -> bool:
         query = "SELECT 1 FROM responses WHERE id = ? AND server = ? AND NOT is_finished"
@@ -352,6 +360,20 @@ def _add_batch(db: Connection, response_id: str, batch: Batch, progress: Progres
         batch.events,
     )
     db.execute("INSERT INTO batches VALUES (?, ?, ?, ?, ?, ?)", row)
+
+
+def _load(db: Connection, response_id: str) -> tuple[StoredRequest, Progress, int]:
+    row = db.execute("SELECT request FROM requests WHERE response_id = ?", (response_id,)).fetchone()
+    if row is None:
+        raise _not_found(response_id)
+    whole = Progress()
+    query = "SELECT progress FROM batches WHERE response_id = ? ORDER BY stop, rowid"
+    for (data,) in db.execute(query, (response_id,)):
+        part = msgspec.msgpack.decode(data, type=Progress)
+        whole.token_ids += part.token_ids
+        whole.scores += part.scores
+        whole.num_cached_tokens, whole.checksum = part.num_cached_tokens, part.checksum
+    return msgspec.msgpack.decode(row[0], type=StoredRequest), whole, _last_batch(db, response_id).stop
 
 
 def _last_batch(db: Connection, response_id: str) -> Batch:

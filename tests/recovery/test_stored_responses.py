@@ -229,6 +229,35 @@ def test_a_response_that_is_there_at_each_death_is_tried_alone_and_then_quaranti
         create(server, poison, 422)
 
 
+def test_a_response_that_is_cancelled_before_it_is_resumed_keeps_its_output(tmp_path):
+    """It waits because the one before it is tried alone."""
+    constants = QUICK | {
+        "gateway.responses.keeper._DEATHS_TO_ISOLATE": 1,
+        "gateway.responses.background.LONG_RUN_STEPS": 10**6,
+    }
+    body = long_reply(8000, background=True, temperature=1)
+    with start(tmp_path, constants=constants) as server:
+        create(server, body)
+        heard = list(itertools.islice(stream(server, body | {"top_logprobs": 1}), 30))
+    response_id = heard[0]["response"]["id"]
+    with start(tmp_path, constants=constants) as server:
+        with server.frozen():
+            cancelled = server.post(f"{ROUTE}/{response_id}/cancel").json()
+        assert response_id not in [record["response_id"] for record in server.logged("response resumed")]
+        hear(server, heard, 10**6)
+        assert_in_sequence(without_heartbeats(heard))
+        assert (cancelled["status"], cancelled) == ("cancelled", heard[-1]["response"])
+        assert cancelled["output"] == [heard[-2]["item"]]
+        deltas = [event for event in heard if event.get("delta")]
+        assert text_of(cancelled) == "".join(event["delta"] for event in deltas)
+        scores = cancelled["output"][0]["content"][0]["logprobs"]
+        assert scores == [score for event in deltas for score in event["logprobs"]]
+        assert cancelled["usage"]["output_tokens"] >= len(scores) > 0
+        later_id = create(server, long_reply(1, previous_response_id=response_id))["id"]
+        items = server.get(f"{ROUTE}/{later_id}/input_items").json()["data"]
+        assert [item["role"] for item in items] == ["user", "assistant", "user"]
+
+
 def test_a_full_disk_refuses_stored_work_serves_the_rest_and_loses_nothing(folder, undisturbed):
     with start(folder) as server:
         gateway = psutil.Process(server.process.pid)
