@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 from selfright.contract.structure import ReplyFormat, ToolCall
+from selfright.engine.planning.files import find_config_files
 from selfright.engine.sampling.grammar import GrammarError, GrammarRuntime
 from selfright.gateway.replies.parsing import CallArguments, CallStart, Content, Reasoning, ReplyParser
 from selfright.guards.apis.structure_fields import ToolFields
@@ -145,7 +145,7 @@ def _template(folder: Path) -> str:
 @functools.cache
 def smol_rig() -> Rig:
     """A real vocabulary, of 49,152 tokens."""
-    path = Path(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json"))
+    path = find_config_files("HuggingFaceTB/SmolLM2-135M-Instruct", None, None) / "tokenizer.json"
     tokenizer = Tokenizer.from_file(str(path))
     return Rig(tokenizer, "<|im_end|>", tokenizer.get_vocab_size(), None, None)
 
