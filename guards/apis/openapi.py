@@ -75,7 +75,8 @@ def describe_apis(apis: Sequence[ApiSpec], max_logprobs: int) -> dict[str, Any]:
         paths.setdefault(path, {})[method] = operation(summary, parameters=[_RESPONSE_ID])
     paths |= {path: {"get": operation(summary)} for path, summary in _GETS.items()}
     paths |= {path: {"get": operation(summary, security=[])} for path, summary in _OPEN_GETS.items()}
-    key_headers = (header for api in apis for header in api.dialect.key_headers)
+    key_headers = tuple(dict.fromkeys(header for api in apis for header in api.dialect.key_headers))
+    paths["/v1/models"]["get"]["security"] = _security(key_headers)  # every API's clients list the models
     return {
         "openapi": "3.1.0",
         "info": {"title": "Selfright", "version": version("selfright")},

@@ -53,6 +53,7 @@ def test_the_openapi_document_has_its_body_error_and_key():
     assert schemas(operation["responses"]["401"]) == [{"$ref": "#/components/schemas/Failure"}]
     assert operation["security"] == [{"x-api-key": []}, {}]
     assert document["components"]["securitySchemes"]["x-api-key"]["in"] == "header"
+    assert {"x-api-key": []} in document["paths"]["/v1/models"]["get"]["security"]
     assert "security" not in document["paths"]["/v1/completions"]["post"]
 
 
