@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ....contract.model import context_length_of
 from ...device.forward_batch import ForwardBatch
 from ...device.tensors import upload
 from ...families.base import Family
@@ -33,6 +34,9 @@ class GeneralDecoder(Backbone):
             for layer, spec in enumerate(trace.cache_specs)
         ]
         self._replaced_ids = family.replaced_ids
+        context_length = context_length_of(checkpoint.config.get_text_config())
+        assert context_length is not None
+        self._last_position = context_length - 1
         copier = LoadingCopier(checkpoint, loader)
         self._model, self._rows_dtype = SplitModel(checkpoint, copier), copier.dtype
         self.is_batch_invariant = copier.is_batch_invariant and not trace.audit.varying
@@ -58,7 +62,8 @@ class GeneralDecoder(Backbone):
         image_states: Tensor | None,
     ) -> Tensor:
         token_ids = self._upload_ids(batch.token_ids or [0] * len(inputs))
-        positions = upload(np.array(batch.positions), self.device)
+        # A text can outgrow a draft's table of positions, as in GPT-2. That only makes its guesses worse.
+        positions = upload(np.minimum(batch.positions, self._last_position), self.device)
         position_ids = positions if len(positions) == 1 else positions[:, None]
         inputs, *layer_inputs = inputs.to(self._rows_dtype).split(self._input_width, dim=1)
         arguments: dict[str, Any] = {}
