@@ -110,6 +110,8 @@ def _is_invariant(name: str, args: Any, kwargs: dict[str, Any], results: Iterabl
         return kwargs.get("dim", args[1] if len(args) > 1 else None) in (-1, args[0].ndim - 1)
     if name == "pow":
         return isinstance(args[1], int | float) and args[1] in _POWERS
+    if name == "rpow":
+        return bool(args[0].ndim == 1)  # RoPE's frequencies, which LongRoPE works out in its first pass
     if name == "matmul":
         return bool(args[0].shape[-1] == 1)  # an outer product, as in RoPE, adds nothing up
     return name in _INVARIANT

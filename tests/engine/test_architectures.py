@@ -4,6 +4,7 @@ import pytest
 from transformers.models.gpt2 import modeling_gpt2
 
 from selfright.engine.models.loader import WeightLoader
+from support.sweep import small_models
 from support.sweep.manual import listed_verdicts
 from support.sweep.trial import Verdict, try_architecture
 
@@ -22,6 +23,14 @@ def test_it_equals_generate_with_the_same_bits_in_any_batch_and_the_manual_says_
 @pytest.mark.parametrize("model_type", INEXACT)
 def test_it_equals_generate_but_claims_no_exactness(model_type, tmp_path):
     assert try_architecture(model_type, tmp_path).kind == listed_verdicts()[model_type] == "served"
+
+
+def test_longrope_is_exact(monkeypatch, tmp_path):
+    """Phi-3.5 and Phi-4-mini have it."""
+    rope = {"rope_type": "longrope", "short_factor": [1.1] * 8, "long_factor": [3.0] * 8}
+    changes = {"original_max_position_embeddings": 64, "rope_parameters": rope}
+    monkeypatch.setitem(small_models._CHANGES, "phi3", changes)
+    assert try_architecture("phi3", tmp_path) == Verdict("exact")
 
 
 def test_transformers_grouped_experts_serve_where_the_kernels_do_not(monkeypatch, tmp_path):

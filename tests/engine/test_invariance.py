@@ -39,6 +39,7 @@ def test_a_replacement_computes_the_same_function(original, options):
         (lambda x: F.linear(x, x), {"linear"}),
         (lambda x: x.sum(0), {"sum"}),
         (lambda x: x**1.7, {"pow"}),
+        (lambda x: 1.7**x, {"rpow"}),
         (lambda x: F.mish(x), {"mish"}),
     ],
 )
