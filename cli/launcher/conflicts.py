@@ -186,7 +186,11 @@ def _invariance(config: EngineConfig) -> Iterator[Conflict]:
     if config.target.is_encoder:
         yield Conflict("--batch-invariant has no attention kernel for encoders; leave it out for this model.")
     elif config.device == "cpu":
-        return
+        if config.target.trace and config.target.trace.audit.varying:
+            yield Conflict(
+                f"--batch-invariant cannot hold for {name_of(config.target.family.config)}, which calls "
+                f"torch's {', '.join(sorted(config.target.trace.audit.varying))}; leave the flag out."
+            )
     elif config.dtype == torch.float32:
         yield Conflict("--batch-invariant has kernels only for half precision; pass --dtype auto.")
     elif config.settings.tensor_parallel_size > 2:

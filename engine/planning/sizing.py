@@ -61,7 +61,10 @@ def bytes_for_one_request(config: EngineConfig) -> int:
 
 
 def capacity_within(config: EngineConfig, num_bytes: int) -> Capacity:
-    """Divide memory between the pools, giving neither more than a full batch could use."""
+    """Divide memory between the pools, giving neither more than a full batch could use.
+
+    --kv-cache-tokens fixes the size of the tokens' pool instead.
+    """
     limits, page_size = config.limits, config.page_size
     page_bytes, cross_page_bytes = (page_size * cost for cost in bytes_per_slot(config))
     empty = empty_capacity(config)
@@ -81,4 +84,7 @@ def capacity_within(config: EngineConfig, num_bytes: int) -> Capacity:
         if (spare_bytes := num_bytes - bytes_for_one_request(config)) >= 0:
             num_cross_pages = min(num_cross_pages, one_image + spare_bytes // cross_page_bytes)
     num_pages = min((num_bytes - num_cross_pages * cross_page_bytes) // page_bytes, most_pages)
+    if num_tokens := config.settings.fixed_cache_tokens:
+        token_pages = len(empty.layout.windows) * empty.pages_for(num_tokens)
+        num_pages = max(min_pages(empty), token_pages + 2 * empty.layout.state_pages)
     return replace(empty, num_pages=max(0, num_pages), num_cross_pages=num_cross_pages)

@@ -314,6 +314,21 @@ def test_a_hybrids_state_is_counted_and_cannot_take_drafts(check, refusal_of_ser
     assert "rejected draft" in refusal_of_serve(checkpoint("qwen3"), "--speculative-model", hybrid)
 
 
+@pytest.mark.parametrize("name", ["llama", "mllama", "qwen3_5_text"])
+def test_the_caches_size_can_be_given_in_tokens(check, name):
+    report = check(checkpoint(name), "--kv-cache-tokens", 500)
+    assert "The cache holds 512 tokens" in report.text
+    assert check(checkpoint(name), "--kv-cache-tokens", 500, *report.cure).num_full_requests == 1
+    assert check(checkpoint(name), "--kv-cache-tokens", 10**12).exit_code == 1
+
+
+def test_a_model_that_is_not_exact_cannot_be_batch_invariant(check, refusal_of_serve, tmp_path):
+    assert check(checkpoint("qwen3_5_text"), "--batch-invariant").exit_code == 0
+    folder = described("llama", tmp_path, hidden_act="mish")
+    assert check(folder, "--batch-invariant").exit_code == 1
+    assert "torch's mish" in refusal_of_serve(folder, "--batch-invariant")
+
+
 def test_an_automatic_length_is_the_models_or_the_caches(check, llama_90b):
     assert "of the full 16384 tokens" in check(checkpoint("llama"), "--max-model-len", "auto").text
     report = check(llama_90b, "--gpu-memory", "32GiB", "-tp", 8, "--max-model-len", "auto")
