@@ -40,7 +40,7 @@ def fit_reply(
         (
             limits.max_model_len,
             "This model's maximum context length is",
-            "or start with a larger --max-model-len",
+            "or start with a larger --max-model-len if the model allows one",
         ),
         # Clients recognise the error by these words, so both cases have them.
         (capacity.num_tokens, "With its cache, this model's maximum context length is", _MORE_CACHE),
