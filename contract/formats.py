@@ -100,7 +100,11 @@ FORMATS = (
     ),
     Format(("hermes", "qwen3_json", "granite4"), HERMES, mentions=("<tool_call>",)),
     Format(("longcat",), _tagged_json("longcat_tool_call")),
-    Format(("granite",), _json_list("<|tool_call|>"), mentions=("<|tool_call|>",)),
+    Format(
+        ("granite",),
+        replace(_json_list("<|tool_call|>"), misspelt_opener="<tool_call>"),
+        mentions=("<|tool_call|>",),
+    ),
     Format(("jamba",), _json_list("<tool_calls>", "</tool_calls>")),
     Format(("minimax",), replace(_tagged_json("tool_calls"), separator="")),
     Format(("minimax_m2",), _invoke_tags("minimax:tool_call")),

@@ -63,6 +63,7 @@ class CallFormat(msgspec.Struct, frozen=True):
     holds_calls: bool = False  # until each is whole, so that a broken one can become content
     max_calls: int | None = None
     argument_types: dict[str, dict[str, frozenset[str]]] = {}  # JSON's types by tool and key, for Tags
+    misspelt_opener: str = ""  # which the model often writes; it is read, but no grammar allows it
 
     def spell(self, name: str, arguments: str) -> str:
         """One call as the model would write it. `arguments` is JSON."""

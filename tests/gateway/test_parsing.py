@@ -133,6 +133,7 @@ def test_a_near_miss_whose_meaning_is_plain_is_a_call(parser, text, arguments):
     ("parser", "text"),
     [
         ("granite", '<|tool_call|>[{"name": "f", "arguments": {"s": "007"}}]'),
+        ("granite", '<tool_call>[{"arguments": {"s": "007"}, "name": "f"}]'),
         ("llama4_pythonic", '<|python_start|>[f(s="007")]<|python_end|>'),
         ("minimax", '<tool_calls>\n{"name": "f", "arguments": {"s": "007"}}\n</tool_calls>'),
         (

@@ -36,7 +36,10 @@ class CallReader:
         self._heads = [head for head in call_format.heads if not head.lstrip().startswith("{")]
         # A head that is a tag of its own is plain enough without the opener, which models forget.
         tags = [head.strip().partition("$")[0] for head in self._heads if head.lstrip().startswith("<")]
-        self.triggers = (call_format.opener, *tags)
+        self._openers: tuple[str, ...] = (call_format.opener,)
+        if call_format.misspelt_opener and not call_format.is_enforced:
+            self._openers += (call_format.misspelt_opener,)
+        self.triggers = (*self._openers, *tags)
         self.end_markers = {call_format.tail.strip(), call_format.closer.strip()} - {"", "}"}
 
     def read_answer(self) -> Reading[None]:
@@ -101,7 +104,7 @@ class CallReader:
             self._emit(piece)
 
     def _begins_call(self) -> Reading[bool]:
-        is_opened = bool((yield from self._reader.take(self._format.opener)))
+        is_opened = bool((yield from self._reader.take_any(self._openers)))
         if is_opened and ((yield from self._reader.sees("{")) or (yield from self._reader.sees("["))):
             return True
         # Prose such as "Time (UTC)" also begins with a tool's name.
@@ -139,8 +142,9 @@ class CallReader:
     def _block(self, *, is_opened: bool = False) -> Reading[bool]:
         """An opener, the calls that share it, and the closer. All but the first call may be missing."""
         reader, call_format = self._reader, self._format
-        if call_format.opener and (yield from reader.match(call_format.opener)) is not None:
-            is_opened = True
+        for opener in filter(None, self._openers):
+            if (yield from reader.match(opener)) is not None:
+                is_opened = True
         is_list = (yield from reader.match("[")) is not None
         if not (yield from self._held(lambda calls: calls._call(is_opened))):
             return False
