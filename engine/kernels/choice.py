@@ -70,13 +70,13 @@ def choose_pointwise(device: str, dtype: torch.dtype) -> Pointwise:
 
 def choose_tower_attention(device: str, dtype: torch.dtype) -> AbstractContextManager[Any]:
     """A vision tower runs inside it."""
-    if dtype == torch.bfloat16 and has_kernels(device, dtype):
-        from .cpu.processor import HAS_AMX  # these import only where the kernels compile
-        from .cpu.tower_attention import TowerAttention
+    if not has_kernels(device, dtype):
+        return nullcontext()
+    from .cpu.processor import HAS_AMX  # these import only where the kernels compile
+    from .cpu.tower_attention import TowerAttention
+    from .cpu.tower_products import TowerProducts
 
-        if HAS_AMX:
-            return TowerAttention()
-    return nullcontext()
+    return TowerAttention() if HAS_AMX and dtype == torch.bfloat16 else TowerProducts()
 
 
 def fast_backends(device: str, dtype: torch.dtype) -> list[type[AttentionBackend]]:

@@ -1,5 +1,6 @@
 """The compiled CPU kernels against plain torch."""
 
+import operator
 import os
 import subprocess
 import sys
@@ -87,6 +88,19 @@ def test_a_towers_attention_equals_sdpa_and_leaves_masks_to_it(shape):
     assert 0 < (plain - sdpa(*parts)).abs().max() < 0.02
     assert torch.equal(alone, plain[-1:])
     assert torch.equal(masked, sdpa(*parts, attn_mask=mask))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("multiply", [torch.matmul, operator.matmul], ids=["matmul", "@"])
+def test_a_towers_own_products_have_the_same_bits_on_any_threads(dtype, multiply):
+    weights, patches = torch.randn(1, 2520, 280).mT, torch.randn(1, 2520, 768)  # as Gemma 4 pools an image
+    products = []
+    for count in (1, 2, 4):
+        torch.set_num_threads(count)
+        with choice.choose_tower_attention("cpu", dtype):
+            products.append(multiply(weights, patches))
+        assert torch.get_num_threads() == count
+    assert all(torch.equal(each, products[0]) for each in products)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -6,19 +6,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ...device.forward_batch import Segment
 from ..kv_pool import CacheSpec
 from .attention import CompiledAttention
 from .microkernel import PANEL
+from .tower_products import TowerProducts
 
 
-class TowerAttention(TorchFunctionMode):
-    """Takes over the calls of SDPA in which every patch sees every other."""
+class TowerAttention(TowerProducts):
+    """Also takes over the calls of SDPA in which every patch sees every other."""
 
     def __torch_function__(
-        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         is_sdpa = function is F.scaled_dot_product_attention and len(args) == 3
@@ -26,7 +26,7 @@ class TowerAttention(TorchFunctionMode):
             others = [value for name, value in kwargs.items() if name != "scale"]
             if not any(isinstance(value, Tensor) or value for value in others):
                 return _attend(*args, scale=kwargs.get("scale"))
-        return function(*args, **kwargs)
+        return super().__torch_function__(function, types, args, kwargs)
 
 
 def _attend(*parts: Tensor, scale: float | None) -> Tensor:
