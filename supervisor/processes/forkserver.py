@@ -36,6 +36,8 @@ def main(prepare: Preparer) -> None:
     if sys.argv[1] == _SPAWNED:
         _run_spawned(prepare, cast(Role, sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
     control_fd, fd_socket_fd, lifeline_fd = own_fds = [int(argument) for argument in sys.argv[1:]]
+    for fd in own_fds:
+        os.set_inheritable(fd, False)  # a spawned child that held one would hide the launcher's death
     lifeline.hold(lifeline_fd)
     setproctitle("selfright launcher")
     control = Channel(socket.socket(fileno=control_fd), ToLauncher)

@@ -159,3 +159,13 @@ def test_a_server_whose_engines_keep_dying_turns_unhealthy_answers_503_and_exits
         assert server.wait_for_exit() == 1
         assert "in a row" in server.logged("cannot serve")[0]["reason"]
         assert {fault["kind"] for fault in server.logged("engine fault")[1:]} == {kind}
+
+
+def test_a_launcher_that_spawns_is_replaced_while_its_children_live():
+    with Server(checkpoint("llama"), "--start-method", "spawn") as server:
+        old_pid = server.status["launcher_pid"]
+        os.kill(old_pid, signal.SIGKILL)
+        server.wait_for_log("launcher lost")
+        wait_for(lambda: server.status["launcher_pid"] not in (None, old_pid), "a new launcher")
+        server.kill_engine()
+        assert server.wait_for_log("engine fault")["kind"] == "killed"
