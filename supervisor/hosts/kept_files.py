@@ -6,10 +6,12 @@ Engines size and fill them, and this process never reads them.
 
 import asyncio
 import os
+import resource
 
 import structlog
 
 from ...contract.files import memory_file
+from ...contract.resources import usable_memory_bytes
 from ...contract.settings import Settings
 from ..processes.held_files import can_share_descriptors
 
@@ -18,9 +20,10 @@ log = structlog.get_logger()
 
 class KeptFiles:
     def __init__(self, settings: Settings) -> None:
-        is_on = settings.keeps_pages and can_share_descriptors()
-        if settings.keeps_pages and not is_on:
-            log.warning("pages are not kept", cause=f"engines may not read /proc/{os.getpid()}/fd")
+        is_on = settings.keeps_pages
+        if is_on and (cause := _obstacle()):
+            is_on = False
+            log.warning("pages are not kept", cause=cause)
         self._descriptors = [memory_file("kept pages") for _ in range(settings.num_ranks if is_on else 0)]
         for descriptor in self._descriptors:
             os.fchmod(descriptor, 0o600)
@@ -36,3 +39,12 @@ class KeptFiles:
     def close(self) -> None:
         while self._descriptors:
             os.close(self._descriptors.pop())
+
+
+def _obstacle() -> str | None:
+    if not can_share_descriptors():
+        return f"engines may not read /proc/{os.getpid()}/fd"
+    limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)  # it holds for a file in memory too
+    if limit != resource.RLIM_INFINITY and limit < usable_memory_bytes():
+        return f"ulimit -f allows a file only {limit} bytes, and the cache may be larger"
+    return None

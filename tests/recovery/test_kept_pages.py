@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import signal
 import stat
 from pathlib import Path
@@ -137,3 +138,16 @@ def test_with_the_flag_off_a_replay_computes_everything():
         counts = counts_across(server, story("Off"), server.kill_engine)
         assert counts["recomputed_tokens"] > 10 * PAGE
         assert kept_files(server.process.pid) == []
+
+
+def test_a_limit_on_file_sizes_turns_it_off():
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**28, before[1]))
+    try:
+        server = Server(checkpoint("llama"), "--kv-cache-memory-bytes", "512MiB", is_cold=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    with server:
+        server.answer(sampled(1, 20))
+        assert "ulimit -f" in server.wait_for_log("pages are not kept")["cause"]
+        assert server.restarts == 0
