@@ -60,8 +60,11 @@ class EngineLoop:
         self._canary_due = time.monotonic() + _CANARY_INTERVAL_S
         self._threads = threads
 
-    def run(self) -> None:
+    def inherit_pages(self) -> None:
+        """Before the engine says that it is ready, so that a failure is not blamed on a request."""
         self._scheduler.inherit_pages(heartbeat=lambda: self._send(None))
+
+    def run(self) -> None:
         try:
             self._loop()
         except _FatalFault as error:

@@ -183,6 +183,7 @@ class EngineTemplate(Template):
         description = f"{self._device}, {dtype}, {backend}" + (", CUDA graphs" if has_graphs else "")
         baseline = Baseline(capacity, canary_logprobs, backend, has_graphs, exact_on=exact_on)
         takeover.wait()
+        loop.inherit_pages()
         channel.send(
             Ready(
                 baseline,

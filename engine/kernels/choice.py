@@ -68,7 +68,7 @@ def choose_pointwise(device: str, dtype: torch.dtype) -> Pointwise:
     return Pointwise()
 
 
-def choose_tower_attention(device: str, dtype: torch.dtype) -> AbstractContextManager[Any]:
+def choose_tower_functions(device: str, dtype: torch.dtype) -> AbstractContextManager[Any]:
     """A vision tower runs inside it."""
     if not has_kernels(device, dtype):
         return nullcontext()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...contract.images import ImageUnit
 from ..families.base import VisionFamily
-from ..kernels.choice import choose_tower_attention
+from ..kernels.choice import choose_tower_functions
 from .loader import WeightLoader
 from .modules import load_module
 
@@ -23,13 +23,13 @@ class VisionTower:
         self._checkpoint = checkpoint
         # The tower's kernels are torch's, whose rounding may depend on the batch.
         self._max_batch_patches = 0 if is_batch_invariant else _MAX_BATCH_PATCHES
-        self._attention = choose_tower_attention(loader.device.type, loader.dtype)
+        self._functions = choose_tower_functions(loader.device.type, loader.dtype)
         family.speed_up(checkpoint)
         self._num_weights = load_module(family.tower(checkpoint), loader, skip=checkpoint.get_decoder())
 
     def encode(self, units: list[ImageUnit]) -> list[Tensor]:
         """Each unit's features, on the device."""
-        with self._attention:
+        with self._functions:
             batches = [self._family.encode(self._checkpoint, batch) for batch in self.batches(units)]
         return [each for batch in batches for each in batch]
 

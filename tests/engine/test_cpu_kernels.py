@@ -97,7 +97,7 @@ def test_a_towers_own_products_have_the_same_bits_on_any_threads(dtype, multiply
     products = []
     for count in (1, 2, 4):
         torch.set_num_threads(count)
-        with choice.choose_tower_attention("cpu", dtype):
+        with choice.choose_tower_functions("cpu", dtype):
             products.append(multiply(weights, patches))
         assert torch.get_num_threads() == count
     assert all(torch.equal(each, products[0]) for each in products)

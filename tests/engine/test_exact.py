@@ -122,6 +122,7 @@ def threads(count):
         ("qwen3", "bfloat16"),
         ("gpt_oss", "bfloat16"),
         ("qwen3_5_text", "bfloat16"),
+        ("qwen3_5", "bfloat16"),  # its heads are wide enough for AMX
         ("gemma3", "bfloat16"),
         ("gemma4", "bfloat16"),
         ("gemma4-moe", "float32"),
