@@ -98,7 +98,7 @@ def check_invariance(
 def check_linear(linear: LinearKernel, dtype: torch.dtype) -> None:
     """A CPU's product must be right, and give a row the same bits alone and among others."""
     noise = partial(_noise, torch.Generator().manual_seed(0), dtype)
-    rows, weight, bias = noise(21, 2101).float(), noise(70, 2101), noise(70)
+    rows, weight, bias = noise(21, 2101).float(), noise(230, 2101), noise(230)
     multiply = linear.prepare(weight, bias)
     product = multiply(rows)
     _compare("a matrix product", product, F.linear(rows, weight.float(), bias.float()))

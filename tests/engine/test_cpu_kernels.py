@@ -117,6 +117,14 @@ def test_a_product_equals_torchs_and_gives_back_its_weight(dtype, num_outputs, n
     assert torch.equal(multiply.weight_rows(torch.arange(num_outputs)), weight)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("num_panels", [1, 2, 3, 4, 8, 13])
+def test_a_lone_row_has_the_bits_that_it_has_in_a_batch(dtype, num_panels):
+    num_outputs, rows = 32 * num_panels - 5, torch.randn(7, 45)
+    multiply = CompiledLinear(torch.randn(num_outputs, 45).to(dtype), torch.randn(num_outputs))
+    assert torch.equal(torch.cat([multiply(row[None]) for row in rows]), multiply(rows))
+
+
 def test_a_product_that_depends_on_its_batch_gives_way_to_the_next(monkeypatch, capsys):
     def prepare(weight, bias):
         multiply = CompiledLinear(weight, bias)

@@ -104,7 +104,8 @@ def _parallel_loop(function: Any, arguments: Any, *, is_in_turn: bool) -> Any:
         num_taken = cgutils.alloca_once_value(builder, values[1].type(0))
         fields = cgutils.make_anonymous_struct(builder, [num_taken, *values[1:]])
         shared = cgutils.alloca_once_value(builder, fields)
-        body = ir.Function(builder.module, ir.FunctionType(ir.VoidType(), [shared.type]), "thread_body")
+        name = builder.module.get_unique_name("thread_body")
+        body = ir.Function(builder.module, ir.FunctionType(ir.VoidType(), [shared.type]), name)
         body.linkage = "internal"
         body.attributes.add("noinline")  # so that one thread runs the very code that several do
 
@@ -120,7 +121,8 @@ def _parallel_loop(function: Any, arguments: Any, *, is_in_turn: bool) -> Any:
             with alone:
                 builder.call(body, [shared])
             with together:
-                call(builder, "GOMP_parallel", ir.VoidType(), body, shared, _INT(0), _INT(0))
+                pointers = [builder.bitcast(each, cgutils.voidptr_t) for each in (body, shared)]
+                call(builder, "GOMP_parallel", ir.VoidType(), *pointers, _INT(0), _INT(0))
 
     return types.void(function, types.intp, arguments), generate
 

@@ -11,7 +11,7 @@ from .compiler import (
     kernel_by_dtype,
 )
 from .elements import Elements
-from .linear_kernel import BLOCK_ROWS, NEAR_BYTES, PASS_ROWS, round_rows
+from .linear_kernel import BLOCK_ROWS, fetch_distance, round_rows
 from .microkernel import PANEL, multiply_add
 
 _RUN = 8  # a thread takes so many panels at a time, since experts differ in their numbers of rows
@@ -29,7 +29,7 @@ def _multiply_run(
         for panel in range(first_panel, min(first_panel + _RUN, num_panels)):
             index = expert * num_panels + panel
             weights, sums = panels[index], output[first:stop, panel * PANEL :]
-            ahead = weights.ctypes.data + (NEAR_BYTES if stop - first <= PASS_ROWS else panels.strides[0])
+            ahead = weights.ctypes.data + fetch_distance(stop - first, panels)
             multiply_add(rows[first:stop, : len(weights)], weights, bias[:, index * PANEL :], sums, ahead)
 
 

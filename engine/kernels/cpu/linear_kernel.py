@@ -5,13 +5,19 @@ import numpy as np
 from . import amx
 from .compiler import CACHE_LINE, Floats, for_each, inlined, kernel_by_dtype
 from .elements import Elements, narrowed
-from .microkernel import PANEL, TILE_ROWS, multiply_add
-from .processor import HAS_AMX
+from .microkernel import ABREAST, ONE_PASS_ROWS, PANEL, TILE_ROWS, multiply_abreast, multiply_add
+from .processor import HAS_AMX, HAS_AVX512
 
 # A block of so many rows and inputs stays in a core's own cache while the weights pass.
 BLOCK_ROWS, _BLOCK_DEPTH = 256 if HAS_AMX else 16 * TILE_ROWS, 1024
 PASS_ROWS = amx.ROWS if HAS_AMX else TILE_ROWS  # so many rows take one pass over a panel
-NEAR_BYTES = 4096
+_STREAMED_ROWS, _NEAR_BYTES = amx.ROWS if HAS_AMX else ONE_PASS_ROWS, 4096
+
+
+@inlined
+def fetch_distance(num_rows: int, panels: Elements) -> int:
+    """Many rows pass over a panel several times, which leaves time to fetch the whole of the next one."""
+    return _NEAR_BYTES if num_rows <= _STREAMED_ROWS else panels.strides[0]
 
 
 @inlined
@@ -24,8 +30,7 @@ def _multiply_panel(
     first = block * num_passes // num_blocks * PASS_ROWS
     stop = (block + 1) * num_passes // num_blocks * PASS_ROWS
     weights, column = panels[panel, low:high], panel * PANEL
-    # Many rows pass over a panel several times, which leaves time to fetch the whole of the next one.
-    ahead = weights.ctypes.data + (NEAR_BYTES if num_passes == 1 else panels.strides[0])
+    ahead = weights.ctypes.data + fetch_distance(len(rows), panels)
     sums = output[first:stop, column:]
     multiply_add(rows[first:stop, low:high], weights, sums if low else bias[:, column:], sums, ahead)
 
@@ -40,10 +45,23 @@ def _multiply(rows: Elements, panels: Elements, bias: Floats, output: Floats) ->
         for_each(_multiply_panel, count, (rows, panels, low, min(low + step, depth), bias, output))
 
 
+@inlined
+def _multiply_lone_row(item: int, row: Floats, panels: Elements, bias: Floats, output: Floats) -> None:
+    gap = len(panels) // ABREAST
+    if item < gap:
+        multiply_abreast(row, panels[item], bias[:, item * PANEL :], output[:, item * PANEL :], gap)
+    else:  # the panels that are left over
+        for panel in range(gap * ABREAST, len(panels)):
+            _multiply_panel(panel, row, panels, 0, panels.shape[1], bias, output)
+
+
 @kernel_by_dtype("f4[:, ::1], {}[:, :, ::1], f4[:, ::1], f4[:, ::1]")
 def multiply(rows: Floats, panels: Elements, bias: Floats, output: Floats) -> None:
     """`bias` is one row. It and `output` have PANEL columns for each panel."""
-    _multiply(rows, panels, bias, output)
+    if len(rows) == 1 and not HAS_AVX512:  # the gain has been measured only with AVX2
+        for_each(_multiply_lone_row, -(-len(panels) // ABREAST), (rows, panels, bias, output))
+    else:
+        _multiply(rows, panels, bias, output)
 
 
 @inlined

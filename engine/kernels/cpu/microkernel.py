@@ -5,6 +5,7 @@ never along a sum. So its bits cannot depend on the other rows, on the threads o
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 from llvmlite import ir
@@ -19,6 +20,8 @@ from .processor import HAS_AMX, HAS_AVX512
 PANEL = 32  # columns that one call multiplies: a cache line of 16-bit weights
 # Each row of a tile has two vectors of sums. They take 16 of AVX-512's 32 registers, or 12 of AVX2's 16.
 TILE_ROWS, _LANES = (8, 16) if HAS_AVX512 else (6, 8)
+ONE_PASS_ROWS = TILE_ROWS if HAS_AVX512 else 2  # so many have registers for a whole panel's sums
+ABREAST = 3  # panels whose sums for one row fit in AVX2's registers
 
 _FLOAT, _WORD, _SIZE = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _BYTES = ir.IntType(8).as_pointer()
@@ -38,7 +41,27 @@ def _multiply_add(typing: Any, left: Any, right: Any, addend: Any, output: Any, 
     `left` is float32, unless both it and `right` are pairs of bfloat16 along the sum. Those come in
     multiples of `amx.STEP`.
     """
-    kinds = left, right, addend, output
+    is_tiled = HAS_AMX and right.dtype == PAIR
+    writer = amx.TileWriter if is_tiled else partial(_Writer, element=right.dtype)
+    return _call_written("multiply_add", writer, left, right, addend, output)
+
+
+@intrinsic
+def _multiply_abreast(typing: Any, left: Any, right: Any, addend: Any, output: Any, gap: Any) -> Any:
+    """The same for one row and ABREAST whole panels, each `gap` panels after the last. `right` is the first.
+
+    A core reads several streams from memory faster than one.
+    """
+    writer = partial(_AbreastWriter, element=right.dtype)
+    return _call_written("multiply_abreast", writer, left, right, addend, output)
+
+
+_Product = Callable[[Elements, Elements, Floats, Floats, int], None]
+multiply_add, multiply_abreast = cast(_Product, _multiply_add), cast(_Product, _multiply_abreast)
+
+
+def _call_written(stem: str, writer: Callable[[Any], Any], *kinds: Any) -> Any:
+    """Calls a function that `writer` writes, once for each module and type of `right`."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
         arrays = [context.make_array(kind)(context, builder, values[at]) for at, kind in enumerate(kinds)]
@@ -47,20 +70,16 @@ def _multiply_add(typing: Any, left: Any, right: Any, addend: Any, output: Any, 
             is_one_row = builder.icmp_signed("==", builder.extract_value(array.shape, 0), _SIZE(1))
             row_bytes = builder.select(is_one_row, _SIZE(0), builder.extract_value(array.strides, 0))
             arguments += builder.bitcast(array.data, _BYTES), row_bytes
-        name = f"multiply_add_{right.dtype}"
+        name = f"{stem}_{kinds[1].dtype}"
         if name not in builder.module.globals:
             signature = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
             function = ir.Function(builder.module, signature, name)
             function.linkage = "internal"
             function.attributes.add("noinline")
-            is_tiled = HAS_AMX and right.dtype == PAIR
-            (amx.TileWriter(function) if is_tiled else _Writer(function, right.dtype)).write()
+            writer(function).write()
         builder.call(builder.module.globals[name], arguments)
 
     return types.void(*kinds, types.intp), generate
-
-
-multiply_add = cast(Callable[[Elements, Elements, Floats, Floats, int], None], _multiply_add)
 
 
 class _Writer:
@@ -82,8 +101,7 @@ class _Writer:
             for height in range(1, TILE_ROWS + 1):
                 comparison = "==" if height < TILE_ROWS else ">="
                 with code.if_then(code.icmp_signed(comparison, rows_left, _SIZE(height))):
-                    # One or two rows have registers for the whole panel, and need it to hide their latency.
-                    width = PANEL if height <= 2 else 2 * _LANES
+                    width = PANEL if height <= ONE_PASS_ROWS else 2 * _LANES
                     fetch_bytes = code.udiv(code.add(num_tiles, _SIZE(width * self._itemsize - 1)), num_tiles)
                     rows = [code.add(first_row, _SIZE(row)) for row in range(height)]
                     with cgutils.for_range_slice(code, _SIZE(0), _SIZE(PANEL), _SIZE(width)) as (column, _):
@@ -100,9 +118,9 @@ class _Writer:
             for pair in pairs
         }
         with cgutils.for_range(code, self._depth) as loop:
-            prefetch(
-                code, self._ahead, -(-len(pairs) * 2 * _LANES * self._itemsize // CACHE_LINE), fetch_bytes
-            )
+            if fetch_bytes is not None:
+                num_lines = -(-len(pairs) * 2 * _LANES * self._itemsize // CACHE_LINE)
+                prefetch(code, self._ahead, num_lines, fetch_bytes)
             terms = {pair: self._load_right(loop.index, pair) for pair in pairs}
             for row in rows:
                 number = code.load(self._address(self._left, row, loop.index, _FLOAT))
@@ -156,3 +174,20 @@ class _Writer:
         code = self._code
         offset = code.add(code.mul(row, matrix.row_bytes), code.mul(column, _SIZE(itemsize)))
         return code.bitcast(code.gep(matrix.data, [offset]), pointee.as_pointer())
+
+
+class _AbreastWriter(_Writer):
+    def write(self) -> None:
+        code = self._code
+        gap = code.ptrtoint(code.load(self._ahead), _SIZE)  # it comes in that argument's place
+        self._places = {}  # for a column of the sums, where its weights begin
+        for panel in range(ABREAST):
+            column = code.mul(gap, _SIZE(panel * PANEL))
+            for at in map(_SIZE, range(0, PANEL, 2 * _LANES)):
+                self._places[code.add(column, at)] = code.add(code.mul(column, self._depth), at)
+        # The processor's own prefetcher follows these streams best when left alone.
+        self._tile([_SIZE(0)], list(self._places), fetch_bytes=None)
+        code.ret_void()
+
+    def _load_right(self, row: Any, column: Any) -> list[Any]:
+        return super()._load_right(row, self._places[column])
