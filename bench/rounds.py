@@ -58,6 +58,8 @@ async def _interleave(name: str, trials: list[tuple[Trial, Row]], options: Optio
                         row.rounds.append(await trial.measure(*servers[trial.launch]))
                     figures = ", ".join(f"{key} {value:.4g}" for key, value in row.rounds[-1].items())
                     _say(f"{name}: round {number + 1}, {row.label}: {figures}")
+                    if len(servers) > 1:  # vLLM's threads spin for seconds, which would slow the next server
+                        await servers[trial.launch][0].settle()
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ import psutil
 from .figures import BenchError
 
 _STOP_TIMEOUT_S = 15
-_MOST_SETTLING_WAITS = 15
+_MOST_SETTLING_WAITS, _SETTLING_WAIT_S = 30, 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,11 +53,11 @@ class Server:
         return num_bytes / 1e6
 
     async def settle(self) -> None:
-        """Wait until it has ended the work that follows a start, such as preparing a standby."""
+        """Wait until it has ended the work that follows a start or a load, such as preparing a standby."""
         for _ in range(_MOST_SETTLING_WAITS):
             before_s = self._cpu_s()
-            await asyncio.sleep(1)
-            if self._cpu_s() - before_s < 0.1:
+            await asyncio.sleep(_SETTLING_WAIT_S)
+            if self._cpu_s() - before_s < _SETTLING_WAIT_S / 10:
                 return
 
     def _cpu_s(self) -> float:
