@@ -1,4 +1,4 @@
-"""What the default dtype costs in accuracy, and whether a kill changes its replies."""
+"""What bfloat16 costs in accuracy, and whether a kill changes its replies."""
 
 import asyncio
 import math
@@ -32,8 +32,10 @@ async def _perplexity(server: Server, _: Prompts) -> Figures:
 def _perplexities(options: Options) -> Sequence[Trial]:
     return if_selfright(
         options,
-        Trial("auto", "", selfright(options, options.model), _perplexity),
-        Trial("float32", "", selfright(options, options.model, "--dtype", "float32"), _perplexity),
+        *(
+            Trial(dtype, "", selfright(options, options.model, "--dtype", dtype), _perplexity)
+            for dtype in ("bfloat16", "float32")
+        ),
     )
 
 
@@ -68,10 +70,10 @@ def _kills(options: Options) -> Sequence[Trial]:
 SCENARIOS = (
     Scenario(
         "perplexity",
-        "Perplexity with the default dtype, against float32.",
+        "Perplexity in bfloat16, against float32.",
         _PERPLEXITY,
         _perplexities,
-        [Ratio(_PERPLEXITY, "auto", "float32")],
+        [Ratio(_PERPLEXITY, "bfloat16", "float32")],
     ),
     Scenario("exact", "32 sampled replies across a kill, against undisturbed ones.", _UNCHANGED, _kills),
 )
