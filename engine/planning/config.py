@@ -65,7 +65,10 @@ class ModelConfig:
     ) -> "ModelConfig":
         folder = find_config_files(model, revision, settings.download_dir, settings.hf_token)
         try:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+            # Some checkpoints ask for tuples, but we read a model's outputs by name.
+            config = AutoConfig.from_pretrained(
+                folder, trust_remote_code=settings.trust_remote_code, return_dict=True
+            )
         except Exception as error:  # transformers and its validators raise many types
             raise StartupError(
                 f"{model}'s config.json cannot be used ({first_line(error)}); "

@@ -1,5 +1,6 @@
 """What an engine proves before it serves: parity with transformers, and the first engine's canary."""
 
+import json
 import sys
 from unittest.mock import patch
 
@@ -77,6 +78,12 @@ def test_a_forward_pass_that_is_wrong_is_refused(monkeypatch, name, module, part
     refusal = first_message(config)
     assert isinstance(refusal, CannotStart)
     assert f"cannot run this {config.target.family.config.architectures[0]} correctly" in refusal.message
+
+
+def test_a_checkpoint_that_asks_for_tuples_starts(tmp_path):
+    file = copy_of("gpt_oss", tmp_path / "model") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"return_dict": False}))
+    assert isinstance(first_message(config_of(str(file.parent))), Ready)
 
 
 def test_rounding_that_transformers_suffers_too_is_no_mistake():
