@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import is_offline_mode, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -161,6 +161,8 @@ def _download(
 
 def _why_no_config(model: str, folder: Path) -> str:
     if not (folder / "params.json").is_file():
+        if commit_of(model, folder) and is_offline_mode():
+            return f"The cached copy of {model} has no config.json; unset HF_HUB_OFFLINE to fetch it."
         return f"{model} has no config.json; give a model in transformers' format."
     has_vision = "vision_" in (folder / "params.json").read_text(errors="replace")
     name = "mllama" if has_vision else "llama"

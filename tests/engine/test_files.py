@@ -17,7 +17,7 @@ from selfright.cli.launcher.loading import ModelFiles, load
 from selfright.contract.errors import StartupError
 from selfright.contract.launching import Prepare
 from selfright.contract.settings import Settings
-from selfright.engine.planning.files import fetch_weights
+from selfright.engine.planning.files import fetch_weights, find_config_files
 from selfright.guards.model_facts import load_tokenizer
 from selfright.supervisor.hosts.ray.placement import differing_file, for_node
 from selfright.supervisor.processes.held_files import HeldFiles
@@ -121,6 +121,16 @@ def test_offline_a_cache_need_not_have_what_is_never_read(
     (snapshot / "model.safetensors").unlink()
     with pytest.raises(StartupError, match="could not be fetched from the hub"):
         start(NAME, **hub)
+
+
+def test_offline_a_cache_that_was_copied_without_the_configuration_names_the_way_out(tmp_path, monkeypatch):
+    cached = tmp_path / "models--tests--private"
+    (cached / "snapshots" / COMMIT).mkdir(parents=True)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(COMMIT)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(StartupError, match="unset HF_HUB_OFFLINE"):
+        find_config_files(NAME, None, str(tmp_path))
 
 
 @pytest.mark.parametrize("index", [STALE_INDEX, "not JSON"])
