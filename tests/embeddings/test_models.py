@@ -34,9 +34,9 @@ from support.embedders import (
     TEXTS,
     assert_same_vectors,
     build_embedder,
-    edit_json,
     projections,
 )
+from support.model_files import edit_json
 
 CPU = torch.device("cpu")
 

@@ -21,7 +21,7 @@ from selfright.engine.planning.files import fetch_weights, find_config_files
 from selfright.guards.model_facts import load_tokenizer
 from selfright.supervisor.hosts.ray.placement import differing_file, for_node
 from selfright.supervisor.processes.held_files import HeldFiles
-from support.model_files import copy_of, other_weights, overwrite_in_place
+from support.model_files import copy_of, edit_json, other_weights, overwrite_in_place
 
 NAME, COMMIT, TOKEN = "tests/private", "c" * 40, "hf_for_this_hub"
 STALE_INDEX = json.dumps(
@@ -150,8 +150,7 @@ def test_shards_are_fetched_and_all_are_noted(hub, folder, tmp_path, start):
 
 def test_the_configuration_may_name_the_weights(folder, start):
     (folder / "model.safetensors").rename(folder / "tuned.safetensors")
-    config = json.loads((folder / "config.json").read_text()) | {"transformers_weights": "tuned.safetensors"}
-    (folder / "config.json").write_text(json.dumps(config))
+    edit_json(folder / "config.json", transformers_weights="tuned.safetensors")
     assert "model/tuned.safetensors" in start(folder)
 
 
@@ -186,8 +185,7 @@ def test_a_tekken_file_beside_the_tokenizer_is_no_obstacle(tmp_path, monkeypatch
         "transformers.integrations.mistral.tokenizer.is_mistral_common_available", lambda: True
     )
     write_tekken(folder := copy_of("mistral", tmp_path / "model"))
-    config = folder / "tokenizer_config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"tokenizer_class": declared}))
+    edit_json(folder / "tokenizer_config.json", tokenizer_class=declared)
     assert "model/tekken.json" in start(folder)
 
 

@@ -1,6 +1,5 @@
 """What an engine proves before it serves: parity with transformers, and the first engine's canary."""
 
-import json
 import sys
 from unittest.mock import patch
 
@@ -33,7 +32,7 @@ from selfright.guards.loading import load_guard
 from support.checkpoints import VISION_MODELS, copy_in_bfloat16
 from support.decoders import CPU, config_of
 from support.engine_start import first_message
-from support.model_files import copy_of, other_weights, overwrite_in_place
+from support.model_files import copy_of, edit_json, other_weights, overwrite_in_place
 from support.pictures import picture
 from support.server import SMOL_LM, SMOL_VLM
 
@@ -81,9 +80,9 @@ def test_a_forward_pass_that_is_wrong_is_refused(monkeypatch, name, module, part
 
 
 def test_a_checkpoint_that_asks_for_tuples_starts(tmp_path):
-    file = copy_of("gpt_oss", tmp_path / "model") / "config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"return_dict": False}))
-    assert isinstance(first_message(config_of(str(file.parent))), Ready)
+    folder = copy_of("gpt_oss", tmp_path / "model")
+    edit_json(folder / "config.json", return_dict=False)
+    assert isinstance(first_message(config_of(str(folder))), Ready)
 
 
 def test_rounding_that_transformers_suffers_too_is_no_mistake():

@@ -1,7 +1,5 @@
 """Small random-weight embedding models, saved by sentence-transformers, which is also their oracle."""
 
-import json
-
 import numpy as np
 import torch
 import transformers as hf
@@ -69,10 +67,6 @@ def build_embedder(folder, model_type, modes="mean", after=None, options=None, *
 def projections():
     """For after all the modes of pooling."""
     return [Dense(6 * WIDTH, 48, use_residual=True), Dense(48, 24, False, None), Normalize()]
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def assert_same_vectors(got, expected, tolerance=1e-4):

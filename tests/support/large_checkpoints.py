@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from support.checkpoints import checkpoint
+from support.model_files import edit_json
 
 
 class Shape(NamedTuple):
@@ -52,7 +53,7 @@ SMALL = Shape("a small stand-in", 2, 128, 256, 4, 2, 2048)
 def build(shape: Shape, folder: Path, device: torch.device) -> Path:
     """It has the test Llama's small tokenizer, and Llama 3's default sampling."""
     shutil.copytree(checkpoint("llama"), folder, ignore=shutil.ignore_patterns("*.safetensors"))
-    _update(
+    edit_json(
         folder / "config.json",
         dtype="bfloat16",
         num_hidden_layers=shape.num_layers,
@@ -63,7 +64,7 @@ def build(shape: Shape, folder: Path, device: torch.device) -> Path:
         head_dim=shape.hidden_size // shape.num_heads,
         vocab_size=shape.vocab_size,
     )
-    _update(folder / "generation_config.json", do_sample=True, temperature=0.6, top_p=0.9)
+    edit_json(folder / "generation_config.json", do_sample=True, temperature=0.6, top_p=0.9)
     generator, files = torch.Generator(device).manual_seed(0), {}
 
     def save(file: str, prefix: str, matrices: dict[str, tuple[int, int]], norms: list[str]) -> None:
@@ -82,7 +83,3 @@ def build(shape: Shape, folder: Path, device: torch.device) -> Path:
         save(f"layer-{layer}.safetensors", f"model.layers.{layer}.", shape.layer_matrices, norms)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     return folder
-
-
-def _update(file: Path, **changes: object) -> None:
-    file.write_text(json.dumps(json.loads(file.read_text()) | changes))

@@ -1,5 +1,6 @@
 """Copies of the test checkpoints, and the ways in which operators change them."""
 
+import json
 import shutil
 
 import safetensors.torch
@@ -9,6 +10,10 @@ from support.checkpoints import checkpoint
 
 def copy_of(name, folder):
     return shutil.copytree(checkpoint(name), folder)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def other_weights(file):
